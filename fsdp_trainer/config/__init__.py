@@ -1,0 +1,1 @@
+"""Recipes: their schema, and how they are read. Nothing here imports torch."""

@@ -1,0 +1,131 @@
+"""The root of a recipe, and the sections that belong to the loop and the backends."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from fsdp_trainer.config.base import Count, NonNegative, Positive, Section, Size
+from fsdp_trainer.config.data import DataConfig
+from fsdp_trainer.config.fractus import FractusConfig
+from fsdp_trainer.config.gradient import GradientConfig
+from fsdp_trainer.config.models import AdapterConfig, CustomConfig, GPTConfig, HFConfig
+from fsdp_trainer.config.optim import OptimConfig
+from fsdp_trainer.config.ternary import TernaryConfig
+
+ModelConfig = Annotated[
+    GPTConfig | HFConfig | FractusConfig | TernaryConfig | CustomConfig,
+    Field(discriminator="kind"),
+]
+
+
+class BackendConfig(Section):
+    name: Literal["auto", "ddp", "fsdp2", "zero1", "zero2", "zero3"] = "auto"
+    """`auto` is `fsdp2` on several GPUs or with `offload=all`, `zero2` with `offload=optimizer`,
+    and `ddp` (which is also one process) otherwise."""
+    offload: Literal["none", "optimizer", "all"] = "none"
+    """What lives in host memory: optimizer state, or parameters too."""
+    reshard: bool = True
+    """Whether FSDP2 frees a block's gathered weights between its forward and backward pass."""
+    shard_size: Size | Literal["node"] | None = None
+    """Hybrid sharding: FSDP2 shards within groups of this many ranks. By default over all."""
+    deepspeed: dict[str, Any] = {}
+    """DeepSpeed's JSON, as `--deepspeed` reads it."""
+
+
+class TrainConfig(Section):
+    steps: Size | None = None
+    """The run's length in optimizer steps."""
+    tokens: Size | None = None
+    """The run's length in tokens, rounded up to whole steps."""
+    epochs: Positive | None = None
+    """The run's length in passes over the data."""
+    stop_after: Size | None = None
+    """Save and stop after this step; the schedule is unchanged."""
+    global_batch: Size = 8
+    """Sequences in an optimizer step, over all ranks."""
+    micro_batch: Size = 1
+    """Most sequences in a forward pass on one rank. Accumulation is derived."""
+    length_growth: bool = False
+    """Train at 1/8, 1/4, 1/2 and all of `data.seq_len` in turn, with constant tokens a step."""
+    max_skipped: Size = 25
+    """Stop after this many steps in a row were skipped for non-finite values."""
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if sum(length is not None for length in (self.steps, self.tokens, self.epochs)) > 1:
+            raise ValueError("set only one of train.steps, train.tokens and train.epochs")
+        return self
+
+
+class CheckpointConfig(Section):
+    every: Count = 1000
+    """Steps between checkpoints; 0 for none but the last."""
+    every_tokens: Count = 0
+    """Also save each time this many tokens have passed."""
+    every_minutes: NonNegative = 0
+    """Also save when this long has passed since the last save."""
+    keep: Count = 3
+    """How many checkpoints to keep; 0 keeps all."""
+    background: Literal["auto"] | bool = "auto"
+    """Write from a copy while training goes on. `auto`: on a GPU, if the host has room."""
+
+
+class EvalConfig(Section):
+    every: Count = 500
+    """Steps between evaluations, besides the one at the end; 0 for none."""
+    tokens: Size | None = None
+    """Most tokens to evaluate. By default 131,072 during training, and all for `eval`."""
+    prompt: str | None = None
+    """Continue this text after each evaluation."""
+    sample_tokens: Size = 200
+    """Length of that continuation."""
+
+
+class LogConfig(Section):
+    every: Count = 10
+    """Steps between records, besides the first and the last; 0 for none."""
+    wandb: str | None = None
+    """The wandb project; off when unset."""
+    profile_steps: Count = 0
+    """Write a torch profiler trace of this many steps, after two of warm-up."""
+
+
+class MemoryConfig(Section):
+    fraction: Annotated[float, Field(gt=0, le=1)] = 0.85
+    """The usable share of a card, for `--fit` and as the cap on a GPU's allocator."""
+
+
+class Config(Section):
+    version: Literal[1] = 1
+    """The format of this file."""
+    out: str | None = None
+    """The run folder. By default a new one under runs/."""
+    seed: Count = 0
+    """Decides initial weights, data order, dropout and rounding."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes a CUDA or ROCm card if there is one."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "bf16_pure"] = "auto"
+    """`bf16` and `fp16` keep fp32 master weights; `bf16_pure` rounds updates stochastically."""
+    compile: Literal["auto"] | bool = "auto"
+    """Compile each block. `auto` does if there is a compiler and the run is long enough."""
+    recompute: Literal["none", "selective", "full"] = "none"
+    """Recompute in the backward pass: all but matrix products and attention, or whole blocks."""
+    model: ModelConfig = GPTConfig()
+    adapter: AdapterConfig = AdapterConfig()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    gradient: GradientConfig = GradientConfig()
+    backend: BackendConfig = BackendConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
+    memory: MemoryConfig = MemoryConfig()
+
+    def changed(self, changes: dict[str, Any]) -> "Config":
+        """A validated copy with some dotted keys replaced."""
+        tree = self.model_dump()
+        for key, value in changes.items():
+            section, _, leaf = key.rpartition(".")
+            (tree[section] if section else tree)[leaf] = value
+        return Config.model_validate(tree)

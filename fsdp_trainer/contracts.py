@@ -1,0 +1,342 @@
+"""What the components promise each other. They import this, and never one another.
+
+One idea carries most of the weight. Whatever the backend, the part of a tensor that a rank holds
+is one range of the flattened tensor: a `Shard`. Initialisation, pretrained weights, optimizers
+and checkpoints all speak in such ranges, so none of them knows the layout.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+IGNORE = -100
+"""A target that is neither trained on nor counted."""
+
+Shape = tuple[int, ...]
+Json = dict[str, Any]
+Carry = dict[str, Tensor]
+"""Recurrent state: detached fp32 tensors whose first dimension is the batch's rows."""
+
+
+# Batch and Output are named tuples because FSDP2 and ZeRO-3 look for tensors inside those.
+class Batch(NamedTuple):
+    """Rows of tokens, all [rows, length] and int64."""
+
+    inputs: Tensor
+    targets: Tensor | None
+    """Already shifted, with IGNORE for no target. None asks for the next token's logits."""
+    positions: Tensor | None = None
+    """Counts from 0 at each row's and each document's start. If given, attention stays inside."""
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
+        return Batch(
+            change(self.inputs),
+            None if self.targets is None else change(self.targets),
+            None if self.positions is None else change(self.positions),
+        )
+
+
+class Output(NamedTuple):
+    """A forward pass's result. Everything is a sum, so that batches can be split at will."""
+
+    loss: Tensor | None
+    """fp32 cross-entropy summed over targets; None when the batch had `targets=None`."""
+    aux: Tensor | None = None
+    """fp32 auxiliary loss, with its weight applied, summed over rows."""
+    carry: Carry | None = None
+    stats: dict[str, Tensor] | None = None
+    """Detached counts, which are summed over micro-batches and ranks for `summarise`."""
+    logits: Tensor | None = None
+    """[rows, vocabulary] for the last position, only when the batch had `targets=None`."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Elements `start` to `stop` of the flattened tensor `name`, as a live, contiguous view."""
+
+    name: str
+    shape: Shape
+    """Of the whole tensor."""
+    start: int
+    data: Tensor
+    """May be empty. Optimizers get whole rows, shaped [local rows, *shape[1:]]."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.data.numel()
+
+    @property
+    def whole(self) -> bool:
+        return self.data.numel() == math.prod(self.shape)
+
+
+class TensorSource(Protocol):
+    """Named tensors that can be read in ranges: a seed, a checkpoint, pretrained weights."""
+
+    @property
+    def shapes(self) -> Mapping[str, Shape]: ...
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        """A 1-D CPU tensor of any type. The caller does not change it."""
+
+
+@dataclass(frozen=True)
+class ParamGroup:
+    """Trainable parameters that share a learning rate and a decay."""
+
+    names: tuple[str, ...]
+    weight_decay: float
+    depth: int = 0
+    """Blocks from the top: 0 for the last block and what follows it, the block count for what
+    precedes the first. Always 0 in a run that does not treat depths differently."""
+    block_matrices: bool = False
+    """Matrices (or stacks of them) inside blocks, in a run that gives those to Muon."""
+    lr_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Everything that the schedule decides for one optimizer step."""
+
+    step: int
+    """From 1."""
+    progress: float
+    """The share of the run that lies before this step, in [0, 1)."""
+    lr: float
+    rates: tuple[float, ...]
+    """One learning rate for each ParamGroup; 0 for a frozen one."""
+    rows: int
+    length: int
+    micro_rows: int
+
+
+@dataclass(frozen=True)
+class Export:
+    """A model as a Hugging Face folder holds it."""
+
+    config: Json | None
+    """transformers' config.json, or None for a model that only we can load."""
+    tensors: Iterator[tuple[str, Tensor]]
+
+
+class LanguageModel(nn.Module):
+    """A model as the trainer sees it. It is built on the meta device and filled after sharding.
+
+    It must work with fp32 parameters under autocast, and with 16-bit parameters without. A
+    parameter is used only while the module that owns it, or its block, is being called, because
+    FSDP2 and ZeRO-3 gather it for that call alone. Every trainable parameter takes part in every
+    forward pass.
+    """
+
+    vocab_size: int
+    max_length: int | None = None
+    foreign: bool = False
+    """Code that is not ours, so the promises above are checked as it runs."""
+
+    def forward(self, batch: Batch, carry: Carry | None = None) -> Output:
+        raise NotImplementedError
+
+    def blocks(self) -> Sequence[nn.Module]:
+        """The repeated units, bottom first, that are sharded, recomputed and compiled."""
+        raise NotImplementedError
+
+    def initial_weights(self, seed: int) -> TensorSource:
+        """The weights of a fresh run. They depend on the seed alone, never on the layout."""
+        raise NotImplementedError
+
+    def flops_per_token(self, length: int) -> float:
+        """Of one forward and backward pass, without recomputation. Called before sharding."""
+        raise NotImplementedError
+
+    def is_matrix(self, name: str, shape: Shape) -> bool:
+        """Whether a weight is a matrix or a stack of them, which is what decay and Muon take."""
+        return len(shape) >= 2
+
+    def initial_carry(self, rows: int) -> Carry | None:
+        """Recurrent models return their zero state, on the CPU, and are then fed lanes."""
+        return None
+
+    def begin_step(self, stage: Stage) -> None:
+        """Follow the schedule. The setting also holds for evaluation after that step."""
+
+    def weights_changed(self) -> None:
+        """Drop whatever was derived from the weights."""
+
+    def summarise(self, stats: Mapping[str, Tensor]) -> Json:
+        """Turn a step's summed `Output.stats` into metrics: numbers, or lists of them."""
+        return {}
+
+    def export(self, weights: TensorSource, *, packed: bool = False) -> Export:
+        """One tensor at a time, so that nobody holds the whole model."""
+        tensors = (
+            (name, weights.read(name, 0, math.prod(shape)).view(shape))
+            for name, shape in weights.shapes.items()
+        )
+        return Export(None, tensors)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """One forward pass's work. The step's objective is the sum of `objective` over all ranks."""
+
+    batch: Batch
+    carry: Carry | None = None
+    loss_weight: float = 1.0
+    aux_weight: float = 1.0
+    last: bool = True
+
+    def objective(self, output: Output) -> Tensor:
+        assert output.loss is not None
+        loss = output.loss * self.loss_weight
+        return loss if output.aux is None else loss + output.aux * self.aux_weight
+
+
+@dataclass(frozen=True)
+class Totals:
+    """One rank's share of a step, still on the device. Summing over ranks gives the means."""
+
+    loss: Tensor
+    aux: Tensor | None
+    stats: dict[str, Tensor]
+    carry: Carry | None
+
+
+@dataclass(frozen=True)
+class Update:
+    """What an optimizer step did: 0-d tensors, equal on all ranks."""
+
+    grad_norm: Tensor
+    skipped: Tensor
+    """True if something was not finite, in which case no weight or state changed."""
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+class Optimizer(Protocol):
+    """Updates this rank's shards in place, without ever waiting for the device.
+
+    All ranks call it with the same names in the same order, so it may communicate.
+    """
+
+    def update(
+        self, grads: Mapping[str, Tensor], stage: Stage, divisor: Tensor, skip: Tensor
+    ) -> None:
+        """Step the named parameters (maybe not all) on `grad / divisor`; may overwrite `grads`.
+
+        `divisor` (0-d fp32) undoes loss scaling and clips. If `skip` (0-d bool) is true, no weight
+        or state changes, whatever the gradients hold.
+        """
+
+    def state(self) -> list[Shard]:
+        """All state, allocated from the start, named `<parameter>/<key>`; it is loaded in place.
+
+        Names, whole shapes and meanings do not depend on the layout. AdamW's keys are `exp_avg`,
+        `exp_avg_sq` and `step` (shape ()), and SGD's is `momentum_buffer`, as under ZeRO.
+        """
+
+
+class GradientFilter(Protocol):
+    """Changes reduced gradients in place, before clipping."""
+
+    def apply(self, grads: Mapping[str, Tensor], divisor: Tensor, skip: Tensor) -> None:
+        """`grads` carry the loss scale `divisor`, before and after. See `Optimizer.update`."""
+
+    def state(self) -> list[Shard]: ...
+
+
+class Backend(Protocol):
+    """Owns the optimizer step: precision, accumulation, reduction, clipping, overflow, update."""
+
+    model: LanguageModel
+
+    def forward(self, micro: MicroBatch) -> Output:
+        """Without gradients, in whichever mode (train or eval) the model is."""
+
+    def backward(self, micro: MicroBatch, stage: Stage) -> Output:
+        """Forward, then add this micro-batch's gradient. All ranks call it equally often."""
+
+    def update(self, stage: Stage, loss: Tensor) -> Update:
+        """Apply the step's gradient, unless it or any rank's `loss` is not finite."""
+
+    def weights(self) -> list[Shard]:
+        """This rank's part of the most precise copy of every weight."""
+
+    def load_weights(self, source: TensorSource) -> None: ...
+
+    def optimizer_state(self) -> list[Shard]:
+        """Everything else that a resume needs from the backend, the loss scale included."""
+
+    def load_optimizer_state(self, source: TensorSource) -> None: ...
+
+
+Sweep = Callable[[Callable[[MicroBatch], Output]], Totals]
+"""Runs a function over this rank's micro-batches of the step, with the same random seeds and
+carries each time it is called. It raises `Interrupted` between them if the run is to stop."""
+
+
+class Interrupted(Exception):
+    """All ranks agreed to stop in the middle of a step. The weights must be the last step's."""
+
+
+class GradientMethod(Protocol):
+    def step(self, backend: Backend, stage: Stage, sweep: Sweep) -> tuple[Totals, Update]: ...
+
+
+class DataSource(Protocol):
+    """The run's global batches, in an order that mentions neither ranks nor micro-batches."""
+
+    def read(self, rows: int, length: int) -> Batch | None:
+        """The next global batch, on the CPU, or None once the data has run out."""
+
+    def cursor(self) -> Json:
+        """A small, cheap snapshot of the position, which later reads do not change."""
+
+    def seek(self, cursor: Json) -> None: ...
+
+    def fingerprint(self) -> Json:
+        """What a resume must find unchanged, keyed by the setting to name if it is not."""
+
+    def tokens_per_epoch(self) -> int:
+        """Input positions in one pass. Slow for text, so it is asked only for `train.epochs`."""
+
+
+class Tokenizer(Protocol):
+    vocab_size: int
+    eos_id: int
+
+    def encode(self, texts: Sequence[str]) -> list[Any]:
+        """One 1-D integer numpy array for each text, with no special token added."""
+
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def save(self, folder: str) -> None:
+        """Write files that transformers' AutoTokenizer loads."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """Something to report. `kind` is `train`, `eval` or `sample`; all hold `tokens`."""
+
+    kind: str
+    step: int
+    values: Mapping[str, Any]
+
+
+class Sink(Protocol):
+    def write(self, record: Record) -> None: ...
+
+    def close(self) -> None: ...
+
+
+DTYPES = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "bf16_pure": torch.bfloat16,
+}
+"""The type that each precision computes in."""

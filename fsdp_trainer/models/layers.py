@@ -1,0 +1,113 @@
+"""The Llama block. Its layers carry transformers' names, so an export renames nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor, nn
+
+from fsdp_trainer import hardware
+from fsdp_trainer.config.models import LlamaShape
+
+MakeLinear = Callable[[int, int], nn.Module]
+
+
+def plain_linear(inputs: int, outputs: int) -> nn.Module:
+    return nn.Linear(inputs, outputs, bias=False)
+
+
+def rotary_angles(positions: Tensor, head_size: int, theta: float) -> tuple[Tensor, Tensor]:
+    """Cosines and sines, [rows, length, 1, head_size / 2]. No buffer, which an engine may cast."""
+    exponents = torch.arange(0, head_size, 2, device=positions.device).float() / head_size
+    angles = positions.float()[..., None, None] * (1.0 / theta**exponents)
+    return angles.cos(), angles.sin()
+
+
+def document_mask(positions: Tensor) -> Tensor:
+    """[rows, 1, length, length]: a token sees back as far as its document's start."""
+    index = torch.arange(positions.shape[1], device=positions.device)
+    distance = index[:, None] - index[None, :]
+    return ((distance >= 0) & (distance <= positions[..., None])).unsqueeze(1)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = x.chunk(2, dim=-1)
+    cos, sin = cos.to(x.dtype), sin.to(x.dtype)
+    return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps)
+        # Cast once here, or autocast makes and keeps a copy for each projection that follows.
+        device = x.device.type
+        return (
+            out.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else out
+        )
+
+
+class Attend(nn.Module):
+    """Causal attention without its projections, on [rows, heads, length, head size]."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        repeats = q.shape[1] // k.shape[1]
+        if repeats > 1 and (mask is not None or not hardware.fuses_grouped_attention(q)):
+            k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, enable_gqa=q.shape[1] != k.shape[1]
+        )
+
+
+class Attention(nn.Module):
+    def __init__(self, config: LlamaShape, linear: MakeLinear) -> None:
+        super().__init__()
+        self.head_size = config.d_model // config.n_heads
+        self.q_proj = linear(config.d_model, config.d_model)
+        self.k_proj = linear(config.d_model, config.kv_heads * self.head_size)
+        self.v_proj = linear(config.d_model, config.kv_heads * self.head_size)
+        self.o_proj = linear(config.d_model, config.d_model)
+        self.attend = Attend()
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
+        q, k, v = (
+            project(x).unflatten(-1, (-1, self.head_size))
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        q, k, v = (t.transpose(1, 2) for t in (_rotate(q, cos, sin), _rotate(k, cos, sin), v))
+        out: Tensor = self.o_proj(rearrange(self.attend(q, k, v, mask), "b h t d -> b t (h d)"))
+        return out
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, config: LlamaShape, linear: MakeLinear) -> None:
+        super().__init__()
+        self.gate_proj = linear(config.d_model, config.ff_width)
+        self.up_proj = linear(config.d_model, config.ff_width)
+        self.down_proj = linear(config.ff_width, config.d_model)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return out
+
+
+class Block(nn.Module):
+    def __init__(self, config: LlamaShape, linear: MakeLinear) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.d_model, config.norm_eps)
+        self.self_attn = Attention(config, linear)
+        self.post_attention_layernorm = RMSNorm(config.d_model, config.norm_eps)
+        self.mlp = SwiGLU(config, linear)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor | None) -> Tensor:
+        x = x + self.dropout(self.self_attn(self.input_layernorm(x), cos, sin, mask))
+        out: Tensor = x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
+        return out

@@ -1,0 +1,151 @@
+"""The head and the loss in one, so that tokens x vocabulary logits never exist.
+
+Tokens are scored a chunk at a time, and each chunk's gradient is taken at once, while its logits
+are still there. That costs the same three matrix products as the plain way.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from fsdp_trainer.contracts import IGNORE
+
+CHUNK_BYTES = 128 << 20
+_MAX_CHUNK_ROWS = 2048
+# The fp32 softmax goes in tiles that stay in a CPU's cache; a GPU prefers fewer launches.
+_TILE_ELEMENTS = {"cpu": 1 << 20}
+# Chunks whose weight gradients may be summed in this type. fp16 could overflow.
+_CHUNKS_PER_SUM = {torch.bfloat16: 16, torch.float16: 1}
+
+
+@dataclass(frozen=True)
+class LogitMap:
+    """What a model does to its head's output: scale it, then bound it softly."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.scale != 1.0:
+            logits = logits * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+
+def _score(logits: Tensor, targets: Tensor, shape: LogitMap, with_grad: bool) -> Tensor:
+    """The summed loss. `with_grad` overwrites `logits` with the gradient for counted rows."""
+    total = logits.new_zeros((), dtype=torch.float32)
+    rows = max(1, _TILE_ELEMENTS.get(logits.device.type, 1 << 25) // logits.shape[1])
+    for tile, wanted in zip(logits.split(rows), targets.split(rows), strict=True):
+        index = wanted.clamp(min=0).unsqueeze(1)
+        mapped = shape(tile.float())
+        log_p = mapped.log_softmax(-1)
+        picked = log_p.gather(1, index)
+        total -= torch.where(wanted != IGNORE, picked.squeeze(1), 0.0).sum()
+        if with_grad:
+            grad = log_p.exp_().scatter_(1, index, picked.expm1())
+            if shape.cap is not None:
+                grad *= 1 - (mapped / shape.cap).square_()
+            tile.copy_(grad if shape.scale == 1.0 else grad.mul_(shape.scale))
+    return total
+
+
+class _FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        shape: LogitMap,
+        training: bool,
+    ) -> Tensor:
+        needs = [training and needed for needed in ctx.needs_input_grad[:3]]
+        matrix = weight.to(hidden.dtype)
+        rows = min(_MAX_CHUNK_ROWS, max(1, CHUNK_BYTES // (len(weight) * hidden.element_size())))
+        rows = rows - rows % 64 or rows
+        starts = range(0, len(hidden), rows)
+        per_sum = _CHUNKS_PER_SUM.get(hidden.dtype, len(starts))
+
+        total = hidden.new_zeros((), dtype=torch.float32)
+        buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
+        d_hidden = torch.empty_like(hidden) if needs[0] else None
+        d_weight = torch.empty_like(matrix) if needs[1] else None
+        d_bias = total.new_zeros(len(weight)) if needs[2] else None
+        wide = total.new_zeros(weight.shape) if needs[1] and len(starts) > per_sum else None
+        for number, start in enumerate(starts):
+            x, wanted = hidden[start : start + rows], targets[start : start + rows]
+            logits = torch.mm(x, matrix.T, out=buffer[: len(x)])
+            if bias is not None:
+                logits += bias
+            total += _score(logits, wanted, shape, any(needs))
+            # Ignored rows are masked on the narrow side of each product, where it is cheap.
+            counted = (wanted != IGNORE).unsqueeze(1).to(x.dtype)
+            if d_hidden is not None:
+                torch.mm(logits, matrix, out=d_hidden[start : start + rows]).mul_(counted)
+            if d_bias is not None:
+                d_bias += (counted.T @ logits).squeeze(0)
+            if d_weight is not None:
+                d_weight.addmm_(logits.T, x * counted, beta=1 if number % per_sum else 0)
+                if wide is not None and ((number + 1) % per_sum == 0 or start == starts[-1]):
+                    wide += d_weight
+        # Not save_for_backward: these are scaled in place and handed on, to spare a copy.
+        ctx.grads = (d_hidden, d_weight if wide is None else wide, d_bias)
+        return total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ctx.grads = ctx.grads, None
+        return (*(g if g is None else _scaled(g, scale) for g in grads), None, None, None)
+
+
+def _scaled(grad: Tensor, scale: Tensor) -> Tensor:
+    if grad.dtype == torch.float32:
+        return grad.mul_(scale)
+    # A 16-bit product would first round the scale, which biases every gradient alike.
+    for piece in grad.view(-1).split(_TILE_ELEMENTS.get(grad.device.type, 1 << 25)):
+        piece.copy_(piece.float().mul_(scale))
+    return grad
+
+
+def head_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    bias: Tensor | None = None,
+    shape: LogitMap = LogitMap(),  # noqa: B008 (frozen)
+) -> Tensor:
+    """Cross-entropy of `shape(hidden @ weight.T + bias)`, summed over targets, in fp32."""
+    device = hidden.device.type
+    autocast = torch.is_autocast_enabled(device)
+    hidden = hidden.to(torch.get_autocast_dtype(device) if autocast else weight.dtype)
+    with torch.autocast(device, enabled=False):
+        loss: Tensor = _FusedLoss.apply(
+            hidden.reshape(-1, hidden.shape[-1]).contiguous(),
+            weight,
+            bias,
+            targets.reshape(-1),
+            shape,
+            torch.is_grad_enabled(),
+        )
+    return loss
+
+
+class Head(nn.Module):
+    """Owns the output weight, so that sharded backends gather it for the loss as for any layer."""
+
+    def __init__(self, weight: nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
+        """The summed loss, or without targets the logits."""
+        if targets is None:
+            return nn.functional.linear(hidden.to(self.weight.dtype), self.weight).float()
+        return head_loss(hidden, self.weight, targets)

@@ -1,0 +1,159 @@
+"""Naming weights, and moving ranges of them between sources and shards in bounded memory."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fsdp_trainer.contracts import Shape, Shard, TensorSource
+
+PIECE = 1 << 20
+"""Elements moved or drawn at a time. Seeded values depend on it, so it never changes."""
+
+
+def derive_seed(*parts: object) -> int:
+    """An independent 63-bit seed for each distinct tuple of strings and integers."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def stored_name(path: str) -> str:
+    """A weight's name in checkpoints: its path without what wrappers and adapters add."""
+    return path.removeprefix("wrapped.").replace(".base_layer.", ".")
+
+
+def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By stored name; a tied weight appears once, under its first name."""
+    return {stored_name(path): value for path, value in model.named_parameters()}
+
+
+def named_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that belong in a checkpoint, by stored name."""
+    return {
+        stored_name(f"{path}.{key}".lstrip(".")): value
+        for path, module in model.named_modules()
+        for key, value in module.named_buffers(recurse=False)
+        if key not in module._non_persistent_buffers_set
+    }
+
+
+def weight_shapes(model: nn.Module) -> dict[str, Shape]:
+    """Of a model that is not sharded yet."""
+    weights: dict[str, Tensor] = {**named_parameters(model), **named_buffers(model)}
+    return {name: tuple(value.shape) for name, value in weights.items()}
+
+
+def whole_shard(name: str, tensor: Tensor) -> Shard:
+    return Shard(name, tuple(tensor.shape), 0, tensor.detach())
+
+
+def read_whole(source: TensorSource, name: str) -> Tensor:
+    shape = source.shapes[name]
+    return source.read(name, 0, math.prod(shape)).view(shape)
+
+
+@torch.no_grad()
+def fill(shards: Iterable[Shard], source: TensorSource) -> None:
+    """Overwrite each shard with its range of the source's tensor of that name."""
+    for shard in shards:
+        flat = shard.data.view(-1)
+        for at in range(0, flat.numel(), 8 * PIECE):
+            part = flat[at : at + 8 * PIECE]
+            part.copy_(source.read(shard.name, shard.start + at, shard.start + at + len(part)))
+
+
+@dataclass(frozen=True)
+class InMemory:
+    """Tensors that already exist, as a source."""
+
+    tensors: Mapping[str, Tensor]
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: tuple(value.shape) for name, value in self.tensors.items()}
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        return self.tensors[name].detach().reshape(-1)[start:stop].cpu()
+
+
+class Computed:
+    """Tensors that are made whole on demand; only the latest one is kept."""
+
+    def __init__(self, shapes: Mapping[str, Shape], make: Callable[[str], Tensor]) -> None:
+        self.shapes = shapes
+        self._make = make
+        self._latest: dict[str, Tensor] = {}
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        if name not in self._latest:
+            self._latest.clear()
+            self._latest[name] = self._make(name).detach().reshape(-1)
+        return self._latest[name][start:stop]
+
+
+class Layered:
+    """Each name from the first source that has it."""
+
+    def __init__(self, *sources: TensorSource) -> None:
+        self._owners = {name: source for source in reversed(sources) for name in source.shapes}
+        self.shapes = {name: s for source in reversed(sources) for name, s in source.shapes.items()}
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        return self._owners[name].read(name, start, stop)
+
+
+Draw = Callable[[Tensor, torch.Generator], Tensor]
+
+
+def normal(std: float) -> Draw:
+    return lambda out, generator: out.normal_(0.0, std, generator=generator)
+
+
+def uniform(low: float, high: float) -> Draw:
+    return lambda out, generator: out.uniform_(low, high, generator=generator)
+
+
+def constant(value: float) -> Draw:
+    return lambda out, _: out.fill_(value)
+
+
+@dataclass(frozen=True)
+class Seeded:
+    """Random tensors. Each piece has its own seed, so a rank draws only what it holds."""
+
+    shapes: Mapping[str, Shape]
+    seed: int
+    rule: Callable[[str, Shape], Draw]
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        shape = self.shapes[name]
+        draw = self.rule(name, shape)
+        first = start - start % PIECE
+        out = torch.empty(min(math.prod(shape), stop + -stop % PIECE) - first)
+        for at in range(0, len(out), PIECE):
+            generator = torch.Generator().manual_seed(derive_seed(self.seed, name, first + at))
+            draw(out[at : at + PIECE], generator)
+        return out[start - first : stop - first]
+
+
+@torch.no_grad()
+def replace_parameters(model: nn.Module, make: Callable[[nn.Parameter], Tensor]) -> None:
+    """Give every parameter new storage, one at a time, keeping ties and `requires_grad`."""
+    made: dict[nn.Parameter, nn.Parameter] = {}
+    for module in model.modules():
+        for key, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if old not in made:
+                made[old] = nn.Parameter(make(old), old.requires_grad)
+            setattr(module, key, made[old])
+
+
+def materialise(model: nn.Module, source: TensorSource) -> None:
+    """Turn a meta model into a plain fp32 one on the CPU, with no backend."""
+    replace_parameters(model, lambda old: torch.empty(old.shape))
+    weights: dict[str, Tensor] = {**named_parameters(model), **named_buffers(model)}
+    fill([whole_shard(name, value) for name, value in weights.items()], source)

@@ -1,0 +1,22 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Set before anything imports torch or wandb; subprocesses inherit them.
+os.environ.update(
+    GLOO_SOCKET_IFNAME="lo",
+    OMP_NUM_THREADS="1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
+)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Reference files that are kept beside the checkout, not in it."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip("needs the reference files in ../shared")
+    return folder
