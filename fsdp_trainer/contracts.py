@@ -190,6 +190,8 @@ class MicroBatch:
     loss_weight: float = 1.0
     aux_weight: float = 1.0
     last: bool = True
+    first_row: int = 0
+    """Where this micro-batch begins in the step's global batch."""
 
     def objective(self, output: Output) -> Tensor:
         assert output.loss is not None
