@@ -1,0 +1,19 @@
+"""Where a run's records go: metrics.jsonl, the console and wandb. Also the pages of `report`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fsdp_trainer.config.schema import Config
+    from fsdp_trainer.contracts import Sink
+
+
+def open_sinks(folder: Path, config: Config, *, first_step: int, total_steps: int) -> list[Sink]:
+    """For rank 0 only. `first_step` is the step resumed from, and 0 for a fresh run."""
+    from fsdp_trainer.reporting.console import ConsoleSink
+    from fsdp_trainer.reporting.jsonl import JsonlSink
+
+    sinks: list[Sink] = [JsonlSink(folder, first_step), ConsoleSink(first_step, total_steps)]
+    return sinks

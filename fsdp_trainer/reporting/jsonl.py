@@ -1,0 +1,93 @@
+"""metrics.jsonl: strict JSON, a line at a time. A resume forgets the steps it will repeat."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fsdp_trainer.errors import UserError
+
+if TYPE_CHECKING:
+    from fsdp_trainer.contracts import Record
+
+FILE = "metrics.jsonl"
+
+
+def strict(value: Any) -> Any:
+    """The value with null for every number that JSON does not have."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    return value
+
+
+def read_records(path: Path) -> Iterator[dict[str, Any]]:
+    """Every whole record, passing over a line that a crash tore."""
+    with path.open("rb") as lines:
+        for line in lines:
+            try:
+                record = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(record, dict) and isinstance(record.get("step"), int):
+                yield record
+
+
+def _line(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(strict(record), allow_nan=False).encode() + b"\n"
+
+
+class JsonlSink:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self._path = folder / FILE
+        self._kept: set[tuple[str, int]] = set()
+        with self._writing():
+            folder.mkdir(parents=True, exist_ok=True)
+            if self._path.exists():
+                self._forget_after(first_step)
+            # Unbuffered, so that nothing is left to fail at close.
+            self._file = self._path.open("ab", buffering=0)
+
+    def _forget_after(self, step: int) -> None:
+        draft = self._path.with_name(f".{FILE}.tmp")
+        try:
+            with draft.open("wb") as out:
+                for record in read_records(self._path) if step else ():
+                    if record["step"] <= step:
+                        out.write(_line(record))
+                    if record["step"] == step:
+                        self._kept.add((str(record.get("kind")), step))
+                out.flush()
+                os.fsync(out.fileno())
+            draft.replace(self._path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(
+                f"{self._path}: cannot be written: {error.strerror}. "
+                "Make room or fix the folder's permissions, then carry on with --resume."
+            ) from error
+
+    def write(self, record: Record) -> None:
+        if record.kind == "sample" or (record.kind, record.step) in self._kept:
+            return
+        line = _line({"kind": record.kind, "step": record.step, **record.values})
+        with self._writing():
+            while line:
+                line = line[self._file.write(line) :]
+
+    def close(self) -> None:
+        self._file.close()
