@@ -1,0 +1,205 @@
+"""A recipe as a flat list of settings that remember where they were written, and its way from
+there to a `Config`. Every message about a key or a value is worded here."""
+
+import os
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import NoneType
+from typing import Any
+
+from pydantic import ValidationError
+
+from fsdp_trainer.config.credentials import scrub, scrub_text
+from fsdp_trainer.config.files import MAX_DEPTH, Bare, check_limits, parse_yaml, typed
+from fsdp_trainer.config.keys import KINDS, Key, all_keys, keys_of, nearest, sections
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.errors import UserError
+
+Overrides = Sequence[str] | Mapping[str, Any]
+
+# What other trainers call our keys, where spelling alone would not lead to them.
+_SYNONYMS = {
+    "learning_rate": "optim.lr",
+    "min_lr": "optim.final_lr_ratio",
+    "wd": "optim.weight_decay",
+    "grad_clip": "optim.clip",
+    "max_grad_norm": "optim.clip",
+    "optimizer": "optim.name",
+    "batch_size": "train.global_batch",
+    "gradient_accumulation_steps": "train.global_batch",
+    "block_size": "data.seq_len",
+    "max_length": "data.seq_len",
+    "hidden_size": "model.d_model",
+    "n_embd": "model.d_model",
+    "output_dir": "out",
+    "out_dir": "out",
+    "gradient_checkpointing": "recompute",
+    "dtype": "precision",
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    key: str
+    value: Any
+    origin: str = ""
+    """A file and line, or a flag; empty for a plain override."""
+
+    def refuse(self, cause: str) -> UserError:
+        return UserError(scrub_text(f"{self.origin}: {cause}" if self.origin else cause))
+
+
+def shown(value: Any) -> str:
+    """A value, short enough for a message."""
+    printer = reprlib.Repr()
+    printer.maxstring, printer.maxlevel = 80, 2
+    value = scrub(typed(value))
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return printer.repr(value)
+
+
+def flatten(tree: Mapping[str, Any], source: str = "", prefix: str = "") -> Iterator[Setting]:
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        origin = f"{source}:{name.line}" if source and hasattr(name, "line") else source
+        if isinstance(value, Mapping) and key not in all_keys() and not _inside_mapping(key):
+            yield from flatten(value, source, key + ".")
+        elif not (key in sections() and source and typed(value) is None):
+            yield Setting(key, value, origin)
+
+
+def _inside_mapping(name: str) -> bool:
+    return any(name.startswith(f"{k.name}.") and k.takes(dict) for k in all_keys().values())
+
+
+def parse_overrides(overrides: Overrides) -> list[Setting]:
+    if isinstance(overrides, Mapping):
+        check_limits(dict(overrides), "overrides")
+        return list(flatten(overrides))
+    settings: list[Setting] = []
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        name, equals, text = override.partition("=")
+        name = name.strip()
+        if not equals or not name:
+            raise UserError(
+                f"Expected key=value, such as optim.lr=1e-3, but got {shown(override)}. "
+                "Put no spaces around `=`, and quote a value that has spaces."
+            )
+        settings.extend(flatten({name: _parse_value(name, text)}))
+    return settings
+
+
+def _parse_value(name: str, text: str) -> Any:
+    key = all_keys().get(name)
+    if key and key.takes(str):
+        # The shell has dealt with quotes, and a path or a prompt may hold any character.
+        is_list = key.takes(tuple) and text.startswith("[") and text.endswith("]")
+        return parse_yaml(text, name) if is_list else Bare(text)
+    text = text.strip()
+    if key and key.takes(tuple) and not text.startswith("[") and text.lower() != "null":
+        text = f"[{text.removeprefix('(').removesuffix(')')}]"
+    return parse_yaml(text, name) if text.startswith(("[", "{", '"', "'")) else Bare(text)
+
+
+def read_value(key: Key, value: Any) -> Any:
+    """`value` as the type that `key` wants, where it was written without quotes."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not isinstance(value, Bare):
+        return typed(value)
+    if value.lower() in key.choices:
+        return value.lower()
+    if key.takes(NoneType) and (typed(value) is None or value.lower() == "none"):
+        return None
+    return str(value) if key.takes(str) and typed(value) is not None else typed(value)
+
+
+def unknown_key(name: str, kind: str = "gpt") -> str:
+    """Why `name` is no key, and what was probably meant."""
+    keys = keys_of(kind)
+    if name in sections():
+        example = next((k for k in (f"{name}.name", f"{name}.kind") if k in keys), f"{name}.KEY")
+        return f"{name} is a section, not a key. Set {example}; see `fsdp-trainer keys {name}`."
+    if owners := [other for other in KINDS if name in keys_of(other)]:
+        return (
+            f"{name} is not a key of model.kind={kind}. "
+            f"Remove it, or set model.kind to {' or '.join(owners)}."
+        )
+    section, _, leaf = name.rpartition(".")
+    label = name if name.isprintable() and len(name) < 80 else shown(name)
+    guess = _SYNONYMS.get(leaf)
+    if guess := (guess if guess in keys else nearest(name, keys)):
+        return f"Unknown key {label}. Did you mean {guess}?"
+    listing = f"fsdp-trainer keys {section}" if section in sections() else "fsdp-trainer keys"
+    return f"Unknown key {label}. `{listing}` lists the keys."
+
+
+def _place(tree: dict[str, Any], setting: Setting, value: Any) -> None:
+    *parents, leaf = setting.key.split(".")
+    for depth, parent in enumerate(parents, 1):
+        if tree.get(parent) is None:
+            tree[parent] = {}
+        tree = tree[parent]
+        if not isinstance(tree, dict):
+            raise setting.refuse(
+                f"{setting.key} cannot be set, because {'.'.join(parents[:depth])} is no mapping."
+            )
+    tree[leaf] = value
+
+
+def validate(settings: Sequence[Setting], kind: str) -> Config:
+    """The config that `settings` describe; a later one replaces an earlier one."""
+    keys = keys_of(kind)
+    tree: dict[str, Any] = {}
+    for setting in settings:
+        parts = setting.key.split(".")
+        if setting.key in keys:
+            value = read_value(keys[setting.key], setting.value)
+        elif _inside_mapping(setting.key) and all(parts) and len(parts) <= MAX_DEPTH:
+            if (owner := ".".join(parts[:2])) not in keys:
+                raise setting.refuse(unknown_key(owner, kind))
+            value = typed(setting.value)
+        else:
+            raise setting.refuse(unknown_key(setting.key, kind))
+        if scrub({parts[-1]: value}) != {parts[-1]: value}:
+            raise setting.refuse(
+                f"{setting.key} holds a credential, which would be saved with the run. "
+                "Put it in the environment (HF_TOKEN, WANDB_API_KEY) or log in first."
+            )
+        _place(tree, setting, value)
+    tree.setdefault("model", {})["kind"] = kind
+    check_limits(tree, "The recipe with its overrides")
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise UserError(_explain(error, {s.key: s for s in settings}, kind)) from None
+
+
+def _explain(error: ValidationError, settings: Mapping[str, Setting], kind: str) -> str:
+    keys = keys_of(kind)
+    lines: dict[str, str] = {}
+    problems = error.errors()
+    # A union fails once for each member. A range or a rule of ours says the most.
+    problems.sort(key=lambda p: not p["type"].startswith(("greater", "less", "value_", "too_")))
+    for problem in problems:
+        path = [str(part) for part in problem["loc"]]
+        if path[:2] == ["model", kind]:
+            del path[1]
+        name = next((n for i in range(len(path)) if (n := ".".join(path[: i + 1])) in keys), None)
+        cause = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        if name is None:
+            lines.setdefault(cause, f"{cause}.")
+            continue
+        is_item = any(isinstance(part, int) for part in problem["loc"])
+        if is_item or problem["type"].startswith(("greater", "less", "value_", "too_", "finite")):
+            cause = cause.replace("Input should", "Each item must" if is_item else "It must")
+            cause = cause.replace("Field required", "The list is too short")
+        else:
+            *first, last = keys[name].values
+            cause = f"Expected {', '.join(first)} or {last}" if first else f"Expected {last}"
+        setting = settings.get(name, Setting(name, problem["input"]))
+        message = f"{name} cannot be {shown(setting.value)}. {cause[0].upper()}{cause[1:]}."
+        lines.setdefault(name, str(setting.refuse(message)))
+    return "\n".join(list(lines.values())[:4])
