@@ -14,6 +14,11 @@ def open_sinks(folder: Path, config: Config, *, first_step: int, total_steps: in
     """For rank 0 only. `first_step` is the step resumed from, and 0 for a fresh run."""
     from fsdp_trainer.reporting.console import ConsoleSink
     from fsdp_trainer.reporting.jsonl import JsonlSink
+    from fsdp_trainer.reporting.wandb_sink import WandbSink
 
     sinks: list[Sink] = [JsonlSink(folder, first_step), ConsoleSink(first_step, total_steps)]
+    if config.log.wandb:
+        sinks.append(
+            WandbSink(folder, config.log.wandb, config.model_dump(mode="json"), first_step)
+        )
     return sinks
