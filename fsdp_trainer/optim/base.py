@@ -1,0 +1,145 @@
+"""What the optimizers share: state as named shards, and one call's rates, flags and buffers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from fsdp_trainer.config.optim import OptimConfig
+from fsdp_trainer.contracts import ParamGroup, Shape, Shard, Stage
+from fsdp_trainer.optim.pieces import Piece, Scratch, row_size
+from fsdp_trainer.optim.rounding import Rounder
+
+
+class State:
+    """Zeroed tensors named `<parameter>/<key>`, in shapes that do not depend on the layout."""
+
+    def __init__(self) -> None:
+        self._shards: dict[tuple[str, str], Shard] = {}
+
+    def __getitem__(self, name_and_key: tuple[str, str]) -> Shard:
+        return self._shards[name_and_key]
+
+    def shards(self) -> list[Shard]:
+        return list(self._shards.values())
+
+    def add_rows(
+        self, param: Shard, key: str, dtype: torch.dtype | None = None, row: Shape | None = None
+    ) -> None:
+        """One `row` (by default like the parameter's) for each row of it that this rank holds."""
+        row = param.shape[1:] if row is None else row
+        data = param.data.new_zeros((*param.data.shape[:1], *row), dtype=dtype)
+        start = param.start // row_size(param) * math.prod(row)
+        shard = Shard(f"{param.name}/{key}", (*param.shape[:1], *row), start, data)
+        self._shards[param.name, key] = shard
+
+    def add_replicated(self, param: Shard, key: str, shape: Shape = ()) -> None:
+        """fp32, whole on every rank: even on one that holds none of the parameter."""
+        data = param.data.new_zeros(shape, dtype=torch.float32)
+        self._shards[param.name, key] = Shard(f"{param.name}/{key}", shape, 0, data)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One parameter's part in an update."""
+
+    param: Shard
+    grad: Tensor
+    lr: float
+    weight_decay: float
+
+    @property
+    def name(self) -> str:
+        return self.param.name
+
+    @property
+    def fp32(self) -> bool:
+        """Whether a fused kernel can take the weight and its gradient as they are."""
+        return self.param.data.dtype == self.grad.dtype == torch.float32
+
+
+class Step:
+    """One call of `update`. Its buffers go with it, so they never add to the backward peak."""
+
+    def __init__(self, number: int, divisor: Tensor, skip: Tensor, rounder: Rounder) -> None:
+        self.divisor = divisor
+        self.skip = skip
+        self.found_inf = skip.float()
+        """`skip`, as torch's fused kernels take it."""
+        self.scratch = Scratch(divisor.device)
+        self._number = number
+        self._rounder = rounder
+
+    def count(self, counters: Sequence[Tensor]) -> None:
+        """Add one to each, unless the step is skipped."""
+        torch._foreach_add_(list(counters), [1 - self.found_inf] * len(counters))
+
+    def store(self, piece: Piece, values: Tensor, shard: Shard) -> None:
+        """Keep the changes made to what `piece.load` gave for this shard."""
+        if shard.data.dtype != torch.float32:
+            position = shard.start + piece.start
+            self._rounder.round(values, piece.of(shard.data), shard.name, self._number, position)
+
+
+class ShardOptimizer:
+    """The `Optimizer` contract, less the arithmetic."""
+
+    def __init__(
+        self,
+        config: OptimConfig,
+        groups: Sequence[ParamGroup],
+        params: Mapping[str, Shard],
+        seed: int,
+        group: ProcessGroup | None,
+        replicas: ProcessGroup | None,
+    ) -> None:
+        self._config = config
+        self._groups = groups
+        self._params = params
+        self._process_group = group
+        self._replicas = replicas
+        self._group_of = {name: at for at, each in enumerate(groups) for name in each.names}
+        self._state = State()
+        for name, at in self._group_of.items():
+            if params[name].data.dtype not in (torch.float32, torch.bfloat16):
+                raise TypeError(f"{name} is {params[name].data.dtype}, not fp32 or bf16")
+            self._allocate(params[name], groups[at])
+        self._device = next(iter(params.values())).data.device
+        self._rounder = Rounder(seed, self._device)
+
+    def _allocate(self, param: Shard, group: ParamGroup) -> None:
+        raise NotImplementedError
+
+    def _step(self, jobs: Sequence[Job], step: Step) -> None:
+        raise NotImplementedError
+
+    def state(self) -> list[Shard]:
+        return self._state.shards()
+
+    @torch.no_grad()
+    def update(
+        self, grads: Mapping[str, Tensor], stage: Stage, divisor: Tensor, skip: Tensor
+    ) -> None:
+        jobs = []
+        for name, grad in grads.items():
+            at = self._group_of[name]
+            decay = self._groups[at].weight_decay
+            jobs.append(Job(self._params[name], grad.contiguous(), stage.rates[at], decay))
+        if jobs:
+            # A step inside the backward pass may find autocast still on.
+            with torch.autocast(self._device.type, enabled=False):
+                self._step(jobs, Step(stage.step, divisor, skip, self._rounder))
+
+
+def fused_batches(jobs: Iterable[Job]) -> list[list[Job]]:
+    """The fp32 jobs that hold anything, in lists that one fused kernel can take."""
+    batches: dict[tuple[float, float], list[Job]] = {}
+    for job in jobs:
+        if job.fp32 and job.grad.numel():
+            batches.setdefault((job.lr, job.weight_decay), []).append(job)
+    return list(batches.values())
