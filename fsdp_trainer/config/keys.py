@@ -90,7 +90,7 @@ def sections() -> frozenset[str]:
     return frozenset(name.rpartition(".")[0] for name in all_keys() if "." in name)
 
 
-def nearest(word: str, names: Iterable[str]) -> str | None:
+def nearest(word: str, names: Iterable[str], at_least: float = 0.55) -> str | None:
     """The name most like `word`. The last part counts most, so that a key in the wrong section
     is found in the right one."""
     word = word[:100].lower()
@@ -101,4 +101,4 @@ def nearest(word: str, names: Iterable[str]) -> str | None:
         return max(0.3 * whole + 0.7 * leaf, whole - 0.2)
 
     best = max(names, key=likeness, default=None)
-    return best if best is not None and likeness(best) >= 0.55 else None
+    return best if best is not None and likeness(best) >= at_least else None

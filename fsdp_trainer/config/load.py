@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_trainer.config.credentials import scrub
+from fsdp_trainer.config.deepspeed import SOURCE, fold
 from fsdp_trainer.config.files import check_limits, read_json, read_yaml, typed, write_yaml
 from fsdp_trainer.config.fsdp import fsdp_settings
 from fsdp_trainer.config.keys import KINDS, all_keys, nearest
@@ -33,6 +34,7 @@ Recipe = str | Path | Mapping[str, Any] | Config
 RECIPES = Path(__file__).resolve().parent.parent / "recipes"
 LENGTHS = ("train.steps", "train.tokens", "train.epochs")
 DESCRIBE_DATA_SET = ("data.subset", "data.split", "data.val_split")
+_CAN_OFFLOAD = {"optimizer": ("zero1", "zero2", "zero3"), "all": ("fsdp2", "zero3")}
 
 
 def recipe_names() -> list[str]:
@@ -127,7 +129,12 @@ def combine(
         stale.append("backend")
     prefixes = tuple(f"{name}." for name in stale)
     kept = [s for s in recipe if not f"{s.key}.".startswith(prefixes)]
-    return validate([*kept, *flags, *overrides], kind)
+    config = validate([*kept, *flags, *overrides], kind)
+    if deepspeed is not None and config.backend.name == "fsdp2":
+        raise UserError("--deepspeed and backend.name=fsdp2 each choose the backend. Keep one.")
+    if deepspeed is not None or config.backend.deepspeed:
+        return fold(config, str(deepspeed or SOURCE), offload_stated="backend.offload" in new)
+    return config
 
 
 def _kind(settings: Sequence[Setting]) -> str:
@@ -149,6 +156,7 @@ def _stale(old: dict[str, Any], new: dict[str, Any], kind: str, *, kind_changed:
     def replaced(key: str) -> bool:
         return new.get(key) is not None and new[key] != old.get(key)
 
+    name = new.get("backend.name")
     stale = ["model"] if kind_changed else []
     if any(new.get(key) is not None for key in LENGTHS):
         stale += LENGTHS
@@ -159,9 +167,15 @@ def _stale(old: dict[str, Any], new: dict[str, Any], kind: str, *, kind_changed:
     # The ternary recipe's vocabulary is part of its design, and takes any tokenizer that fits.
     if replaced("data.tokenizer") and kind != "ternary":
         stale.append("model.vocab_size")
-    if replaced("backend.name") and old.get("backend.deepspeed") and "backend.name" in old:
-        logger.info("backend.name has changed, so the recipe's backend.deepspeed is not used.")
-        stale.append("backend.deepspeed")
+    if replaced("backend.name") and "auto" not in (old.get("backend.name", "auto"), name):
+        # So that a saved run resumes on another backend with one override.
+        tied = ["backend.deepspeed", "backend.reshard", "backend.shard_size"]
+        if name not in _CAN_OFFLOAD.get(str(old.get("backend.offload")), ()):
+            tied.append("backend.offload")
+        defaults = {key: all_keys()[key].default for key in tied if key not in new}
+        if lost := [key for key, default in defaults.items() if old.get(key, default) != default]:
+            logger.info("backend.name=%s drops the recipe's %s.", name, ", ".join(lost))
+        stale += tied
     return stale
 
 
