@@ -8,8 +8,10 @@ leading bits, so a step needs one look-up for each moment and no compiler.
 from __future__ import annotations
 
 import functools
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -37,11 +39,22 @@ def block_size(shape: Shape) -> int | None:
     return next((size for size in BLOCK_SIZES if math.prod(shape[1:]) % size == 0), None)
 
 
+@contextmanager
+def _no_warnings() -> Iterator[None]:
+    """Importing torchao logs each GPU kernel that it cannot load. We use none of them."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
 @functools.cache
 def _tables(signed: bool) -> tuple[list[float], bytes]:
     """The value of each code, and the code for each pattern of leading bits."""
     # These need real numbers even while a run is being traced with fake ones.
-    with _disable_current_modes(), torch.device("cpu"):
+    with _disable_current_modes(), torch.device("cpu"), _no_warnings():
         from torchao.optim.quant_utils import create_dynamic_map, quantize_8bit_with_qmap
 
         values = create_dynamic_map(signed=signed)

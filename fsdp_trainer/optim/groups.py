@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
+from dataclasses import replace
 
 from torch import nn
 
@@ -20,9 +22,10 @@ def make_groups(model: LanguageModel, config: OptimConfig) -> list[ParamGroup]:
     # Bottom last, so that a weight shared between blocks belongs to the lowest.
     in_block = {p: depth for depth, b in enumerate(reversed(blocks)) for p in b.parameters()}
     embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+    owners = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
     by_depth = config.layer_decay != 1 or config.unfreeze_stages > 1
 
-    members: dict[tuple[float, int, bool], list[str]] = {}
+    members: dict[ParamGroup, list[str]] = {}
     before_blocks = True
     for name, param in named_parameters(model).items():
         if param in in_block:
@@ -34,9 +37,9 @@ def make_groups(model: LanguageModel, config: OptimConfig) -> list[ParamGroup]:
         if param.requires_grad:
             matrix = model.is_matrix(name, tuple(param.shape))
             muon = config.name == "muon" and matrix and param in in_block
-            key = (config.weight_decay if matrix else 0.0, depth if by_depth else 0, muon)
-            members.setdefault(key, []).append(name)
-    return [
-        ParamGroup(tuple(names), decay, depth, muon, config.layer_decay**depth)
-        for (decay, depth, muon), names in members.items()
-    ]
+            decay, scale = config.weight_decay if matrix else 0.0, config.layer_decay**depth
+            # A tied embedding keeps the bottom's rate, but is also the head, which thaws first.
+            if not by_depth or (param in embeddings and owners[param] > 1):
+                depth = 0
+            members.setdefault(ParamGroup((), decay, depth, muon, scale), []).append(name)
+    return [replace(group, names=tuple(names)) for group, names in members.items()]

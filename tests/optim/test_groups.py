@@ -41,3 +41,11 @@ def test_rates_decay_from_the_top(model):
 def test_frozen_weights_are_left_out(model):
     model.model.embed_tokens.requires_grad_(False)
     assert "model.embed_tokens.weight" not in by_name(model)
+
+
+def test_a_tied_embedding_has_the_lowest_rate_and_thaws_with_the_head(model):
+    name = "model.embed_tokens.weight"
+    assert by_name(model, layer_decay=0.5)[name].depth == 3
+    model.lm_head.weight = model.model.embed_tokens.weight
+    group = by_name(model, layer_decay=0.5)[name]
+    assert (group.depth, group.lr_scale) == (0, 0.125)

@@ -17,7 +17,7 @@ def rounded(values, seed=0, name="w", step=1, position=0):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_thousand_updates_too_small_for_bf16_add_up(name):
-    """Each optimizer turns a constant gradient of 1 into a step of the rate, Muon up to a factor."""
+    """Each turns a constant gradient of 1 into a step of the rate; Muon does up to a factor."""
     weight = torch.ones(64, 64, dtype=torch.bfloat16)
     rate = 1e-5
     if name == "muon":
