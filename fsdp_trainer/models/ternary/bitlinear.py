@@ -1,0 +1,98 @@
+"""Ternary weights and 8-bit activations, with gradients passed straight through.
+
+A layer multiplies by int8 codes that were made earlier, and reads its real weight only to hand it
+a gradient. The codes are widened for each product and never kept wide, since 16-bit copies that
+wait for the backward pass would add up to the whole model on every rank.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fsdp_trainer.models.layers import RMSNorm
+
+FLOOR = 1e-5
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+
+
+def ternarise(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 codes in -1, 0, 1, and their fp32 scale gamma."""
+    # Summed in fp64 so that gamma, and with it each code, does not depend on the order of the sum.
+    gamma = (weight.abs().sum(dtype=torch.float64) / weight.numel()).float().clamp(min=FLOOR)
+    return (weight.float() / gamma).round_().clamp_(-1, 1).to(torch.int8), gamma
+
+
+class _EightBits(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        # Two reductions allocate nothing, where abs() would copy the input.
+        peak = torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True))
+        scale = 127 / peak.float().clamp(min=FLOOR)
+        return x.to(torch.float32, copy=True).mul_(scale).round_().div_(scale).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def eight_bits(x: Tensor) -> Tensor:
+    """Round each token to 255 levels that span its largest magnitude."""
+    out: Tensor = _EightBits.apply(x)
+    return out
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, codes: Tensor, gamma: Tensor) -> Tensor:
+        ctx.save_for_backward(x, codes, gamma)
+        # Transposed first, or the compiler finds the same expression below and keeps the result.
+        return x @ codes.T.to(x.dtype).mul_(gamma.to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, codes, gamma = ctx.saved_tensors
+        d_x = d_weight = None
+        if ctx.needs_input_grad[0]:
+            d_x = grad @ codes.to(x.dtype).mul_(gamma.to(x.dtype))
+        if ctx.needs_input_grad[1]:
+            d_weight = grad.flatten(0, -2).T @ x.flatten(0, -2)
+        return d_x, d_weight, None, None
+
+
+class BitLinear(nn.Module):
+    # Plain attributes, because backends broadcast and cast buffers.
+    codes: Tensor
+    gamma: Tensor
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.rounds_input = True
+
+    def quantise(self) -> None:
+        """Make the codes. The weight must be whole."""
+        # Codes made during an evaluation also serve the next training step.
+        with torch.inference_mode(False), torch.no_grad():
+            # Sharded backends show only 16-bit weights; rounding here gives all the same codes.
+            self.codes, self.gamma = ternarise(self.weight.to(compute_dtype(self.weight)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(compute_dtype(self.weight))
+        out: Tensor = _Product.apply(
+            eight_bits(x) if self.rounds_input else x, self.weight, self.codes, self.gamma
+        )
+        return out
+
+
+class BitNorm(RMSNorm):
+    """Rounds its output to 8 bits, once for all the projections that read it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return eight_bits(super().forward(x))
