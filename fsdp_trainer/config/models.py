@@ -75,6 +75,8 @@ class HFConfig(ModelSection):
 class CustomConfig(ModelSection):
     kind: Literal["custom"] = "custom"
     """A module passed to `fsdp_trainer.train`, which sets this kind."""
+    fused_loss: bool = True
+    """For a transformers model: false computes whole logits with its own head."""
 
 
 class AdapterConfig(Section):

@@ -20,6 +20,7 @@ from fsdp_trainer.models.layers import (
     rotary_angles,
 )
 from fsdp_trainer.models.loss import Head
+from fsdp_trainer.models.structure import matrix_flops
 from fsdp_trainer.tensors import Draw, Seeded, constant, normal, weight_shapes
 
 
@@ -84,9 +85,9 @@ class GPT(LanguageModel):
         return Seeded(weight_shapes(self), seed, rule)
 
     def flops_per_token(self, length: int) -> float:
-        weights = sum(p.numel() for p in self.model.layers.parameters() if p.ndim == 2)
-        causal_attention = self.config.n_layers * self.config.d_model * length
-        return 6.0 * (weights + self.lm_head.weight.numel() + causal_attention)
+        causal_attention = 6.0 * self.config.n_layers * self.config.d_model * length
+        weights = (*self.model.layers.parameters(), self.lm_head.weight)
+        return matrix_flops(weights) + causal_attention
 
     def export(self, weights: TensorSource, *, packed: bool = False) -> Export:
         config = self.config

@@ -39,6 +39,12 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
 
 
+def to_autocast(x: Tensor) -> Tensor:
+    """In the type that autocast computes in, if it is on."""
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
@@ -48,10 +54,7 @@ class RMSNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         out = F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps)
         # Cast once here, or autocast makes and keeps a copy for each projection that follows.
-        device = x.device.type
-        return (
-            out.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else out
-        )
+        return to_autocast(out)
 
 
 class Attend(nn.Module):

@@ -75,7 +75,9 @@ class _FusedLoss(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=torch.float32)
         buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
         d_hidden = torch.empty_like(hidden) if needs[0] else None
-        d_weight = torch.empty_like(matrix) if needs[1] else None
+        # The first chunk overwrites it, so it needs zeros only if there is none.
+        allocate = matrix.new_empty if starts else matrix.new_zeros
+        d_weight = allocate(matrix.shape) if needs[1] else None
         d_bias = total.new_zeros(len(weight)) if needs[2] else None
         wide = total.new_zeros(weight.shape) if needs[1] and len(starts) > per_sum else None
         for number, start in enumerate(starts):
@@ -119,7 +121,7 @@ def head_loss(
     weight: Tensor,
     targets: Tensor,
     bias: Tensor | None = None,
-    shape: LogitMap = LogitMap(),  # noqa: B008 (frozen)
+    shape: LogitMap = LogitMap(),
 ) -> Tensor:
     """Cross-entropy of `shape(hidden @ weight.T + bias)`, summed over targets, in fp32."""
     device = hidden.device.type
@@ -135,6 +137,13 @@ def head_loss(
             torch.is_grad_enabled(),
         )
     return loss
+
+
+def logits_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """The same sum, for a model that insists on making whole logits."""
+    return nn.functional.cross_entropy(
+        logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORE, reduction="sum"
+    )
 
 
 class Head(nn.Module):

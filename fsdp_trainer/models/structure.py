@@ -1,0 +1,55 @@
+"""What can be read from any module's structure: its blocks, its cost, a copy without weights."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
+
+
+def _uses(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(value for _, value in module.named_parameters(remove_duplicate=False))
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The members of the largest list of layers, if there is one."""
+    lists = [
+        module
+        for module in model.modules()
+        if isinstance(module, nn.ModuleList)
+        or (isinstance(module, nn.Sequential) and len({type(layer) for layer in module}) == 1)
+    ]
+    if not lists:
+        return []
+    layers = max(lists, key=lambda module: sum(p.numel() for p in module.parameters()))
+    everywhere = _uses(model)
+    # A block is gathered when it is called, so it must be callable and own its weights alone.
+    return [
+        layer
+        for layer in layers
+        if not isinstance(layer, _CONTAINERS)
+        and (own := _uses(layer))
+        and all(everywhere[value] == count for value, count in own.items())
+    ]
+
+
+def matrix_flops(weights: Iterable[nn.Parameter]) -> float:
+    """A token's forward and backward products; a frozen matrix needs no gradient of its own."""
+    return sum((6.0 if p.requires_grad else 4.0) * p.numel() for p in weights if p.ndim >= 2)
+
+
+def meta_copy(module: AnyModule) -> AnyModule:
+    """A deep copy with fp32 parameters on the meta device, and real buffers on the CPU."""
+    memo: dict[int, Any] = {
+        id(p): nn.Parameter(torch.empty(p.shape, device="meta"), p.requires_grad)
+        for p in module.parameters()
+    }
+    memo.update({id(b): b.detach().to("cpu", copy=True) for b in module.buffers() if not b.is_meta})
+    return copy.deepcopy(module, memo)
