@@ -1,0 +1,142 @@
+"""The byte tokenizer, Hugging Face tokenizers, and how to tell whether two are the same."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fsdp_trainer.contracts import Json, Tokenizer
+from fsdp_trainer.errors import UserError
+
+BYTES = "bytes"
+_PROBE = "The Quick fox didn't jump,  12345 times!\n\n\tdef naïve(x): return 'Straße 東京 🙂'\n"
+
+
+def _byte_model() -> Json:
+    """ASCII stands for itself and the rest falls back to bytes, so only NUL can mean EOS."""
+    vocab = {chr(byte) if byte < 128 else f"<0x{byte:02X}>": byte for byte in range(256)}
+    return {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": []}
+
+
+class ByteTokenizer:
+    vocab_size = 256
+    eos_id = 0
+
+    def encode(self, texts: Sequence[str]) -> list[Any]:
+        return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        # A model's vocabulary may be larger than ours; 0xFF decodes as the replacement character.
+        return bytes(min(int(one), 0xFF) for one in ids).decode(errors="replace")
+
+    def save(self, folder: str) -> None:
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        files = {
+            "tokenizer.json": {
+                "version": "1.0",
+                "added_tokens": [{"id": 0, "content": "\0", "special": True, **flags}],
+                "decoder": {
+                    "type": "Sequence",
+                    "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}],
+                },
+                "model": _byte_model(),
+            },
+            "tokenizer_config.json": {
+                "tokenizer_class": "PreTrainedTokenizerFast",
+                "eos_token": "\0",
+                "clean_up_tokenization_spaces": False,
+                "model_input_names": ["input_ids", "attention_mask"],
+            },
+        }
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (Path(folder) / name).write_text(json.dumps(content, indent=1))
+
+
+def _holds_bytes(folder: Path) -> bool:
+    file = folder / "tokenizer.json"
+    try:
+        if file.stat().st_size > 1 << 16:
+            return False
+        saved = json.loads(file.read_bytes())
+        same = all(saved["model"][key] == value for key, value in _byte_model().items())
+        return same and len(saved["added_tokens"]) == 1
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+class HFTokenizer:
+    def __init__(self, name: str, trust_remote_code: bool) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(
+                name, trust_remote_code=trust_remote_code
+            )
+        except Exception as error:  # The Rust parser raises plain Exception.
+            cause = (str(error).strip() or repr(error)).splitlines()[0]
+            remedy = "Give `bytes`, a Hugging Face name, or a folder with tokenizer files."
+            if "trust_remote_code" in str(error):
+                cause = "it comes with code of its own, which runs only on request."
+                remedy = "If you trust it, set model.trust_remote_code=true (--trust-remote-code)."
+            raise UserError(f"data.tokenizer: cannot load {name}: {cause}\n{remedy}") from error
+        self._backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        if self._backend is not None:
+            # A saved tokenizer may carry these, and would then cut every document short.
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        ids = set(self._tokenizer.get_vocab().values())
+        # Given only a model's config, transformers makes a tokenizer with no words.
+        if len(ids - set(self._tokenizer.all_special_ids)) < 2:
+            raise UserError(f"data.tokenizer: {name} has no tokenizer files. Name one that does.")
+        self.vocab_size = max(ids) + 1
+        ends = (getattr(self._tokenizer, f"{role}_token_id") for role in ("eos", "sep", "bos"))
+        eos_id = next((one for one in ends if one is not None), None)
+        if eos_id is None:
+            raise UserError(
+                f"data.tokenizer: {name} has no token to end a document with.\n"
+                "Set eos_token in its tokenizer_config.json."
+            )
+        self.eos_id: int = eos_id
+
+    def encode(self, texts: Sequence[str]) -> list[Any]:
+        if self._backend is None:
+            rows = (self._tokenizer.encode(text, add_special_tokens=False) for text in texts)
+        else:
+            encoded = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+            rows = (one.ids for one in encoded)
+        return [np.array(row, np.int32) for row in rows]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode([int(one) for one in ids], clean_up_tokenization_spaces=False)
+
+    def save(self, folder: str) -> None:
+        self._tokenizer.save_pretrained(folder)
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
+    """`bytes`, a Hugging Face name, or a folder that a tokenizer was saved to."""
+    path = Path(name).expanduser()
+    if path.name == "tokenizer.json" and path.is_file():
+        path = path.parent
+    if name == BYTES or _holds_bytes(path):
+        return ByteTokenizer()
+    if not path.is_dir() and name.startswith(("/", ".", "~")):
+        raise UserError(f"data.tokenizer: {name} is not a folder. Check the path.")
+    return HFTokenizer(str(path) if path.is_dir() else name, trust_remote_code)
+
+
+def identity(tokenizer: Tokenizer) -> str:
+    """A digest of what every id means and of how text is split, whatever the name or place."""
+    facts = (
+        tokenizer.vocab_size,
+        tokenizer.eos_id,
+        tokenizer.decode(range(tokenizer.vocab_size)),
+        tokenizer.encode([_PROBE])[0].tolist(),
+    )
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
