@@ -8,7 +8,7 @@ from __future__ import annotations
 import base64
 import html
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -20,8 +20,9 @@ from fsdp_trainer.reporting.text import visible
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 # An underscore inside a word is not markup, and is too common in keys to escape for nothing.
 _MARKUP = re.compile(
-    r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=](?=.)|(?<=^\d)[.)](?=\s)"
+    r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=](?=[-= ])"
 )
+_NUMBERED = re.compile(r"^(\d+)([.)]( |$))")
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ def to_html(title: str, blocks: Sequence[Block]) -> str:
 
 
 def _markdown(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", " ".join(visible(text).split()))
+    escaped = _MARKUP.sub(r"\\\g<0>", " ".join(visible(text).split()))
+    return _NUMBERED.sub(r"\1\\\2", escaped)
 
 
 def to_markdown(blocks: Sequence[Block], page: Path | None = None) -> str:
@@ -124,9 +126,10 @@ def write_page(path: Path, title: str, blocks: Sequence[Block]) -> None:
         raise UserError(f"--out {path}: {error.strerror}. Choose another place.") from error
 
 
-def print_table(table: Table) -> None:
+def print_table(table: Table, without: Collection[str] = ()) -> None:
     """Aligned and never cut short, whatever the terminal's width."""
-    lines = [[" ".join(visible(cell).split()) for cell in r] for r in (table.columns, *table.rows)]
+    kept = [index for index, column in enumerate(table.columns) if column not in without]
+    lines = [[" ".join(visible(r[i]).split()) for i in kept] for r in (table.columns, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())

@@ -1,0 +1,70 @@
+import json
+from html.parser import HTMLParser
+
+import pytest
+from markdown_it import MarkdownIt
+
+from fsdp_trainer.cli.main import main
+from fsdp_trainer.reporting.document import Table, to_markdown
+
+MARKUP = '<b>bold<b> *a* `b` $c^$ [d](e) | "f" &amp; _g_'
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.sources, self.texts = set(), [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.sources += [value for key, value in attributes if key in ("src", "href")]
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def make_run(folder, speed, peak, last_loss=2.0):
+    folder.mkdir()
+    shared = {"kind": "train", "peak_mem_bytes": peak, "expert_histogram": [1, 3]}
+    records = [
+        shared | {"step": 1, "tokens": 10, "loss": 5.0, "tok_per_s": 1},
+        shared | {"step": 2, "tokens": 20, "loss": last_loss, "tok_per_s": speed},
+    ]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in records))
+    (folder / "config.yaml").write_text(f"seed: 0\ntrain:\n  micro_batch: {speed}\n")
+    return str(folder)
+
+
+def test_runs_are_compared_on_one_self_contained_page(tmp_path):
+    runs = make_run(tmp_path / "a", 100, 4 << 30), make_run(tmp_path / MARKUP, 150, 1 << 30, None)
+    assert main(["report", *runs, "--out", str(tmp_path / "page.html")]) == 0
+    page = Page((tmp_path / "page.html").read_text())
+    assert {"1.50×", "0.25×", "nan", "train.micro_batch", "Experts", runs[1]} <= set(page.texts)
+    assert "seed" not in page.texts
+    assert not page.tags & {"b", "script", "link"}
+    assert [source[:22] for source in page.sources] == ["data:image/png;base64,"] * 2
+
+
+def test_markdown_has_its_pictures_beside_it(tmp_path):
+    assert main(["report", make_run(tmp_path / "a", 9, 1), "--out", str(tmp_path / "r.md")]) == 0
+    page = Page(MarkdownIt().render((tmp_path / "r.md").read_text()))
+    assert [(tmp_path / name).read_bytes()[1:4] for name in page.sources] == [b"PNG"] * 2
+
+
+@pytest.mark.parametrize("text", [MARKUP, "# a", "- a", "1. a", "12. a", "a\\", "max_grad_norm"])
+def test_text_stays_text_in_markdown(text):
+    page = Page(MarkdownIt().enable("table").render(to_markdown([text, Table(["x"], [[text]])])))
+    assert page.texts.count(text) == 2
+    assert page.tags == {"p", "table", "thead", "tbody", "tr", "th", "td"}
+
+
+def test_mistakes_name_the_file(tmp_path, capsys):
+    (tmp_path / "new.json").write_text('{"version": 99}')
+    (tmp_path / "other.json").write_text("[]")
+    for name, cause in {"new.json": "newer", "other.json": "not bench", "none": "neither"}.items():
+        assert main(["report", str(tmp_path / name)]) == 2
+        message = capsys.readouterr().err
+        assert name in message and cause in message
+    assert main(["report", make_run(tmp_path / "a", 1, 1), "--out", str(tmp_path / "r.pdf")]) == 2
+    assert ".html or .md" in capsys.readouterr().err
