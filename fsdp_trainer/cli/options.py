@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
+import os
+from typing import TYPE_CHECKING, Any
 
-from fsdp_trainer.errors import UserError
+from fsdp_trainer.config.aliases import FLAGS, FLAT_FILES
 
 if TYPE_CHECKING:
     from fsdp_trainer.config.schema import Config
@@ -41,11 +42,29 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
         'offload or auto_wrap if wanted: --fsdp "full_shard offload"',
     )
     parser.add_argument("--deepspeed", metavar="FILE", help="DeepSpeed JSON, as for HF Trainer")
+    scripts = parser.add_argument_group(
+        "flags of the original scripts",
+        "With these, RECIPE may be left out. docs/migrating.md gives the details.",
+    )
+    for flag in FLAT_FILES:
+        scripts.add_argument(flag, dest=flag, metavar="FILE", help="a flat YAML file of bp_zbp")
+    for alias in FLAGS:
+        takes: dict[str, Any] = {"metavar": "X"}
+        if alias.takes == "switch":
+            takes = {"action": "store_const", "const": "true"}
+        meaning = f"{'converted to' if alias.convert else 'sets'} {alias.key}"
+        scripts.add_argument(
+            alias.name, dest=alias.name, help=meaning if alias.key else "has no effect", **takes
+        )
 
 
 def recipe_from(args: argparse.Namespace) -> Config:
-    from fsdp_trainer.config.load import load_recipe, recipe_names
+    from fsdp_trainer.config.load import combine
+    from fsdp_trainer.config.migrate import translate
 
-    if args.recipe is None:
-        raise UserError(f"Give a RECIPE first: a YAML file, or one of {', '.join(recipe_names())}.")
-    return load_recipe(args.recipe, overrides_from(args), fsdp=args.fsdp, deepspeed=args.deepspeed)
+    flags = {
+        name: value for name, value in vars(args).items() if name[0] == "-" and value is not None
+    }
+    world_size = getattr(args, "world_size", None) or int(os.environ.get("WORLD_SIZE", 1))
+    recipe, overrides = translate(args.recipe, flags, overrides_from(args), world_size)
+    return combine(recipe, overrides, fsdp=args.fsdp, deepspeed=args.deepspeed)

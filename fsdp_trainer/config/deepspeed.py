@@ -46,7 +46,11 @@ def fold(config: Config, source: str = SOURCE, *, offload_stated: bool = False) 
             raise UserError(f"{source}: {STAGE} is not given. Write it, or set backend.name.")
         changes["backend.name"] = "ddp"
     rest = {n: v for n, v in given.items() if n not in (STAGE, OPTIMIZER_DEVICE, PARAM_DEVICE)}
-    config = config.changed({**changes, SOURCE: entries.nested(rest)})
+    # Copies keep the record of which keys the user has set; `Config.changed` would not.
+    precision = changes.pop("precision", config.precision)
+    backend = {key.removeprefix("backend."): value for key, value in changes.items()}
+    section = config.backend.model_copy(update=backend | {"deepspeed": entries.nested(rest)})
+    config = config.model_copy(update={"backend": section, "precision": precision})
     _require(config, stated, [*decided, *_training(config, stated, source)], source)
     if config.backend.name not in STAGES[1:] and (idle := [n for n in stated if entries.tunes(n)]):
         logger.warning(

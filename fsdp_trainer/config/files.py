@@ -5,6 +5,7 @@ a folder named `1.10` loses its zero. So such words stay `Bare` until the schema
 """
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ _TOO_MANY = f"more than {MAX_VALUES:,} values (aliases expanded), which is the l
 _WORDS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,99}")
 _REAL = re.compile(r"[-+]?([0-9][0-9_]{0,99}(\.[0-9_]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_LAYOUT = re.compile(r'^[ \xa0]*+(?:[\w."-]++:[ \xa0]*+)?', re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -56,7 +58,7 @@ def typed(value: Any) -> Any:
 
 def read_text(path: Path) -> str:
     try:
-        with path.open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         raise UserError(f"{path}: cannot be read: {getattr(error, 'strerror', error)}.") from None
@@ -67,7 +69,9 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}:{line}: not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    return re.sub(r"\r\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a")
+    text = re.sub(r"\r\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a")
+    # Text pasted from a web page has no-break spaces, which look like indentation and are not.
+    return _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), text)
 
 
 def check_limits(tree: Any, source: str) -> None:
@@ -164,6 +168,8 @@ def parse_yaml(text: str, source: str) -> Any:
         line = error.problem_mark.line if error.problem_mark else 0
         if re.match(r" *\t", "".join(text.split("\n")[line : line + 1])):
             cause = "YAML cannot be indented with tabs. Use spaces"
+        elif "nesting" in str(error.problem):  # the scanner reads ahead, and has a limit too
+            cause = _TOO_DEEP
         else:
             cause = f"not valid YAML: {error.problem}. Check the indentation, quotes and brackets"
             if "escape" in str(error.problem) or "hex" in str(error.problem):

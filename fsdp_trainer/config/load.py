@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 Recipe = str | Path | Mapping[str, Any] | Config
 
 RECIPES = Path(__file__).resolve().parent.parent / "recipes"
+PACKAGED = "packaged recipe "
 LENGTHS = ("train.steps", "train.tokens", "train.epochs")
 DESCRIBE_DATA_SET = ("data.subset", "data.split", "data.val_split")
 _CAN_OFFLOAD = {"optimizer": ("zero1", "zero2", "zero3"), "all": ("fsdp2", "zero3")}
@@ -71,7 +72,10 @@ def read_recipe(recipe: Recipe) -> list[Setting]:
         check_limits(tree, source)
     else:
         path = _find(os.fspath(recipe))
-        tree, source = read_yaml(path), path.name if path.parent == RECIPES else str(path)
+        tree = read_yaml(path)
+        source = PACKAGED + path.name if path.parent == RECIPES else str(path)
+    if "zero_optimization" in tree:
+        raise UserError(f"{source}: this is DeepSpeed JSON. Name a recipe, then --deepspeed FILE.")
     version, newest = typed(tree.get("version")), all_keys()["version"].default
     if isinstance(version, int) and version > newest:
         raise UserError(
@@ -119,7 +123,7 @@ def combine(
     overrides = [s for s in overrides if s not in lengths or s.key == lengths[-1].key]
     old, new = values_of(recipe), values_of(overrides)
     kind = _kind([*recipe, *overrides])
-    stale = _stale(old, new, kind, kind_changed=kind != _kind(recipe))
+    stale = _stale(recipe, new, kind)
     flags: list[Setting] = []
     if fsdp is not None:
         flags = _fsdp_flags(fsdp, old, new)
@@ -150,22 +154,25 @@ def _kind(settings: Sequence[Setting]) -> str:
     return kind
 
 
-def _stale(old: dict[str, Any], new: dict[str, Any], kind: str, *, kind_changed: bool) -> list[str]:
+def _stale(recipe: Sequence[Setting], new: dict[str, Any], kind: str) -> list[str]:
     """The recipe's keys and sections that the overrides make out of date."""
+    old = values_of(recipe)
 
     def replaced(key: str) -> bool:
         return new.get(key) is not None and new[key] != old.get(key)
 
     name = new.get("backend.name")
-    stale = ["model"] if kind_changed else []
+    stale = ["model"] if kind != _kind(recipe) else []
     if any(new.get(key) is not None for key in LENGTHS):
         stale += LENGTHS
     if "data.train" in new:
         stale.append("data.val")
     if replaced("data.train"):
         stale += DESCRIBE_DATA_SET
-    # The ternary recipe's vocabulary is part of its design, and takes any tokenizer that fits.
-    if replaced("data.tokenizer") and kind != "ternary":
+    # A packaged recipe's vocabulary stands in for a tokenizer's, but for the ternary one's, which
+    # is part of its design. The user's own may be padded, or belong to saved weights.
+    packaged = any(s.origin.startswith(PACKAGED) for s in recipe if s.key == "model.vocab_size")
+    if replaced("data.tokenizer") and packaged and kind != "ternary":
         stale.append("model.vocab_size")
     if replaced("backend.name") and "auto" not in (old.get("backend.name", "auto"), name):
         # So that a saved run resumes on another backend with one override.

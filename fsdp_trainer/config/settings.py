@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from fsdp_trainer.config.aliases import ALIASES
 from fsdp_trainer.config.credentials import scrub, scrub_text
 from fsdp_trainer.config.files import MAX_DEPTH, Bare, check_limits, parse_yaml, typed
 from fsdp_trainer.config.keys import KINDS, Key, all_keys, keys_of, nearest, sections
@@ -19,21 +20,15 @@ from fsdp_trainer.errors import UserError
 Overrides = Sequence[str] | Mapping[str, Any]
 
 # What other trainers call our keys, where spelling alone would not lead to them.
-_SYNONYMS = {
-    "learning_rate": "optim.lr",
-    "min_lr": "optim.final_lr_ratio",
-    "wd": "optim.weight_decay",
-    "grad_clip": "optim.clip",
+_SYNONYMS = {alias.name.lstrip("-"): alias.key for alias in ALIASES} | {
     "max_grad_norm": "optim.clip",
     "optimizer": "optim.name",
     "batch_size": "train.global_batch",
     "gradient_accumulation_steps": "train.global_batch",
-    "block_size": "data.seq_len",
     "max_length": "data.seq_len",
     "hidden_size": "model.d_model",
-    "n_embd": "model.d_model",
+    "max_steps": "train.steps",
     "output_dir": "out",
-    "out_dir": "out",
     "gradient_checkpointing": "recompute",
     "dtype": "precision",
 }
@@ -87,11 +82,11 @@ def parse_overrides(overrides: Overrides) -> list[Setting]:
                 f"Expected key=value, such as optim.lr=1e-3, but got {shown(override)}. "
                 "Put no spaces around `=`, and quote a value that has spaces."
             )
-        settings.extend(flatten({name: _parse_value(name, text)}))
+        settings.extend(flatten({name: parse_value(name, text)}))
     return settings
 
 
-def _parse_value(name: str, text: str) -> Any:
+def parse_value(name: str, text: str) -> Any:
     key = all_keys().get(name)
     if key and key.takes(str):
         # The shell has dealt with quotes, and a path or a prompt may hold any character.
@@ -116,9 +111,9 @@ def read_value(key: Key, value: Any) -> Any:
     return str(value) if key.takes(str) and typed(value) is not None else typed(value)
 
 
-def unknown_key(name: str, kind: str = "gpt") -> str:
-    """Why `name` is no key, and what was probably meant."""
-    keys = keys_of(kind)
+def unknown_key(name: str, kind: str | None) -> str:
+    """Why `name` is no key of this kind of model (or of any), and what was probably meant."""
+    keys = keys_of(kind) if kind else all_keys()
     if name in sections():
         example = next((k for k in (f"{name}.name", f"{name}.kind") if k in keys), f"{name}.KEY")
         return f"{name} is a section, not a key. Set {example}; see `fsdp-trainer keys {name}`."
@@ -129,7 +124,9 @@ def unknown_key(name: str, kind: str = "gpt") -> str:
         )
     section, _, leaf = name.rpartition(".")
     label = name if name.isprintable() and len(name) < 80 else shown(name)
-    guess = _SYNONYMS.get(leaf)
+    # `optin.eps` is nearer to optim.eps than to what another trainer calls `eps`.
+    guess = nearest(name, keys, at_least=0.9) if section else None
+    guess = guess or _SYNONYMS.get(leaf)
     if guess := (guess if guess in keys else nearest(name, keys)):
         return f"Unknown key {label}. Did you mean {guess}?"
     listing = f"fsdp-trainer keys {section}" if section in sections() else "fsdp-trainer keys"
