@@ -20,7 +20,7 @@ VERSION = 1
 _PACKAGES = ("fsdp-trainer", "torch", "transformers", "deepspeed")
 
 
-def _commit() -> str | None:
+def current_commit() -> str | None:
     root = Path(__file__).resolve().parents[2]
     # An installed package may lie inside somebody else's repository.
     if (root / ".git").exists():
@@ -28,6 +28,10 @@ def _commit() -> str | None:
             command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
             return subprocess.check_output(command, cwd=root, text=True).strip()
     return None
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def environment() -> dict[str, Any]:
@@ -40,16 +44,15 @@ def environment() -> dict[str, Any]:
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
         "hardware": {
             "cpu": hardware.device_name(hardware.CPU),
-            "cores": cores,
+            "cores": count_cores(),
             "memory_bytes": psutil.virtual_memory().total,
             "gpus": [hardware.device_name(torch.device(i)) for i in range(hardware.count_gpus())],
         },
         "versions": versions,
-        "commit": _commit(),
+        "commit": current_commit(),
         "date": datetime.now(UTC).date().isoformat(),
     }
 

@@ -19,6 +19,9 @@ VALUES = dict.fromkeys(
 )
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:Pydantic V1 style")
+
+
 @pytest.fixture(scope="module", autouse=True)
 def private_client(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -1,0 +1,186 @@
+"""Results as tables and pictures: for the terminal, `report`, wandb and the docs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import median
+from typing import Any
+
+from fsdp_trainer.bench import pictures
+from fsdp_trainer.bench.results import Comparison, Json, Measured, comparisons, measured
+from fsdp_trainer.bench.suite import group_of
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.reporting.document import Block, Heading, Table
+from fsdp_trainer.reporting.text import MISSING, gib, is_number, rate
+
+Row = dict[str, str]
+
+LEGEND = (
+    "Speed is the median over timed steps, ± half their range, with the count of samples in "
+    "brackets. Warm-up, which includes compiling, is not timed. MFU is against the best matrix "
+    "product measured in the same type on the same ranks. Peak memory is the largest rank's, from "
+    "start-up on: resident on a CPU, reserved on a GPU. The idle process is measured after imports "
+    "and before anything is built. A ratio counts only if the first losses agree."
+)
+_RUNNERS = {"ours": "fsdp-trainer", "plain": "plain loop", "hf": "HF Trainer"}
+
+
+def _shown(value: float, form: str) -> str:
+    return form.format(value) if is_number(value) else ""
+
+
+def _table(rows: Sequence[Row]) -> Table:
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    return Table(columns, [[row.get(key) or MISSING for key in columns] for row in rows]).compact()
+
+
+def _settings(one: Measured) -> str:
+    config, case = one.config, one.case
+    backend, train = config["backend"], config["train"]
+    parts = [
+        _RUNNERS[case.runner],
+        config["precision"],
+        config["optim"]["name"],
+        f"{case.ranks} ranks" * (case.ranks > 1),
+        backend["name"] * (case.ranks > 1 or backend["name"] not in ("auto", "ddp")),
+        f"offload {backend['offload']}" * (backend["offload"] != "none"),
+        "compiled" * (config["compile"] is True),
+        f"{config['recompute']} recomputation" * (config["recompute"] != "none"),
+        f"{train['global_batch']}×{config['data']['seq_len']} tokens a step",
+        f"micro-batch {train['micro_batch']}",
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def _case_row(one: Measured, cases: Mapping[str, Measured], name: str) -> Row:
+    if one.status != "ok":
+        return {"Case": name, "Result": ": ".join(filter(None, (one.status, one.reason)))}
+    spread, budget = _shown(one.spread, " ±{:.0%}"), one.case.budget_gib
+    row = {
+        "Case": name,
+        "tok/s": f"{rate(one.speed)}{spread} ({len(one.rates)})" if one.rates else "",
+        "MFU": _shown(one.flops_per_second / one.ceiling(cases), "{:.0%}"),
+        "MFU of rated peak": _shown(one.flops_per_second / one.rated_flops, "{:.0%}"),
+        "Peak memory": gib(one.peak),
+        "Less idle": "" if one.on_gpu else gib(one.peak_less_idle),
+        "Allocated": gib(one.memory("allocated")),
+        "Host": gib(one.memory("resident")) if one.on_gpu else "",
+        "Budget": f"{'within' if one.peak <= budget * 2**30 else 'OVER'} {budget:g} GiB"
+        if budget
+        else "",
+        "Loss": f"{one.losses[0]:.4f}" + f" → {one.losses[-1]:.4f}" * (len(one.losses) > 1),
+        "Data wait": _shown(one.data_wait, "{:.2%}"),
+        "Warm-up": _shown(one.warmup_seconds, "{:.1f} s"),
+        "Save": _shown(one.runs[0]["save_seconds"], "{:.1f} s"),
+    }
+    if one.case.rate_for and one.rates:
+        parts = [one.parts(run) for run in one.runs]
+        row["Micro-batch"] = f"{median(s for micro, _ in parts for s in micro):.3g} s"
+        row["Optimizer"] = f"{median(rest for _, rest in parts):.3g} s"
+    return row | {"Settings": _settings(one)}
+
+
+def _predicted_bytes(one: Measured) -> float:
+    """A `gpt` in fp32 under AdamW: four numbers a weight, and what a block keeps for a token."""
+    config = Config(**one.config)
+    plain = (config.precision, config.optim.name, config.recompute) == ("fp32", "adamw", "none")
+    if config.model.kind != "gpt" or not plain or one.case.ranks > 1:
+        return math.nan
+    kept = config.model.n_layers * (10 * config.model.d_model + 4 * config.model.ff_width)
+    tokens = min(config.train.micro_batch, config.train.global_batch) * config.data.seq_len
+    return 4.0 * (4 * one.runs[0]["params"] + tokens * kept)
+
+
+def _cost_row(pair: Comparison) -> Row:
+    big, base = pair.subject, pair.base
+    tokens = big.step_tokens / base.step_tokens
+    flops = big.runs[0]["flops_per_token"] / base.runs[0]["flops_per_token"]
+    extra, predicted = big.peak - base.peak, _predicted_bytes(big) - _predicted_bytes(base)
+    return {
+        "Time of a step": f"{tokens / pair.speed:.2f}× ±{pair.noise:.0%}",
+        "FLOPs of a step": f"{tokens * flops:.2f}×",
+        "Added memory": f"{round(extra / 2**20):+,} MiB",
+        "Added bytes, predicted": _shown(predicted / 2**20, "{:+,.0f} MiB"),
+    }
+
+
+def _ratio_row(pair: Comparison) -> Row:
+    subject, base = pair.subject, pair.base
+    gap = f"{pair.loss_gap(0):.1e} (limit {subject.case.tolerance:g})"
+    if not pair.counts:
+        return {"Speed": "does not count", "First loss differs by": gap}
+    same_length = len(subject.losses) == len(base.losses) > 1
+    return {
+        "Speed": _shown(pair.speed, "{:.2f}×") + _shown(pair.noise or math.nan, " ±{:.0%}"),
+        "Peak memory": f"{pair.peak:.0%}",
+        "Less idle": f"{subject.peak_less_idle / max(1, base.peak_less_idle):.0%}",
+        "First loss differs by": gap,
+        "Last loss differs by": f"{pair.loss_gap(-1):.1e}" if same_length else "",
+    }
+
+
+def suite_tables(results: Json, group: str | None = None) -> dict[str, Table]:
+    """`cases` and `comparisons`, of one group or of all. A table with no rows is left out."""
+    cases = measured(results)
+
+    def short(one: Measured) -> str:
+        return one.name.removeprefix(f"{group}/") if group else one.name
+
+    chosen = [one for one in cases.values() if group in (None, group_of(one.name))]
+    rows = {
+        "cases": [_case_row(one, cases, short(one)) for one in chosen],
+        "comparisons": [
+            {"Case": short(pair.subject), "Against": short(pair.base)}
+            | (_cost_row(pair) if pair.subject.case.predict else _ratio_row(pair))
+            for pair in comparisons(cases)
+            if pair.subject in chosen
+        ],
+    }
+    return {key: _table(content) for key, content in rows.items() if content}
+
+
+def _provenance(results: Json) -> str:
+    environment = results["environment"]
+    machine = environment["hardware"]
+    runs = [run for entry in results.get("cases", {}).values() for run in entry["runs"]]
+    commits = dict.fromkeys([run["commit"] for run in runs] or [environment["commit"]])
+    gpus = ", ".join(f"{machine['gpus'].count(g)} × {g}" for g in dict.fromkeys(machine["gpus"]))
+    software = [f"{name} {version}" for name, version in environment["versions"].items()]
+    return (
+        f"Measured on {environment['date']} on {machine['cores']} CPU cores ({machine['cpu']}) "
+        f"with {machine['memory_bytes'] / 2**30:.0f} GiB of memory and {gpus or 'no GPU'}: "
+        f"{', '.join(software)}, commit {', '.join(commit or 'unknown' for commit in commits)}."
+    )
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return MISSING if value is None else str(value)
+
+
+def describe_file(results: Json) -> list[Block]:
+    """One file's method, hardware and tables."""
+    blocks: list[Block] = [Heading(results["title"])]
+    blocks += filter(None, (results["method"], _provenance(results)))
+    if results["kind"] == "table":
+        rows = [list(map(_cell, row)) for row in results["rows"]]
+        return [*blocks, Table(list(map(str, results["columns"])), rows)]
+    if results["unfinished"]:
+        blocks.append("This suite was interrupted, so some of its runs are missing.")
+    for group in dict.fromkeys(map(group_of, results["cases"])):
+        tables = suite_tables(results, group)
+        blocks += [Heading(group, 3), *filter(None, [results["notes"].get(group)])]
+        blocks += reversed(tables.values())
+    return blocks
+
+
+def describe_results(files: Iterable[Json]) -> list[Block]:
+    blocks: list[Block] = []
+    for results in files:
+        blocks += describe_file(results)
+        if results["kind"] == "suite":
+            cases = measured(results)
+            blocks += [LEGEND, *pictures.ratios(comparisons(cases)), *pictures.details(cases)]
+    return blocks

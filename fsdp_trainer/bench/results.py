@@ -1,0 +1,226 @@
+"""From stored samples to figures: medians, spreads, ratios and regressions."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from fsdp_trainer.bench.suite import Case, group_of
+from fsdp_trainer.bench.tables import VERSION
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.reporting.text import gib, is_number, rate
+
+Json = dict[str, Any]
+
+SPEED_NOISE = 0.05
+"""The least that counts as slower: a few samples can agree by chance."""
+MEMORY_NOISE = 0.10
+_NEEDED = {
+    "suite": {"name", "title", "method", "environment", "notes", "unfinished", "cases"},
+    "table": {"title", "method", "environment", "columns", "rows"},
+}
+# The makers' dense 16-bit TFLOP/s with fp32 accumulation. The first match wins.
+_RATED = {
+    "H100 PCIe": 756,
+    "H100 80GB HBM3": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "A100-": 312,
+    "A100 ": 312,
+    "L40S": 362,
+    "MI300X": 1307,
+}
+
+
+def read_results(path: Path) -> Json:
+    """A file that `bench` or `save_table` wrote."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path}: cannot be read as benchmark results: {error}") from error
+    fields = content if isinstance(content, dict) else {}
+    if isinstance(version := fields.get("version"), int) and version > VERSION:
+        raise UserError(
+            f"{path}: version {version} is newer than this program, which reads version "
+            f"{VERSION}. Upgrade fsdp-trainer."
+        )
+    needed = _NEEDED.get(str(fields.get("kind")))
+    if needed is None or not needed <= fields.keys():
+        raise UserError(f"{path}: not benchmark results. Name a JSON file that `bench` wrote.")
+    return fields
+
+
+class Measured:
+    """A case's runs. Figures exist only if `status` is `ok`."""
+
+    def __init__(self, name: str, entry: Mapping[str, Any]) -> None:
+        self.name, self.case = name, Case(**entry["spec"])
+        self.config: Json = entry.get("config", {})
+        self.runs: list[Json] = entry["runs"]
+        bad = [run for run in self.runs if run["status"] != "ok"]
+        self.status: str = bad[0]["status"] if bad else "ok" if self.runs else "not run yet"
+        self.reason: str = bad[0]["reason"] if bad else ""
+
+    @property
+    def step_tokens(self) -> int:
+        return int(self.config["train"]["global_batch"] * self.config["data"]["seq_len"])
+
+    def parts(self, run: Json) -> tuple[list[float], float]:
+        """Seconds for each timed micro-batch, and for the rest of a step."""
+        warmup, steps = self.case.warmup, run["steps"]
+        micro = [seconds for step in steps[warmup:] for seconds in step.get("micro_seconds", ())]
+        later = steps[max(1, warmup) :] or steps
+        rest = median(step["seconds"] - sum(step.get("micro_seconds", ())) for step in later)
+        return micro if warmup else micro[1:], rest
+
+    def _rates(self, run: Json) -> list[float]:
+        if not self.case.rate_for:
+            return [self.step_tokens / step["seconds"] for step in run["steps"][self.case.warmup :]]
+        scale = self.case.rate_for / self.config["train"]["global_batch"]
+        count = scale * len(run["steps"][0].get("micro_seconds", ()))
+        micro, rest = self.parts(run)
+        return [scale * self.step_tokens / (count * seconds + rest) for seconds in micro]
+
+    @property
+    def rates(self) -> list[float]:
+        return [sample for run in self.runs for sample in self._rates(run)]
+
+    @property
+    def speed(self) -> float:
+        return median(self.rates or [math.nan])
+
+    @property
+    def spread(self) -> float:
+        """Half the range of the samples, as a share of their median."""
+        rates = self.rates
+        return (max(rates) - min(rates)) / 2 / self.speed if len(rates) > 1 else math.nan
+
+    @property
+    def warmup_seconds(self) -> float:
+        """Of the first run, since later ones find the compiler's cache warm."""
+        steps = self.runs[0]["steps"]
+        if self.case.warmup:
+            return float(sum(step["seconds"] for step in steps[: self.case.warmup]))
+        return float(steps[0].get("micro_seconds", [math.nan])[0])
+
+    def memory(self, key: str) -> float:
+        """The largest over ranks and runs."""
+        return float(max(rank.get(key, math.nan) for run in self.runs for rank in run["memory"]))
+
+    @property
+    def on_gpu(self) -> bool:
+        return "reserved" in self.runs[0]["memory"][0]
+
+    @property
+    def peak(self) -> float:
+        return self.memory("reserved" if self.on_gpu else "resident")
+
+    @property
+    def peak_less_idle(self) -> float:
+        if self.on_gpu:
+            return self.peak
+        ranks = [rank for run in self.runs for rank in run["memory"]]
+        return float(max(rank["resident"] - rank["idle"] for rank in ranks))
+
+    @property
+    def losses(self) -> list[float]:
+        losses = [step["loss"] for step in self.runs[0]["steps"]]
+        return [loss if is_number(loss) else math.nan for loss in losses]
+
+    @property
+    def data_wait(self) -> float:
+        """The share of the timed steps' seconds."""
+        steps = [step for run in self.runs for step in run["steps"][self.case.warmup :]]
+        if not self.case.warmup or not all(is_number(step.get("data_wait")) for step in steps):
+            return math.nan
+        waited = sum(step["data_wait"] * step["seconds"] for step in steps)
+        return float(waited / sum(step["seconds"] for step in steps))
+
+    @property
+    def flops_per_second(self) -> float:
+        return float(self.speed * self.runs[0]["flops_per_token"])
+
+    @property
+    def rated_flops(self) -> float:
+        rated = [peak for card, peak in _RATED.items() if card in self.runs[0]["device"]]
+        if not rated or self.config["precision"] == "fp32":
+            return math.nan
+        return rated[0] * 1e12 * self.case.ranks
+
+    def ceiling(self, others: Mapping[str, Measured]) -> float:
+        """The best reading in this type on these ranks. A low one would flatter its case."""
+
+        def kind(one: Measured) -> tuple[Any, ...]:
+            precision = one.config["precision"].removesuffix("_pure")
+            return precision, one.case.ranks, one.runs[0]["threads"], one.on_gpu
+
+        peers = [one for one in others.values() if one.status == "ok" and kind(one) == kind(self)]
+        return float(max(run["ceiling"] for one in peers for run in one.runs))
+
+
+def measured(results: Json) -> dict[str, Measured]:
+    return {name: Measured(name, entry) for name, entry in results["cases"].items()}
+
+
+def _noise(*cases: Measured) -> float:
+    return sum(one.spread for one in cases if is_number(one.spread))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    subject: Measured
+    base: Measured
+
+    def loss_gap(self, step: int) -> float:
+        mine, theirs = self.subject.losses[step], self.base.losses[step]
+        return abs(mine - theirs) / abs(theirs) if theirs else abs(mine)
+
+    @property
+    def counts(self) -> bool:
+        """Whether both started from the same weights and batch."""
+        return self.loss_gap(0) <= self.subject.case.tolerance
+
+    @property
+    def speed(self) -> float:
+        return self.subject.speed / self.base.speed
+
+    @property
+    def noise(self) -> float:
+        return _noise(self.subject, self.base)
+
+    @property
+    def peak(self) -> float:
+        return self.subject.peak / self.base.peak
+
+
+def comparisons(cases: Mapping[str, Measured]) -> Iterator[Comparison]:
+    """By default each of our cases, against each reference in its group."""
+    done = [one for one in cases.values() if one.status == "ok"]
+    for subject in done:
+        against, group = subject.case.against, group_of(subject.name)
+        for base in done:
+            if against is None:
+                wanted = subject.case.runner == "ours" and base.case.runner != "ours"
+            else:
+                wanted = base.name.rpartition("/")[2] in against
+            if wanted and base is not subject and group_of(base.name) == group:
+                yield Comparison(subject, base)
+
+
+def regressions(new: Measured, old: Measured) -> Iterator[str]:
+    if new.status != "ok":
+        yield f"{new.name}: ran before, and is now {new.status}"
+        return
+    noise = max(SPEED_NOISE, _noise(new, old))
+    if new.speed < old.speed * (1 - noise):
+        yield (
+            f"{new.name}: {rate(new.speed)} tok/s, down from {rate(old.speed)}, "
+            f"which is beyond the noise of {noise:.0%}"
+        )
+    if new.peak > old.peak * (1 + MEMORY_NOISE):
+        yield f"{new.name}: peaks at {gib(new.peak)}, up from {gib(old.peak)}"

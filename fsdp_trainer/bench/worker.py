@@ -1,0 +1,131 @@
+"""One rank of one run of a case: `python -m fsdp_trainer.bench.worker FOLDER`.
+
+It reads FOLDER/job.json and writes FOLDER/<rank>.json.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from fsdp_trainer import hardware
+from fsdp_trainer.bench.suite import Case
+from fsdp_trainer.bench.tables import write_json
+from fsdp_trainer.bench.timeline import Timeline
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.contracts import DTYPES
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.models import build_model
+
+_RUNNERS = {"ours": "ours", "plain": "references.plain", "hf": "references.hf"}
+
+
+def _end_with_harness() -> None:
+    """The harness holds the other end of stdin, so this returns only if it has died."""
+    os.read(0, 1)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _libraries(case: Case, config: Config) -> list[str]:
+    """Imported before the idle process is measured, since they are no cost of the model's."""
+    wanted = {
+        "torch._dynamo": config.compile is True or case.runner != "ours",
+        "torch.distributed.fsdp": config.backend.name == "fsdp2",
+        "deepspeed": config.backend.name.startswith("zero"),
+        "transformers.modeling_utils": config.model.kind == "hf",
+        "peft": config.adapter.kind != "none",
+    }
+    return [name for name, used in wanted.items() if used]
+
+
+def _device(config: Config, rank: int) -> torch.device:
+    """Not `hardware.claim_device`, whose allocator settings are part of our tuning."""
+    if config.device == "cpu" or not hardware.count_gpus():
+        return hardware.CPU
+    device = torch.device(rank)
+    torch.accelerator.set_device_index(rank)
+    torch.get_device_module(device).set_per_process_memory_fraction(config.memory.fraction, rank)
+    return device
+
+
+def _measure(folder: Path, rank: int) -> dict[str, Any]:
+    job = json.loads((folder / "job.json").read_text())
+    case, config = Case(**job["case"]), Config(**job["config"])
+    runner = import_module(f"fsdp_trainer.bench.{_RUNNERS[case.runner]}")
+    for library in _libraries(case, config):
+        import_module(library)
+    device = _device(config, rank)
+    if "RANK" in os.environ:
+        store = (folder / "store").resolve().as_uri()
+        dist.init_process_group(
+            hardware.collective_backend(device), store, rank=rank, world_size=case.ranks
+        )
+    idle = psutil.Process().memory_info().rss
+    timeline = Timeline(device, split=case.rate_for is not None)
+    config = runner.train(case, config, timeline)
+    ending, memory = timeline.lap(), hardware.peak_memory(device)
+    if not rank and len(timeline.steps) != case.warmup + case.steps:
+        raise UserError(f"The run ended after {len(timeline.steps)} steps. Give it more data.")
+
+    # Only now, so that none of this adds to the peak.
+    model = build_model(config)
+    if dist.is_initialized():
+        dist.barrier()
+    return {
+        "status": "ok",
+        "config": config.model_dump(mode="json"),
+        "device": hardware.device_name(device),
+        "threads": torch.get_num_threads(),
+        "params": sum(parameter.numel() for parameter in model.parameters()),
+        "flops_per_token": model.flops_per_token(config.data.seq_len),
+        "ceiling": hardware.matmul_ceiling(device, DTYPES[config.precision], 0.3),
+        "setup_seconds": timeline.setup_seconds,
+        "save_seconds": ending if case.save else None,
+        "steps": timeline.steps,
+        "memory": {"idle": idle, **memory},
+    }
+
+
+def _ran_out_of_memory(error: BaseException | None) -> bool:
+    """The loop turns the allocator's error into advice, so look at the causes too."""
+    return error is not None and (
+        hardware.is_out_of_memory(error) or _ran_out_of_memory(error.__cause__ or error.__context__)
+    )
+
+
+def main() -> None:
+    folder, rank = Path(sys.argv[1]), int(os.environ.get("RANK", 0))
+    threading.Thread(target=_end_with_harness, daemon=True).start()
+    with suppress(OSError):
+        # If the harness is too slow, the kernel should end this process rather than another.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    try:
+        result = _measure(folder, rank)
+    except Exception as error:
+        status = "out of memory" if _ran_out_of_memory(error) else "failed"
+        if isinstance(error, UserError):
+            result = {"status": status, "reason": str(error)}
+        else:
+            result = {"status": status, "reason": f"{type(error).__name__}: {error}"}
+            traceback.print_exc()
+    write_json(folder / f"{rank}.json", result)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    # Tearing down a process group or an engine can hang, and nothing is left to save.
+    os._exit(result["status"] != "ok")
+
+
+if __name__ == "__main__":
+    main()

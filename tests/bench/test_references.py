@@ -1,0 +1,99 @@
+"""A reference must do the same work as ours: equal losses and gradient norms at every step."""
+
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+from fsdp_trainer import hardware
+from fsdp_trainer.bench import corpus, ours, references
+from fsdp_trainer.bench.references import plain
+from fsdp_trainer.bench.suite import Case
+from fsdp_trainer.bench.timeline import Timeline
+from tests.bench.made_up import TINY
+from tests.ranks import run_ranks
+
+COMMON = {"device": "cpu", "compile": False, "optim.lr": 0.01, "optim.weight_decay": 0.1}
+GPT = TINY | COMMON | {"model.n_kv_heads": 1, "optim.clip": 0.5}
+QWEN = COMMON | {
+    "model.path": "Qwen/Qwen3-1.7B-Base",
+    "model.pretrained": False,
+    "model.config": {
+        "vocab_size": 64,
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "head_dim": 8,
+    },
+    "precision": "fp32",
+    "data.seq_len": 12,
+    "train.global_batch": 4,
+    "train.micro_batch": 2,
+}
+SGD = GPT | {"optim.name": "sgd", "optim.lr": 0.5, "model.tie_embeddings": False}
+TERNARY = GPT | {
+    "model.kind": "ternary",
+    "optim.name": "muon",
+    "optim.grokfast": 1.5,
+    "optim.layer_decay": 0.5,
+    "recompute": "full",
+}
+BARE = [("ddp", "none"), ("fsdp2", "none"), ("fsdp2", "all"), ("zero1", "none"), ("zero3", "all")]
+
+
+def steps(train, folder, settings, **fields):
+    folder.mkdir(exist_ok=True)
+    case = Case(set=settings, steps=2, corpus_tokens=10, **fields)
+    config = case.config(corpus.provide(case, folder) | {"out": str(folder / "run")})
+    references.check(case, config)
+    timeline = Timeline(hardware.CPU, split=case.rate_for is not None)
+    train(case, config, timeline)
+    return timeline.steps
+
+
+def numbers(found):
+    return [step[key] for step in found for key in ("loss", "grad_norm")]
+
+
+@pytest.mark.parametrize(("settings", "limit"), [(GPT, 1e-4), (SGD, 1e-4), (TERNARY, 2e-2)])
+def test_the_plain_loop(settings, limit, tmp_path):
+    mine = numbers(steps(ours.train, tmp_path / "a", settings))
+    theirs = numbers(steps(plain.train, tmp_path / "b", settings, runner="plain"))
+    assert theirs[:2] == pytest.approx(mine[:2], rel=1e-3)
+    # Muon's bf16 products differ in their last bit, and a ternary weight may then change its code.
+    assert theirs == pytest.approx(mine, rel=limit)
+
+
+@pytest.mark.parametrize("changes", [{}, {"optim.name": "adafactor", "recompute": "full"}])
+def test_hf_trainer(changes, tmp_path):
+    from fsdp_trainer.bench.references import hf
+
+    mine = steps(ours.train, tmp_path / "a", QWEN | changes, rate_for=8)
+    theirs = steps(hf.train, tmp_path / "b", QWEN | changes, rate_for=8, runner="hf")
+    assert numbers(theirs) == pytest.approx(numbers(mine), rel=1e-4)
+    for step in mine + theirs:
+        assert len(step["micro_seconds"]) == 2
+        assert sum(step["micro_seconds"]) < step["seconds"]
+
+
+def bare_loops(folder):
+    found = []
+    for name, offload in BARE:
+        settings = SGD | {"backend.name": name, "backend.offload": offload}
+        own = Path(folder, str(dist.get_rank()))
+        found.append(numbers(steps(plain.train, own, settings, runner="plain", ranks=2)))
+    return found
+
+
+def test_bare_loops_on_two_ranks_match_one_process(tmp_path):
+    expected = numbers(steps(plain.train, tmp_path / "one", SGD, runner="plain"))
+    for backend, found in zip(BARE, run_ranks(bare_loops, 2, str(tmp_path))[0], strict=True):
+        assert found == pytest.approx(expected, rel=1e-4), backend
+
+
+def test_a_stream_trains_and_reports_its_wait(tmp_path):
+    found = steps(ours.train, tmp_path, GPT | {"model.vocab_size": 300}, data="stream")
+    assert found[-1]["loss"] < found[0]["loss"]
+    assert all(0 <= step["data_wait"] <= 1 for step in found)

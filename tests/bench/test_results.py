@@ -1,0 +1,69 @@
+import pytest
+
+from fsdp_trainer.bench.page import suite_tables
+from fsdp_trainer.bench.results import regressions
+from tests.bench.made_up import GIB, case, entry, made_run
+
+FULL = {"status": "out of memory", "reason": "over the cap"}
+
+
+def rows(table, **cases):
+    found = suite_tables({"cases": {f"g/{name}": one for name, one in cases.items()}}, "g")[table]
+    return [dict(zip(found.columns, row, strict=True)) for row in found.rows]
+
+
+def test_speed_is_the_median_over_all_runs_without_warm_up():
+    one = case(made_run([60, 1, 2]), made_run([9, 4]))
+    assert (one.speed, one.spread, one.warmup_seconds) == (50, 0.75, 60)
+
+
+def test_a_rate_for_a_larger_batch_counts_the_optimizer_once():
+    run = made_run([60 + 2 + 2 + 2 + 8], micro=[[60, 2, 2, 2]])
+    one = case(run, warmup=0, steps=1, rate_for=16)
+    assert one.rates == pytest.approx([16 * 25 / (16 * 2 + 8)] * 3)
+    assert one.warmup_seconds == 60
+
+
+def test_ratios_budgets_and_one_ceiling_for_all():
+    cases = {
+        "ours": entry(made_run([9, 2], ceiling=6e4), budget_gib=2),
+        "plain": entry(made_run([9, 4], peak=5 * GIB), runner="plain", budget_gib=2),
+        "large": entry(FULL, runner="plain"),
+    }
+    (ratios,) = rows("comparisons", **cases)
+    assert [ratios[key] for key in ("Speed", "Peak memory", "Less idle")] == ["2.00×", "40%", "25%"]
+    ours, plain, large = rows("cases", **cases)
+    assert (ours["MFU"], ours["Budget"], plain["Budget"]) == ("50%", "within 2 GiB", "OVER 2 GiB")
+    assert large["Result"] == "out of memory: over the cap"
+
+
+@pytest.mark.parametrize("loss", [4.01, None])
+def test_no_ratio_is_given_when_first_losses_differ(loss):
+    plain = entry(made_run([9, 4], loss=loss), runner="plain")
+    (ratios,) = rows("comparisons", ours=entry(made_run([9, 2])), plain=plain)
+    assert ratios["Speed"] == "does not count"
+
+
+def test_cost_is_set_beside_what_flops_and_bytes_predict():
+    longer = entry(
+        made_run([9, 30], peak=3 * GIB), predict=True, against=["base"], set={"data.seq_len": 2525}
+    )
+    (row,) = rows("comparisons", base=entry(made_run([9, 2])), longer=longer)
+    assert (row["Time of a step"][:6], row["FLOPs of a step"]) == ("15.00×", "101.00×")
+    assert row["Added memory"] == "+1,024 MiB"
+    assert row["Added bytes, predicted"] == f"+{2500 * 2 * 4 * (160 + 4 * 48) / 2**20:.0f} MiB"
+
+
+@pytest.mark.parametrize(
+    ("run", "found"),
+    [
+        (made_run([9, 1.04, 1.04]), None),
+        (made_run([9, 1.1, 1.1]), "down from 100"),
+        (made_run([9, 0.9, 1.1, 1.3]), None),
+        (made_run([9, 1, 1], peak=3 * GIB), "up from 2.00 GiB"),
+        (FULL, "now out of memory"),
+    ],
+)
+def test_only_a_change_beyond_the_noise_is_a_regression(run, found):
+    messages = list(regressions(case(run), case(made_run([9, 1, 1]))))
+    assert [found in message for message in messages] == ([True] if found else [])
