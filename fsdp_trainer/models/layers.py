@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from fsdp_trainer import hardware
 from fsdp_trainer.config.models import LlamaShape
 
 MakeLinear = Callable[[int, int], nn.Module]
+_INPUT_ONLY = (True, False, False)
 
 
 def plain_linear(inputs: int, outputs: int) -> nn.Module:
@@ -45,6 +48,34 @@ def to_autocast(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
+class _CPUNorm(torch.autograd.Function):
+    """torch has no RMS kernel for CPUs: its formula keeps two fp32 copies, and makes a dozen."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        squares = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
+        scale = squares.div_(len(weight)).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return wide.mul_(scale).mul_(weight).to(x.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, scale = ctx.saved_tensors
+        grad, width, d_weight = grad.contiguous(), len(weight), None
+        if ctx.needs_input_grad[1]:
+            # Not from the kernel below, which sums 16-bit rows in 16 bits and ends 20% off.
+            d_weight = (x * scale.to(x.dtype)).mul_(grad).reshape(-1, width).sum(0)
+        # A layer norm whose mean is zero has this gradient, but for the term that its mean adds.
+        d_x, _, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, [width], torch.zeros_like(scale), scale, weight.float(), None, _INPUT_ONLY
+        )
+        with torch.autocast("cpu", enabled=False):
+            mean_term = (grad @ (weight / width)).unsqueeze(-1) * scale
+        return d_x.add_(mean_term.to(x.dtype)), d_weight, None
+
+
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()
@@ -52,7 +83,11 @@ class RMSNorm(nn.Module):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        out = F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps)
+        weight = self.weight.to(x.dtype)
+        if x.is_cpu and x.dtype != torch.float64 and not torch.compiler.is_compiling():
+            out = _CPUNorm.apply(x, weight, self.eps)
+        else:
+            out = F.rms_norm(x, weight.shape, weight, self.eps)
         # Cast once here, or autocast makes and keeps a copy for each projection that follows.
         return to_autocast(out)
 

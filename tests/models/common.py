@@ -107,3 +107,21 @@ def open_export(folder):
     model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
     return model
+
+
+def with_peft(model, config, weights):
+    """peft's own adapters on every linear layer. Only the random factor is taken from `weights`."""
+    from peft import LoraConfig, get_peft_model
+
+    lora = LoraConfig(
+        r=config.rank,
+        lora_alpha=config.alpha,
+        lora_dropout=config.dropout,
+        use_dora=config.kind == "dora",
+        target_modules="all-linear",
+    )
+    adapted = get_peft_model(model, lora)
+    for name, value in named_parameters(model).items():
+        if ".lora_A." in name:
+            value.data.copy_(weights[name])
+    return adapted

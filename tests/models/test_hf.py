@@ -142,7 +142,7 @@ def _recomputed(forward):
 
 
 @pytest.mark.parametrize(
-    "change", [lambda f: f, _recomputed, lambda f: torch.compile(f, backend="eager")]
+    "change", [lambda f: f, _recomputed, lambda f: torch.compile(_recomputed(f), backend="eager")]
 )
 def test_the_balance_loss_is_transformers_row_by_row(change):
     theirs = reference("mixtral", output_router_logits=True, router_aux_loss_coef=5.0)
@@ -171,11 +171,12 @@ def test_all_blocks_share_one_graph_without_a_mask_or_repeated_keys():
     torch.compiler.reset()
     theirs, batch = reference("qwen3", num_hidden_layers=4), make_batch()
     ours = filled(wrap(theirs))
-    _wrap_blocks(ours, lambda f: _recomputed(torch.compile(f, backend=backend, fullgraph=True)))
+    _wrap_blocks(ours, lambda f: torch.compile(_recomputed(f), backend=backend, fullgraph=True))
     wanted = plain_loss(theirs(batch.inputs).logits, batch.targets)
     assert_same_gradients(ours, ours(batch).loss, theirs, wanted)
     (graph,) = graphs
-    (call,) = (node for node in graph.graph.nodes if "scaled_dot" in str(node.target))
+    nodes = [node for part in graph.modules() for node in part.graph.nodes]
+    (call,) = (node for node in nodes if "scaled_dot" in str(node.target))
     assert call.kwargs["attn_mask"] is None and call.kwargs["enable_gqa"]
 
 

@@ -18,7 +18,13 @@ from torch._subclasses.fake_tensor import is_fake
 from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.contracts import Batch, Carry, Export, Json, LanguageModel, Output, TensorSource
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models.hf.configs import blank_model, config_json, load_config, summary
+from fsdp_trainer.models.hf.configs import (
+    blank_model,
+    config_json,
+    decoder_of,
+    load_config,
+    summary,
+)
 from fsdp_trainer.models.hf.folders import Folder, saved_tensors
 from fsdp_trainer.models.hf.fresh import random_weights
 from fsdp_trainer.models.hf.head import FusedHead
@@ -44,7 +50,7 @@ class HFModel(LanguageModel):
         self.wrapped: Any = self.blank()
         self._text = self.wrapped.config.get_text_config(decoder=True)
         self._accepts = set(inspect.signature(self.wrapped.forward).parameters)
-        self._blocks = find_blocks(self.wrapped.get_decoder())
+        self._blocks = find_blocks(decoder_of(self.wrapped))
         self._isolates = False
 
         head = self.wrapped.get_output_embeddings()
@@ -63,7 +69,7 @@ class HFModel(LanguageModel):
 
     def _freeze_other_modalities(self, head: nn.Module) -> None:
         """Text never reaches a vision or audio tower, so those weights get no gradient."""
-        reached = {*self.wrapped.get_decoder().parameters(), *head.parameters()}
+        reached = {*decoder_of(self.wrapped).parameters(), *head.parameters()}
         for value in self.wrapped.parameters():
             value.requires_grad_(value.requires_grad and value in reached)
 
@@ -156,7 +162,7 @@ class HFModel(LanguageModel):
 
     def flops_per_token(self, length: int) -> float:
         text, flops = self._text, 0.0
-        for block in self._blocks or [self.wrapped.get_decoder()]:
+        for block in self._blocks or [decoder_of(self.wrapped)]:
             for name, value in block.named_parameters():
                 is_stack = value.ndim == 3 and "experts" in name
                 used = getattr(text, "num_experts_per_tok", 1) / len(value) if is_stack else 1
@@ -173,7 +179,7 @@ class HFModel(LanguageModel):
 
     def export(self, weights: TensorSource, *, packed: bool = False) -> Export:
         blank = self.blank()
-        tensors = saved_tensors(blank, find_blocks(blank.get_decoder()), weights)
+        tensors = saved_tensors(blank, find_blocks(decoder_of(blank)), weights)
         return Export(self.describe(), tensors)
 
 

@@ -153,6 +153,12 @@ def blank_model(config: Any, trust_remote_code: bool) -> Any:
     return model
 
 
+def decoder_of(model: Any) -> nn.Module:
+    """The trunk that text goes through. A few models give the name to their head instead."""
+    decoder: nn.Module = model.get_decoder()
+    return model if decoder is model.get_output_embeddings() else decoder
+
+
 def config_json(model: Any) -> Json:
     """What defines the model, without what only says where or how it was loaded."""
     incidental = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
@@ -160,4 +166,4 @@ def config_json(model: Any) -> Json:
         model.config.to_json_string(),
         object_hook=lambda item: {k: v for k, v in item.items() if k not in incidental},
     )
-    return {**values, "architectures": [type(model).__name__.removeprefix("FSDP")]}
+    return {**values, "architectures": [type(model).__name__]}

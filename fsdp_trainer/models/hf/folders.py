@@ -108,11 +108,8 @@ def _routes(model: Any, files: TensorSource) -> Iterator[tuple[str, TensorSource
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    table, state, prefix = (
-        get_model_conversion_mapping(model),
-        model.state_dict(),
-        model.base_model_prefix,
-    )
+    table = get_model_conversion_mapping(model)
+    state, prefix = model.state_dict(), model.base_model_prefix
     renames = [rule for rule in table if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in table if isinstance(rule, loading.WeightConverter)]
     groups: dict[str, list[tuple[str, str]]] = defaultdict(list)

@@ -31,9 +31,8 @@ def _refusal(cause: str) -> UserError:
 
 def _probe(width: int, device: torch.device) -> Tensor:
     spread = torch.linspace(-80, 80, width, device=device)
-    return torch.stack((torch.full_like(spread, _TINY), torch.full_like(spread, _HUGE), spread))[
-        None
-    ]
+    rows = (torch.full_like(spread, _TINY), torch.full_like(spread, _HUGE), spread)
+    return torch.stack(rows).unsqueeze(0)
 
 
 def _measure(answer: Tensor, width: int) -> LogitMap:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fsdp_trainer.models.hf.configs import decoder_of
 from fsdp_trainer.models.structure import find_blocks
 from fsdp_trainer.tensors import replace_parameters
 
@@ -31,7 +32,7 @@ def influences(blank: Any, position: int, **inputs: Tensor) -> list[bool]:
     `blank` is used up.
     """
     generator = torch.Generator().manual_seed(0)
-    blocks = find_blocks(blank.get_decoder()) or [blank.get_decoder()]
+    blocks = find_blocks(decoder_of(blank)) or [decoder_of(blank)]
     # All matrices are views of one pool, so memory is that of the largest one in a block.
     size = max(p.numel() for block in blocks for p in block.parameters())
     pool = torch.empty(size).uniform_(-0.03, 0.03, generator=generator)

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from types import MethodType
 from typing import Any
 
 import torch
@@ -56,10 +57,20 @@ def _guard_grouped_attention() -> None:
     sdpa_attention.use_gqa_in_sdpa = use_gqa
 
 
+def _skip_hub_kernel_routing(module: nn.Module) -> None:
+    """If the `kernels` package is installed, it wraps attention in code that sets a global, and
+    torch.compile then gives up on a recomputed block. We load no kernel for it to route to."""
+    forward: Any = type(module).forward
+    if getattr(forward, "__globals__", {}).get("__name__", "").startswith("kernels."):
+        module.forward = MethodType(getattr(forward, "__wrapped__", forward), module)
+
+
 def tune(model: nn.Module) -> None:
     if hardware.count_gpus():
         _guard_grouped_attention()
     for module in model.modules():
+        if hasattr(module, "_kernel_funcs"):
+            _skip_hub_kernel_routing(module)
         if _is_plain_rms_norm(module):
             vars(module)["eps"] = module.variance_epsilon
             module.__class__ = RMSNorm

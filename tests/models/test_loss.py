@@ -1,0 +1,104 @@
+"""The fused head and loss, against whole logits."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fsdp_trainer.config.models import GPTConfig, HFConfig
+from fsdp_trainer.contracts import IGNORE, Batch
+from fsdp_trainer.models import loss
+from fsdp_trainer.models.gpt import GPT
+from fsdp_trainer.models.hf import HFModel
+from fsdp_trainer.models.loss import LogitMap, head_loss
+from tests.models.common import distance, filled, tiny_config
+
+TOKENS, WIDTH, VOCAB = 203, 24, 101
+
+
+def _inputs():
+    generator = torch.Generator().manual_seed(0)
+    shapes = ((TOKENS, WIDTH), (VOCAB, WIDTH), (VOCAB,))
+    leaves = [torch.randn(s, generator=generator).mul_(0.6).requires_grad_() for s in shapes]
+    targets = torch.randint(VOCAB, (TOKENS,), generator=generator)
+    targets[::7] = targets[20:40] = IGNORE
+    return leaves, targets
+
+
+def _whole(hidden, weight, bias, targets, scale=1.0, cap=None):
+    logits = F.linear(hidden.double(), weight.double(), bias.double()) * scale
+    logits = logits if cap is None else cap * torch.tanh(logits / cap)
+    return F.cross_entropy(logits, targets, reduction="sum")
+
+
+def _assert_same(ours, theirs, leaves, tolerance):
+    assert ours.dtype == torch.float32 and distance(ours, theirs) < tolerance
+    got, wanted = (torch.autograd.grad(value * 0.37, leaves) for value in (ours, theirs))
+    assert max(map(distance, got, wanted)) < tolerance
+
+
+@pytest.mark.parametrize("rows", [1, 5, 64, 2048])
+@pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.3, None), (1.0, 2.0), (1.7, 3.0)])
+def test_any_chunking_gives_the_plain_loss_and_gradients(monkeypatch, rows, scale, cap):
+    monkeypatch.setattr(loss, "_MAX_CHUNK_ROWS", rows)
+    monkeypatch.setitem(loss._TILE_ELEMENTS, "cpu", 3 * VOCAB)
+    (hidden, weight, bias), targets = _inputs()
+    ours = head_loss(hidden, weight, targets, bias, LogitMap(scale, cap))
+    theirs = _whole(hidden, weight, bias, targets, scale, cap)
+    _assert_same(ours, theirs, (hidden, weight, bias), 1e-5)
+    with torch.no_grad():
+        assert head_loss(hidden, weight, targets, bias, LogitMap(scale, cap)) == ours
+
+
+@pytest.mark.parametrize("rows", [2, 2048])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.015), (torch.float16, 0.002)])
+def test_16_bits_stay_close_over_many_chunks(monkeypatch, rows, autocast, dtype, tolerance):
+    monkeypatch.setattr(loss, "_MAX_CHUNK_ROWS", rows)
+    leaves, targets = _inputs()
+    hidden, weight, bias = leaves if autocast else (leaf.to(dtype) for leaf in leaves)
+    with torch.autocast("cpu", dtype, enabled=autocast):
+        ours = head_loss(hidden, weight, targets, bias)
+    _assert_same(ours, _whole(*leaves, targets), leaves, tolerance)
+
+
+def test_a_frozen_head_still_passes_the_gradient_down():
+    (hidden, weight, bias), targets = _inputs()
+    ours = head_loss(hidden, weight.detach(), targets, bias.detach())
+    _assert_same(ours, _whole(hidden, weight, bias, targets), (hidden,), 1e-5)
+
+
+@pytest.mark.parametrize("tokens", [0, TOKENS])
+def test_no_target_gives_zeros(tokens):
+    leaves, _ = _inputs()
+    total = head_loss(leaves[0][:tokens], leaves[1], torch.full((tokens,), IGNORE), leaves[2])
+    assert total == 0
+    assert not any(grad.any() for grad in torch.autograd.grad(total, leaves))
+
+
+class _Largest(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        sizes = [leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        self.elements = max([self.elements, *sizes])
+        return result
+
+
+@pytest.mark.parametrize("kind", ["gpt", "hf"])
+@pytest.mark.parametrize("training", [True, False])
+def test_whole_logits_never_exist(monkeypatch, kind, training):
+    monkeypatch.setattr(loss, "_MAX_CHUNK_ROWS", 64)
+    if kind == "gpt":
+        model = GPT(GPTConfig(vocab_size=1000, d_model=32, n_layers=1, n_heads=2))
+    else:
+        model = HFModel(HFConfig(config=tiny_config("granite", vocab_size=1000)))
+    tokens = torch.randint(1000, (16, 32))
+    filled(model).train(training)
+    with _Largest() as largest, torch.set_grad_enabled(training):
+        total = model(Batch(tokens, tokens)).loss
+        if training:
+            total.backward()
+    assert largest.elements == 64 * 1000
