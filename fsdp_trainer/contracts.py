@@ -262,8 +262,8 @@ class Backend(Protocol):
     def backward(self, micro: MicroBatch, stage: Stage) -> Output:
         """Forward, then add this micro-batch's gradient. All ranks call it equally often."""
 
-    def update(self, stage: Stage, loss: Tensor) -> Update:
-        """Apply the step's gradient, unless it or any rank's `loss` is not finite."""
+    def update(self, stage: Stage) -> Update:
+        """Apply the step's gradient, unless it or any rank's loss was not finite."""
 
     def weights(self) -> list[Shard]:
         """This rank's part of the most precise copy of every weight."""
@@ -274,6 +274,8 @@ class Backend(Protocol):
         """Everything else that a resume needs from the backend, the loss scale included."""
 
     def load_optimizer_state(self, source: TensorSource) -> None: ...
+
+    def close(self) -> None: ...
 
 
 Sweep = Callable[[Callable[[MicroBatch], Output]], Totals]

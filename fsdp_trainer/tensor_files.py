@@ -1,14 +1,17 @@
-"""Ranges of tensors, read straight from safetensors files.
+"""safetensors files, read in ranges and written in pieces.
 
 safetensors' own reader maps a file, so every page read stays resident, and it slices by dimension
-rather than by flat range. The format is a JSON header and raw bytes, which makes a seek enough.
+rather than by flat range. Its writer first copies every tensor to the host. The format is a JSON
+header and raw bytes, which makes a seek enough.
 """
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,7 +33,9 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _MAX_HEADER = 100_000_000
+_WRITE_BYTES = 16 << 20
 INDEX = "model.safetensors.index.json"
 
 
@@ -95,3 +100,35 @@ def folder_tensors(folder: Path | str) -> TensorFiles:
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{folder / INDEX}: is not an index of weights: {error}.") from error
     return TensorFiles(folder / name for name in sorted(names))
+
+
+def _encode(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
+    # Widest first keeps every tensor aligned, which readers that map the file need.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in ordered:
+        offsets = [end, end := end + tensor.nbytes]
+        header[name] = {
+            "dtype": _NAMES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": offsets,
+        }
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for _, tensor in ordered:
+        for piece in tensor.detach().reshape(-1).view(torch.uint8).split(_WRITE_BYTES):
+            yield piece.cpu().numpy().data
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> str:
+    """Write through to the disk, and return the file's SHA-256."""
+    digest = hashlib.sha256()
+    with path.open("wb") as file:
+        for piece in _encode(tensors):
+            file.write(piece)
+            digest.update(piece)
+        file.flush()
+        os.fsync(file.fileno())
+    return digest.hexdigest()

@@ -1,5 +1,6 @@
 """The root of a recipe, and the sections that belong to the loop and the backends."""
 
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -28,6 +29,8 @@ class BackendConfig(Section):
     """Whether FSDP2 frees a block's gathered weights between its forward and backward pass."""
     shard_size: Size | Literal["node"] | None = None
     """Hybrid sharding: FSDP2 shards within groups of this many ranks. By default over all."""
+    cpu_adam: bool = True
+    """Whether ZeRO with offload uses DeepSpeed's CPU Adam, if it can be built, or torch's."""
     deepspeed: dict[str, Any] = {}
     """DeepSpeed's JSON, as `--deepspeed` reads it."""
 
@@ -122,10 +125,16 @@ class Config(Section):
     log: LogConfig = LogConfig()
     memory: MemoryConfig = MemoryConfig()
 
+    def at(self, key: str) -> Any:
+        """The value of a dotted key."""
+        return attrgetter(key)(self)
+
     def changed(self, changes: dict[str, Any]) -> "Config":
         """A validated copy with some dotted keys replaced."""
-        tree = self.model_dump()
+        # Some settings defer to a stored model unless they were stated, so that is kept too.
+        tree = self.model_dump(exclude_unset=True)
+        tree.setdefault("model", {})["kind"] = self.model.kind
         for key, value in changes.items():
             section, _, leaf = key.rpartition(".")
-            (tree[section] if section else tree)[leaf] = value
+            (tree.setdefault(section, {}) if section else tree)[leaf] = value
         return Config.model_validate(tree)

@@ -1,0 +1,58 @@
+"""Recomputation and compilation, block by block.
+
+Each replaces a block's `forward` in place. Names stay as they are, and a backend's hooks run
+outside both, so weights are gathered once for a block's recomputation and its backward pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.contracts import LanguageModel
+
+_COSTLY = (
+    "mm",
+    "addmm",
+    "bmm",
+    "_grouped_mm",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_cudnn_attention",
+)
+_SHAPES_COMPILED = 64
+"""Training and evaluation, a short last micro-batch, four lengths: torch's 8 would run out."""
+
+
+def _recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., Any]:
+    options: dict[str, Any] = {"use_reentrant": False}
+    if selective:
+        kept = [getattr(torch.ops.aten, name).default for name in _COSTLY]
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, kept)
+
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(forward, *args, **options, **kwargs)
+
+    return recomputed
+
+
+def tune_blocks(model: LanguageModel, config: Config) -> None:
+    if config.compile is True:
+        limits = torch._dynamo.config
+        limits.recompile_limit = max(limits.recompile_limit, _SHAPES_COMPILED)
+        # A block's graph is smaller than a bucket, so splitting it for DDP gains nothing.
+        limits.optimize_ddp = False
+    for block in model.blocks():
+        if config.recompute != "none":
+            block.forward = _recomputed(block.forward, config.recompute == "selective")
+        if config.compile is True:
+            # Static shapes, so that a resumed run gets the same kernels as one that went on.
+            block.forward = torch.compile(block.forward, dynamic=False)

@@ -1,0 +1,73 @@
+"""Whole weights on every rank: one process, or torch's DDP with one reduction a step."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from fsdp_trainer.backends.native import NativeBackend
+from fsdp_trainer.backends.setup import Setup, UsageCheck, place_buffers
+from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, Stage
+from fsdp_trainer.tensors import named_parameters, replace_parameters, whole_shard
+
+
+class DDP(NativeBackend):
+    def __init__(self, model: LanguageModel, setup: Setup) -> None:
+        device = setup.world.device
+        replace_parameters(
+            model, lambda old: torch.empty(old.shape, dtype=setup.storage_dtype(old), device=device)
+        )
+        place_buffers(model, device)
+        shards = {name: whole_shard(name, p) for name, p in named_parameters(model).items()}
+        super().__init__(model, setup, shards, None)
+        self._dtype = setup.dtype
+        self._mixed = setup.config.precision in ("bf16", "fp16")
+        self._check_usage = UsageCheck(model)
+        self._replicated: DistributedDataParallel | None = None
+        self._buckets_final = False
+        if setup.world.size > 1 and setup.make_optimizer is not None:
+            self._release_gradients()
+            self._replicated = DistributedDataParallel(
+                model, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True
+            )
+
+    def _release_gradients(self) -> None:
+        """Zeros that take no memory. DDP points them at its buckets whenever it makes those.
+
+        A gradient of None would be accumulated beside the buckets, in as much memory again.
+        """
+        for param in self._trainable.values():
+            param.grad = param.new_zeros(()).expand_as(param)
+
+    def _clear_gradients(self) -> None:
+        if self._replicated is None:
+            super()._clear_gradients()
+        elif self._buckets_final:
+            torch._foreach_zero_([p.grad for p in self._trainable.values() if p.grad is not None])
+        else:
+            # DDP makes its buckets anew after the first step, in the order that it has now seen.
+            self._release_gradients()
+            self._buckets_final = True
+
+    def _autocast(self) -> torch.autocast:
+        # The cache would keep a 16-bit copy of every weight, even of recomputed blocks.
+        dtype = self._dtype if self._mixed else None
+        return torch.autocast(self._world.device.type, dtype, self._mixed, cache_enabled=False)
+
+    @torch.no_grad()
+    def forward(self, micro: MicroBatch) -> Output:
+        with self._autocast():
+            output: Output = self.model(micro.batch, micro.carry)
+        return output
+
+    def backward(self, micro: MicroBatch, stage: Stage) -> Output:
+        replicated = self._replicated
+        with nullcontext() if replicated is None or micro.last else replicated.no_sync():
+            with self._autocast():
+                output: Output = (replicated or self.model)(micro.batch, micro.carry)
+            if replicated is not None:
+                self._check_usage(micro.objective(output))
+            self._differentiate(micro, output, stage)
+        return output

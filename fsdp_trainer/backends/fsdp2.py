@@ -1,0 +1,103 @@
+"""FSDP2: each rank keeps some rows of every weight, and gathers one block at a time."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from fsdp_trainer import hardware, runtime
+from fsdp_trainer.backends.native import NativeBackend
+from fsdp_trainer.backends.setup import Setup, UsageCheck, place_buffers
+from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, Shard, Stage
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.tensors import named_parameters, replace_parameters
+
+
+def _mesh(setup: Setup) -> DeviceMesh:
+    world, size = setup.world, setup.config.backend.shard_size
+    runtime.ensure_group(world.device)
+    shards = world.local_size if size == "node" else size or world.size
+    if shards == world.size:
+        return init_device_mesh(world.device.type, (shards,), mesh_dim_names=("shard",))
+    shape = (world.size // shards, shards)
+    return init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
+
+
+def _separable_blocks(model: LanguageModel) -> list[nn.Module]:
+    """A block that shares a weight with anything else has to stay in the root's group."""
+
+    def uses(module: nn.Module) -> Counter[nn.Parameter]:
+        return Counter(p for _, p in module.named_parameters(remove_duplicate=False))
+
+    total = uses(model)
+    return [b for b in model.blocks() if all(total[p] == n for p, n in uses(b).items())]
+
+
+def _own_rows(name: str, param: Tensor, mesh: DeviceMesh) -> Shard:
+    rows = len(param)
+    first = min(rows, -(-rows // mesh.size()) * mesh.get_local_rank())
+    local = cast(DTensor, param)._local_tensor.detach()
+    return Shard(name, tuple(param.shape), first * math.prod(param.shape[1:]), local)
+
+
+class FSDP2(NativeBackend):
+    def __init__(self, model: LanguageModel, setup: Setup) -> None:
+        for name, param in named_parameters(model).items():
+            if not param.ndim:
+                raise UserError(f"model: FSDP2 cannot shard the scalar {name}. Use ddp or zero3.")
+        device, backend, mesh = setup.world.device, setup.config.backend, _mesh(setup)
+        replace_parameters(model, lambda old: old.to("meta", setup.storage_dtype(old)))
+        self._check_usage = UsageCheck(model)
+        # Inputs are left alone: rotary angles and carries stay fp32.
+        policy = MixedPrecisionPolicy(setup.dtype, torch.float32, cast_forward_inputs=False)
+        if setup.config.precision == "bf16_pure":
+            policy = MixedPrecisionPolicy(cast_forward_inputs=False)
+        options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy}
+        if backend.offload == "all":
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=device != hardware.CPU)
+        blocks = _separable_blocks(model)
+        for block in blocks:
+            fully_shard(block, reshard_after_forward=backend.reshard, **options)
+        # The head's backward pass comes straight after its forward pass.
+        fully_shard(model, reshard_after_forward=False, **options)
+        self._root = cast(FSDPModule, model)
+        self._units = [self._root, *cast(list[FSDPModule], blocks)]
+        self._reshard = backend.reshard
+
+        buffers = [(m, k, v) for m in model.modules() for k, v in m.named_buffers(recurse=False)]
+        model.to_empty(device=hardware.CPU if backend.offload == "all" else device)
+        for module, key, value in buffers:
+            setattr(module, key, value)
+        place_buffers(model, device)
+        # The first forward pass would do this, and may then move the storage that we point to.
+        self._root._get_fsdp_state()._lazy_init()
+        rows = mesh["shard"]
+        shards = {name: _own_rows(name, p, rows) for name, p in named_parameters(model).items()}
+        super().__init__(model, setup, shards, rows.get_group() if rows.size() > 1 else None)
+
+    def _local(self, grad: Tensor) -> Tensor:
+        return cast(DTensor, grad)._local_tensor
+
+    @torch.no_grad()
+    def forward(self, micro: MicroBatch) -> Output:
+        output: Output = self.model(micro.batch, micro.carry)
+        # No backward pass follows to do it, and gathered weights would outlive the next update.
+        for unit in self._units:
+            unit.reshard()
+        return output
+
+    def backward(self, micro: MicroBatch, stage: Stage) -> Output:
+        # Shards are reduced on every micro-batch, or each rank would hold whole gradients.
+        self._root.set_requires_all_reduce(micro.last)
+        self._root.set_reshard_after_backward(self._reshard or micro.last)
+        output: Output = self.model(micro.batch, micro.carry)
+        self._check_usage(micro.objective(output))
+        self._differentiate(micro, output, stage)
+        return output

@@ -1,0 +1,128 @@
+"""The optimizer step that DDP and FSDP2 share. It sees a rank's rows as plain tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from fsdp_trainer.backends.scaling import LossScale, squared_norm
+from fsdp_trainer.backends.setup import Setup, objective
+from fsdp_trainer.contracts import (
+    GradientFilter,
+    LanguageModel,
+    MicroBatch,
+    Optimizer,
+    Output,
+    Shard,
+    Stage,
+    TensorSource,
+    Update,
+)
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.tensors import fill, named_buffers, named_parameters, whole_shard
+
+
+class NativeBackend:
+    """A subclass lays the model out, then hands over each parameter's local shard."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        setup: Setup,
+        shards: Mapping[str, Shard],
+        group: ProcessGroup | None,
+    ) -> None:
+        self.model = model
+        self._world, self._clip = setup.world, setup.config.optim.clip
+        self._shards, self._group = shards, group
+        self._trainable = {n: p for n, p in named_parameters(model).items() if p.requires_grad}
+        # Where the step is computed: the host, if weights are offloaded.
+        self._home = next(iter(shards.values())).data.device
+        self._scale = LossScale(setup.config.precision == "fp16", setup.world.device)
+        self._optimizer: Optimizer | None = None
+        self._filter: GradientFilter | None = None
+        if setup.make_optimizer is not None:
+            trained = {name: shards[name] for name in self._trainable}
+            self._optimizer, self._filter = setup.make_optimizer(trained, group)
+        self._in_backward = setup.config.optim.in_backward and self._optimizer is not None
+        self._stepped: dict[str, Tensor] = {}
+        if self._in_backward:
+            for name, param in self._trainable.items():
+                param.register_post_accumulate_grad_hook(partial(self._step_early, name))
+
+    def _local(self, grad: Tensor) -> Tensor:
+        return grad
+
+    def _clear_gradients(self) -> None:
+        for param in self._trainable.values():
+            param.grad = None
+
+    def _differentiate(self, micro: MicroBatch, output: Output, stage: Stage) -> None:
+        self._stage = stage
+        (objective(micro, output, self._world) * self._scale.value).backward()
+
+    def _step_early(self, name: str, param: nn.Parameter) -> None:
+        assert self._optimizer is not None and param.grad is not None
+        if name in self._stepped:
+            raise UserError(
+                f"optim.in_backward: {name} got its gradient in two parts, because its block runs "
+                "more than once. Set optim.in_backward=false."
+            )
+        grads = {name: self._local(param.grad)}
+        one = torch.ones((), device=self._home)
+        if self._filter is not None:
+            self._filter.apply(grads, one, one == 0)
+        self._stepped[name] = squared_norm(grads.values(), self._home)
+        self._optimizer.update(grads, self._stage, one, one == 0)
+        param.grad = None
+
+    def _norm(self, square: Tensor) -> Tensor:
+        if self._group is not None:
+            torch.distributed.all_reduce(square, group=self._group)
+        return square.sqrt()
+
+    @torch.no_grad()
+    def update(self, stage: Stage) -> Update:
+        assert self._optimizer is not None
+        self.model.weights_changed()
+        if self._in_backward:
+            norm = self._norm(torch.stack(list(self._stepped.values())).sum())
+            self._stepped.clear()
+            return Update(norm, ~norm.isfinite())
+        params = self._trainable.items()
+        grads = {name: self._local(p.grad) for name, p in params if p.grad is not None}
+        scale = self._scale.value.to(self._home)
+        norm = self._norm(squared_norm(grads.values(), self._home)) / scale
+        skip = ~norm.isfinite()
+        if self._filter is not None:
+            self._filter.apply(grads, scale, skip)
+            norm = self._norm(squared_norm(grads.values(), self._home)) / scale
+            skip = skip | ~norm.isfinite()
+        excess = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else 1.0
+        self._optimizer.update(grads, stage, scale * excess, skip)
+        self._scale.update(skip)
+        del grads
+        self._clear_gradients()
+        return Update(norm, skip)
+
+    def weights(self) -> list[Shard]:
+        buffers = [whole_shard(name, value) for name, value in named_buffers(self.model).items()]
+        return [*self._shards.values(), *buffers]
+
+    def load_weights(self, source: TensorSource) -> None:
+        fill(self.weights(), source)
+        self.model.weights_changed()
+
+    def optimizer_state(self) -> list[Shard]:
+        parts = (self._optimizer, self._filter, self._scale)
+        return [shard for part in parts if part is not None for shard in part.state()]
+
+    def load_optimizer_state(self, source: TensorSource) -> None:
+        fill([shard for shard in self.optimizer_state() if shard.name in source.shapes], source)
+
+    def close(self) -> None:
+        self._clear_gradients()

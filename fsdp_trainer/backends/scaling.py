@@ -1,0 +1,49 @@
+"""The size of gradients: their norm, and fp16's loss scale. Neither waits for the device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from fsdp_trainer.contracts import Shard
+from fsdp_trainer.tensors import whole_shard
+
+INITIAL_SCALE_POWER = 16
+GROWTH_INTERVAL = 1000
+SCALE, GOOD_STEPS = "loss_scale/scale", "loss_scale/good_steps"
+# On a CPU, torch sums a norm naively and first widens all of a 16-bit tensor.
+_CPU_PIECE = 1 << 17
+
+
+def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
+    flat = [tensor.reshape(-1) for tensor in tensors if tensor.numel()]
+    if not flat:
+        return torch.zeros((), device=device)
+    if device.type != "cpu":
+        return torch.stack(torch._foreach_norm(flat, 2, torch.float32)).square().sum()
+    pieces = (piece.float() for tensor in flat for piece in tensor.split(_CPU_PIECE))
+    return torch.stack([piece.dot(piece) for piece in pieces]).sum()
+
+
+class LossScale:
+    """Halves on each overflow and doubles after a run of good steps, as DeepSpeed's does."""
+
+    def __init__(self, enabled: bool, device: torch.device) -> None:
+        self._enabled = enabled
+        self.value = torch.full((), 2.0**INITIAL_SCALE_POWER if enabled else 1.0, device=device)
+        self._good_steps = torch.zeros((), device=device)
+
+    def update(self, skipped: Tensor) -> None:
+        if self._enabled:
+            skipped = skipped.to(self.value.device)
+            good = torch.where(skipped, 0.0, self._good_steps + 1)
+            grow = good >= GROWTH_INTERVAL
+            self.value.mul_(torch.where(skipped, 0.5, torch.where(grow, 2.0, 1.0))).clamp_(min=1)
+            self._good_steps.copy_(torch.where(grow, 0.0, good))
+
+    def state(self) -> list[Shard]:
+        if not self._enabled:
+            return []
+        return [whole_shard(SCALE, self.value), whole_shard(GOOD_STEPS, self._good_steps)]

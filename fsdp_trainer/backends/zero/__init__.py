@@ -1,0 +1,1 @@
+"""DeepSpeed's ZeRO stages: the only package that imports deepspeed."""

@@ -1,0 +1,174 @@
+"""ZeRO-1, 2 and 3. DeepSpeed runs the step; we set its rates and reach its state by name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from fsdp_trainer import hardware, runtime, support
+from fsdp_trainer.backends import scaling
+from fsdp_trainer.backends.setup import Setup, UsageCheck, objective, place_buffers
+from fsdp_trainer.backends.zero import internals
+from fsdp_trainer.backends.zero.gathered import save_weights_by_reference
+from fsdp_trainer.backends.zero.optimizers import fresh_state, make_inner
+from fsdp_trainer.config.deepspeed import engine_settings
+from fsdp_trainer.contracts import (
+    LanguageModel,
+    MicroBatch,
+    Output,
+    Shard,
+    Stage,
+    TensorSource,
+    Update,
+)
+from fsdp_trainer.tensors import (
+    fill,
+    named_buffers,
+    named_parameters,
+    read_whole,
+    replace_parameters,
+    whole_shard,
+)
+
+# DeepSpeed's defaults are 500M elements and more: gigabytes, on cards that have none to spare.
+_BUCKET_ELEMENTS = 1 << 24
+_BUCKETS = ("reduce_bucket_size", "allgather_bucket_size")
+_STAGE3_BUCKETS = ("sub_group_size", "stage3_prefetch_bucket_size", "stage3_max_live_parameters")
+
+
+def _settings(model: LanguageModel, setup: Setup) -> dict[str, Any]:
+    config, world = setup.config, setup.world
+    embedding = next((p for p in model.parameters() if p.ndim == 2), torch.empty(1, 1))
+    settings = engine_settings(
+        config,
+        world_size=world.size,
+        accumulation=support.accumulation(config, world.size),
+        total_steps=setup.total_steps,
+        warmup_steps=setup.warmup_steps,
+        hidden_size=embedding.shape[1],
+    )
+    zero = settings["zero_optimization"]
+    for key in _BUCKETS + (_STAGE3_BUCKETS if zero["stage"] == 3 else ()):
+        zero.setdefault(key, _BUCKET_ELEMENTS)
+    if zero["stage"] == 3:
+        # A block kept for reuse is a block that is not sharded.
+        zero.setdefault("stage3_max_reuse_distance", 0)
+        zero["memory_efficient_linear"] = False  # See gathered.py.
+    for key in ("offload_optimizer", "offload_param"):
+        if key in zero:
+            zero[key].setdefault("pin_memory", True)
+            zero[key]["pin_memory"] &= world.device != hardware.CPU
+    if config.precision == "fp16":
+        settings["fp16"].setdefault("initial_scale_power", scaling.INITIAL_SCALE_POWER)
+        settings["fp16"].setdefault("loss_scale_window", scaling.GROWTH_INTERVAL)
+        settings["fp16"].setdefault("hysteresis", 1)
+    settings |= {"zero_force_ds_cpu_optimizer": False, "zero_allow_untested_optimizer": True}
+    return settings
+
+
+class Zero:
+    def __init__(self, model: LanguageModel, setup: Setup) -> None:
+        self.model, self._world = model, setup.world
+        device, dtype = setup.world.device, setup.dtype
+        settings = _settings(model, setup)
+        runtime.ensure_group(device)
+        deepspeed = internals.start(setup.world)
+        place_buffers(model, device)
+        if settings["zero_optimization"]["stage"] == 3:
+            # Untouched host memory costs nothing, and Init partitions one weight at a time.
+            replace_parameters(model, lambda old: torch.empty(old.shape, dtype=dtype))
+            deepspeed.zero.Init(
+                module=model,
+                config_dict_or_path=settings,
+                dtype=dtype,
+                mem_efficient_linear=False,
+            )
+            for block in model.blocks():
+                deepspeed.utils.set_z3_leaf_module(block, True)
+                save_weights_by_reference(block)
+        else:
+            replace_parameters(
+                model, lambda old: torch.zeros(old.shape, dtype=dtype, device=device)
+            )
+        self._params = named_parameters(model)
+        self._check_usage = UsageCheck(model)
+        groups = [
+            {"params": [self._params[n] for n in g.names], "weight_decay": g.weight_decay, "at": at}
+            for at, g in enumerate(setup.groups)
+        ]
+        self._inner = make_inner(setup.config, groups)
+        self._engine, self._zero, *_ = deepspeed.initialize(
+            model=model, optimizer=self._inner, config=settings
+        )
+        internals.skip_overflows(self._zero)
+        names = {param: name for name, param in self._params.items()}
+        self._slots = list(internals.slots(self._zero, names, setup.world.rank))
+        for master in {slot.master for slot in self._slots}:
+            self._inner.state[master] = fresh_state(self._inner, master)
+
+    @torch.no_grad()
+    def forward(self, micro: MicroBatch) -> Output:
+        output: Output = self._engine(micro.batch, micro.carry)
+        return output
+
+    def backward(self, micro: MicroBatch, stage: Stage) -> Output:
+        self._engine.set_gradient_accumulation_boundary(micro.last)
+        output: Output = self._engine(micro.batch, micro.carry)
+        loss = objective(micro, output, self._world)
+        self._check_usage(loss)
+        self._engine.backward(loss, scale_wrt_gas=False)
+        if not micro.last:
+            self._engine.step()  # Short of the boundary, this only counts the micro-batch.
+        return output
+
+    def update(self, stage: Stage) -> Update:
+        for group in self._inner.param_groups:
+            group["lr"] = stage.rates[group["at"]]
+        internals.forget_adam_step(self._inner)
+        self._engine.step()
+        self.model.weights_changed()
+        return Update(*internals.step_result(self._zero))
+
+    def _working(self, trainable: bool) -> list[Shard]:
+        return [
+            internals.working_shard(name, param, self._world.rank)
+            for name, param in self._params.items()
+            if param.requires_grad == trainable
+        ]
+
+    def weights(self) -> list[Shard]:
+        buffers = [whole_shard(name, value) for name, value in named_buffers(self.model).items()]
+        return [*(slot.shard(slot.master) for slot in self._slots), *self._working(False), *buffers]
+
+    def load_weights(self, source: TensorSource) -> None:
+        internals.release_gathered(self._zero)
+        # By name, so that a source that computes whole tensors makes each only once.
+        fill(sorted([*self.weights(), *self._working(True)], key=lambda s: s.name), source)
+        self.model.weights_changed()
+
+    def optimizer_state(self) -> list[Shard]:
+        shards = []
+        for slot in self._slots:
+            for key, value in self._inner.state[slot.master].items():
+                if key == "step":
+                    shards.append(whole_shard(f"{slot.name}/step", torch.as_tensor(value).float()))
+                else:
+                    shards.append(slot.shard(value, f"/{key}"))
+        if scale := internals.loss_scale(self._zero):
+            for name, value in zip((scaling.SCALE, scaling.GOOD_STEPS), scale, strict=True):
+                shards.append(whole_shard(name, torch.tensor(float(value))))
+        return shards
+
+    def load_optimizer_state(self, source: TensorSource) -> None:
+        fill([shard for shard in self.optimizer_state() if shard.name in source.shapes], source)
+        for slot in self._slots:
+            state = self._inner.state[slot.master]
+            if isinstance(state.get("step"), int):
+                state["step"] = int(read_whole(source, f"{slot.name}/step"))
+        if internals.loss_scale(self._zero) and scaling.SCALE in source.shapes:
+            scale, good_steps = (read_whole(source, n) for n in (scaling.SCALE, scaling.GOOD_STEPS))
+            internals.set_loss_scale(self._zero, float(scale), int(good_steps))
+
+    def close(self) -> None:
+        self._engine.destroy()

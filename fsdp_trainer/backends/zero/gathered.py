@@ -1,0 +1,40 @@
+"""Lets ZeRO-3 really free a block's weights between its forward and its backward pass.
+
+It frees a weight by pointing the parameter elsewhere, so a view that autograd saved keeps the
+gathered copy alive. DeepSpeed's remedy replaces `F.linear`, which misses compiled blocks and
+grouped products. Here any saved view of a weight is noted, and taken again when it is needed.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+
+def _unpack(saved: Any) -> Tensor:
+    if isinstance(saved, Tensor):
+        return saved
+    param, size, stride, offset = saved
+    view: Tensor = param.data.as_strided(size, stride, param.storage_offset() + offset)
+    return view
+
+
+def save_weights_by_reference(block: nn.Module) -> None:
+    forward, params = block.forward, list(block.parameters())
+
+    def by_reference(*args: Any, **kwargs: Any) -> Any:
+        spans = [(p.data_ptr(), p.data_ptr() + p.nbytes, p) for p in params]
+
+        def pack(tensor: Tensor) -> Any:
+            address = tensor.data_ptr()
+            for low, high, param in spans:
+                if low <= address < high and tensor.dtype == param.dtype:
+                    return param, tensor.size(), tensor.stride(), (address - low) // param.itemsize
+            return tensor.detach()
+
+        with saved_tensors_hooks(pack, _unpack):
+            return forward(*args, **kwargs)
+
+    block.forward = by_reference

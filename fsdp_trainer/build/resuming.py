@@ -1,0 +1,145 @@
+"""Which folder and checkpoint a run carries on from, and whether it is still the same run."""
+
+from __future__ import annotations
+
+import logging
+import re
+import time
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+
+from fsdp_trainer.build.stored import refuse_script_checkpoint
+from fsdp_trainer.checkpoint.folder import RunFolder, writing
+from fsdp_trainer.checkpoint.format import MANIFEST, Checkpoint
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.contracts import Json
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.runtime import World
+
+logger = logging.getLogger(__name__)
+
+Resume = bool | str | Path | None
+"""True for the newest checkpoint in `out`; or a run folder, or one checkpoint."""
+
+RUNS = Path("runs")
+# The saved state has no meaning under another value of these.
+_FIXED = (
+    "seed",
+    "adapter.kind",
+    "adapter.rank",
+    "adapter.alpha",
+    "adapter.targets",
+    "optim.name",
+    "train.global_batch",
+    "data.seq_len",
+)
+_FREE_MODEL_KEYS = ("init_from", "fused_loss", "trust_remote_code")
+_REMEDY = "Restore that, or start a new run from these weights with model.init_from."
+
+
+def _given(resume: str | Path) -> tuple[RunFolder, Path | None]:
+    """The run that a path belongs to, and the checkpoint if it names one."""
+    path = Path(resume).expanduser().resolve()
+    refuse_script_checkpoint(path)
+    if path.parent.name == "checkpoints" and path.is_dir():
+        return RunFolder(path.parent.parent), path
+    if (path / MANIFEST).exists():
+        return RunFolder(path), path
+    if path.is_file() or (path / "config.json").exists():
+        raise UserError(
+            f"--resume: {resume} is neither a run folder nor a checkpoint. To start from its "
+            "weights, use model.init_from."
+        )
+    return RunFolder(path.parent if path.name == "checkpoints" else path), None
+
+
+def choose_folder(config: Config, resume: Resume, name: str) -> Path:
+    """Without `out`: the resumed run's, else a new one that is named after the recipe."""
+    if config.out:
+        return Path(config.out).expanduser().absolute()
+    if isinstance(resume, str | Path):
+        folder, checkpoint = _given(resume)
+        if folder.path != checkpoint:
+            if not folder.path.is_dir():
+                raise UserError(f"--resume: there is no run folder or checkpoint at {resume}.")
+            return folder.path
+    elif resume:
+        pattern = re.compile(re.escape(name) + r"-\d{8}-\d{6}(-\d+)?")
+        if earlier := sorted(p for p in RUNS.glob("*") if pattern.fullmatch(p.name)):
+            return earlier[-1].absolute()
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    with writing(RUNS):
+        RUNS.mkdir(exist_ok=True)
+        for path in (RUNS / (f"{stem}-{n}" if n else stem) for n in count()):
+            try:
+                path.mkdir()
+                break
+            except FileExistsError:
+                continue
+    return path.absolute()
+
+
+def find_checkpoint(out: RunFolder, resume: Resume, world: World) -> Checkpoint | None:
+    """The ranks share the work of verifying it. None means a fresh start."""
+
+    def verified(path: Path) -> Checkpoint:
+        checkpoint = world.first(lambda: Checkpoint.open(path))
+        files = sorted(checkpoint.manifest["files"])
+        world.each(lambda: checkpoint.verify(files[world.rank :: world.size]))
+        return checkpoint
+
+    source, path = _given(resume) if isinstance(resume, str | Path) else (out, None)
+    elsewhere = source.path.resolve() != out.path.resolve()
+    if (elsewhere or not resume) and world.first(out.holds_a_run):
+        raise UserError(
+            f"out: {out.path} already holds a run. Carry it on with a plain --resume, or choose "
+            "another folder."
+        )
+    if path is not None:
+        return verified(path)
+    if resume and (elsewhere or world.first(source.has_ever_saved)):
+        return source.newest_whole(verified)
+    if resume:
+        logger.info("%s has no checkpoint yet, so the run starts afresh.", out.path)
+    return None
+
+
+def _changes(config: Config, manifest: Json) -> Iterator[tuple[str, object, object]]:
+    saved = Config.model_validate(manifest["config"])
+    yield from ((key, saved.at(key), config.at(key)) for key in _FIXED)
+    if saved.model.kind != config.model.kind:
+        yield "model.kind", saved.model.kind, config.model.kind
+        return
+    # The recipe may say what it said at first, or what that was resolved to.
+    resolved, requested = saved.model.model_dump(mode="json"), manifest["requested_model"]
+    for key, value in config.model.model_dump(mode="json").items():
+        if key not in _FREE_MODEL_KEYS and value != requested.get(key, resolved[key]):
+            yield f"model.{key}", resolved[key], value
+
+
+def same_run(config: Config, checkpoint: Checkpoint) -> Config:
+    """The config with the checkpoint's model, unless it asks for another."""
+    changed = [
+        f"{key} was {before} and is now {now}"
+        for key, before, now in _changes(config, checkpoint.manifest)
+        if before != now
+    ]
+    if changed:
+        raise UserError(f"Cannot resume {checkpoint.folder}: {'; '.join(changed)}.\n{_REMEDY}")
+    saved = Config.model_validate(checkpoint.manifest["config"])
+    free = {k: v for k, v in dict(config.model).items() if k in _FREE_MODEL_KEYS and v is not None}
+    config = config.model_copy(update={"model": saved.model.model_copy(update=free)})
+    if config.data.tokenizer is None and config.model.init_from:
+        config = config.changed({"data.tokenizer": saved.data.tokenizer})
+    return config
+
+
+def require_same(
+    checkpoint: Checkpoint, what: str, before: Json, now: Json, prefix: str = ""
+) -> None:
+    if changed := [prefix + key for key in before if key in now and before[key] != now[key]]:
+        raise UserError(
+            f"Cannot resume {checkpoint.folder}: the {what} has changed ({', '.join(changed)}).\n"
+            f"{_REMEDY}"
+        )

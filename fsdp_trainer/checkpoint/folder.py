@@ -1,0 +1,134 @@
+"""The run folder: who may use it, and which of its checkpoints counts."""
+
+from __future__ import annotations
+
+import fcntl
+import itertools
+import logging
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from fsdp_trainer.checkpoint.format import Checkpoint, Damaged
+from fsdp_trainer.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_STEP = re.compile(r"step-(\d+)")
+_UNFINISHED = ".unfinished-"
+LOCK_PATIENCE_SECONDS = 5.0
+"""For the ranks of an attempt that has just been killed."""
+
+
+def write_file(path: Path, text: str) -> None:
+    """All of it or none, even across a power cut."""
+    draft = path.with_name(f".{path.name}.tmp")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    with suppress(OSError):  # Some network file systems do not offer this.
+        os.fsync(descriptor)
+    os.close(descriptor)
+
+
+@contextmanager
+def writing(path: Path, remedy: str = "Make room, or choose another folder.") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{path}: cannot be written: {error.strerror}. {remedy}") from error
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.recipe = path / "config.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.tokenizer = path / "tokenizer"
+        self.checkpoints = path / "checkpoints"
+        self._has_saved = path / ".has-saved"
+
+    def saved(self) -> list[Path]:
+        """Checkpoints, oldest first."""
+        found = [(_STEP.fullmatch(path.name), path) for path in self.checkpoints.glob("step-*")]
+        return [path for _, path in sorted((int(m[1]), path) for m, path in found if m)]
+
+    def has_ever_saved(self) -> bool:
+        return bool(self.saved()) or self._has_saved.exists()
+
+    def holds_a_run(self) -> bool:
+        return self.has_ever_saved() or (self.metrics.exists() and self.metrics.stat().st_size > 0)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The kernel releases the lock when its holder dies, so there is never a stale one."""
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = (self.path / ".lock").open("a")
+        with file:
+            deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
+            while True:
+                try:
+                    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except (BlockingIOError, PermissionError):
+                    if time.monotonic() < deadline:
+                        time.sleep(0.1)
+                        continue
+                    raise UserError(
+                        f"out: another run is using {self.path} right now. Stop it, or choose "
+                        "another folder."
+                    ) from None
+                except OSError:
+                    logger.warning("%s has no file locks; never start two runs in it.", self.path)
+                break
+            yield
+
+    def newest_whole(self, check: Callable[[Path], Checkpoint]) -> Checkpoint:
+        """`check` opens a checkpoint or raises `Damaged`."""
+        for path in reversed(self.saved()):
+            try:
+                return check(path)
+            except Damaged as damage:
+                logger.warning("%s Passing over %s.", damage, path.name)
+        raise UserError(
+            f"{self.checkpoints} holds no whole checkpoint. Restore one, or start a new run in "
+            "another folder."
+        )
+
+    def draft(self, step: int) -> Path:
+        return self.checkpoints / f"{_UNFINISHED}{step}"
+
+    def commit(self, step: int) -> None:
+        self.draft(step).rename(self.checkpoints / f"step-{step:08d}")
+        sync_folder(self.checkpoints)
+        self._has_saved.touch()
+
+    def prune(self, keep: int) -> None:
+        for path in self.saved()[:-keep] if keep else ():
+            # Renamed first, so that a half-deleted checkpoint is never taken for a damaged one.
+            shutil.rmtree(path.rename(path.with_name(_UNFINISHED + path.name)), ignore_errors=True)
+
+    def rewind(self, step: int) -> None:
+        """Make `step` the newest. Later checkpoints are damaged or unwanted, but are kept."""
+        self.checkpoints.mkdir(exist_ok=True)
+        for path in self.checkpoints.glob(f"{_UNFINISHED}*"):
+            shutil.rmtree(path, ignore_errors=True)
+        for path in self.saved():
+            if int(path.name.removeprefix("step-")) > step:
+                aside = self.path / "set-aside"
+                aside.mkdir(exist_ok=True)
+                names = (aside / f"{path.name}{f'.{n}' if n else ''}" for n in itertools.count())
+                target = next(name for name in names if not name.exists())
+                shutil.move(path, target)
+                logger.info("Moved %s to %s.", path, target)

@@ -1,0 +1,137 @@
+"""A checkpoint on disk: each rank's ranges in a safetensors file, and a JSON manifest over them.
+
+Tensors are grouped in sections (`weights`, `optimizer`, `carry`). The manifest says which file
+holds which range of each flattened tensor, so any other layout reads just the bytes that it needs.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fsdp_trainer.contracts import Json, Shape
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.tensor_files import TensorFiles
+
+VERSION = 1
+MANIFEST = "manifest.json"
+
+Offer = tuple[str, str, Shape, int, int]
+"""A range that a rank holds: section, name, whole shape, start, stop."""
+
+
+class Damaged(UserError):
+    """A checkpoint that is not as it was written."""
+
+
+def file_name(section: str, rank: int) -> str:
+    return f"{section}-{rank:05d}.safetensors"
+
+
+def assign(offers: Sequence[Sequence[Offer]]) -> Json:
+    """The manifest's `tensors`. A range that several ranks hold goes to the least busy of them."""
+    holders: dict[Offer, list[int]] = defaultdict(list)
+    for rank, ranges in enumerate(offers):
+        for offer in ranges:
+            holders[offer].append(rank)
+    load = [0] * len(offers)
+    sections: Json = defaultdict(dict)
+    for (section, name, shape, start, stop), ranks in holders.items():
+        entry = sections[section].setdefault(name, {"shape": list(shape), "pieces": []})
+        if stop > start:
+            rank = min(ranks, key=load.__getitem__)
+            load[rank] += stop - start
+            entry["pieces"].append([start, stop, file_name(section, rank)])
+    for tensors in sections.values():
+        for name, entry in tensors.items():
+            entry["pieces"].sort()
+            stops = [0, *(piece[1] for piece in entry["pieces"])]
+            starts = [*(piece[0] for piece in entry["pieces"]), math.prod(entry["shape"])]
+            if starts != stops:
+                raise RuntimeError(f"The ranks' shards do not tile {name}: {entry}")
+    return dict(sections)
+
+
+def _digest(body: Json) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+def manifest_text(contents: Json) -> str:
+    body = json.loads(json.dumps({"version": VERSION, **contents}))
+    return json.dumps({**body, "sha256": _digest(body)})
+
+
+class Section:
+    """A TensorSource over the pieces of one section."""
+
+    def __init__(self, folder: Path, tensors: Mapping[str, Json]) -> None:
+        self.shapes = {name: tuple(entry["shape"]) for name, entry in tensors.items()}
+        self._pieces = {name: entry["pieces"] for name, entry in tensors.items()}
+        self.files = sorted({piece[2] for pieces in self._pieces.values() for piece in pieces})
+        self._folder = folder
+        self._opened: dict[str, TensorFiles] = {}
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        parts = []
+        for low, high, file in self._pieces[name]:
+            if max(low, start) < min(high, stop):
+                if file not in self._opened:
+                    self._opened[file] = TensorFiles([self._folder / file])
+                part = self._opened[file].read(name, max(low, start) - low, min(high, stop) - low)
+                parts.append(part)
+        return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)])
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Json
+
+    @classmethod
+    def open(cls, folder: Path) -> Checkpoint:
+        """Checks the manifest. `verify` checks the files."""
+        path = folder / MANIFEST
+        try:
+            body = json.loads(path.read_bytes())
+            whole = body.pop("sha256") == _digest(body)
+        except OSError as error:
+            raise Damaged(f"{path} cannot be read: {error.strerror}.") from error
+        except (ValueError, KeyError, TypeError, AttributeError):
+            whole = False
+        if not whole:
+            raise Damaged(f"{path} is damaged: it is cut short, or fails its checksum.")
+        if body["version"] > VERSION:
+            raise UserError(
+                f"{folder} has checkpoint format {body['version']}, and this fsdp-trainer reads "
+                f"up to {VERSION}. Upgrade fsdp-trainer."
+            )
+        return cls(folder, body)
+
+    @property
+    def step(self) -> int:
+        return int(self.manifest["progress"]["step"])
+
+    def section(self, name: str) -> Section:
+        return Section(self.folder, self.manifest["tensors"].get(name, {}))
+
+    def verify(self, names: Sequence[str]) -> None:
+        for name in names:
+            path, expected = self.folder / name, self.manifest["files"][name]
+            try:
+                if (size := path.stat().st_size) != expected["bytes"]:
+                    raise Damaged(
+                        f"{path} is damaged: it has {size:,} of its {expected['bytes']:,} bytes."
+                    )
+                with path.open("rb") as file:
+                    if hashlib.file_digest(file, "sha256").hexdigest() != expected["sha256"]:
+                        raise Damaged(f"{path} is damaged: it fails its checksum.")
+            except OSError as error:
+                raise Damaged(f"{path} cannot be read: {error.strerror}.") from error

@@ -1,0 +1,43 @@
+"""`sample MODEL --prompt TEXT`."""
+
+import argparse
+
+from fsdp_trainer.cli.eval import MODEL_HELP
+from fsdp_trainer.cli.options import add_overrides, overrides_from
+from fsdp_trainer.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    add_overrides(parser)
+    parser.add_argument("--prompt", required=True, metavar="TEXT", help="the text to continue")
+    parser.add_argument("--tokens", type=int, default=100, help="most tokens to add (100)")
+    parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (0.8)")
+    parser.add_argument("--top-k", type=int, default=40, help="0 keeps every token (40)")
+
+
+def run(args: argparse.Namespace) -> None:
+    for flag in ("tokens", "temperature", "top_k"):
+        if not getattr(args, flag) >= 0:
+            raise UserError(f"--{flag.replace('_', '-')} must be 0 or more.")
+    from fsdp_trainer import build, shutdown
+    from fsdp_trainer.loop.inference import sample
+    from fsdp_trainer.reporting.text import visible
+
+    with shutdown.failing_together():
+        loaded = build.load(args.model, overrides_from(args))
+        if loaded.tokenizer is None:
+            raise UserError(f"{args.model}: comes with no tokenizer. Give data.tokenizer=NAME.")
+        text = sample(
+            loaded.backend,
+            loaded.world,
+            loaded.tokenizer,
+            args.prompt,
+            tokens=args.tokens,
+            window=loaded.config.data.seq_len,
+            seed=loaded.config.seed,
+            temperature=args.temperature,
+            top_k=args.top_k,
+        )
+    if loaded.world.rank == 0:
+        print(visible(args.prompt + text))

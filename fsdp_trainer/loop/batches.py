@@ -1,0 +1,138 @@
+"""From global batches to this rank's micro-batches.
+
+Every rank reads the whole global batch. That is what keeps it independent of the world size, and
+it lets each rank count the step's targets without asking the others or the device.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from fsdp_trainer import hardware
+from fsdp_trainer.contracts import (
+    IGNORE,
+    Batch,
+    Carry,
+    DataSource,
+    Interrupted,
+    Json,
+    MicroBatch,
+    Output,
+    Stage,
+    Totals,
+)
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.runtime import World
+from fsdp_trainer.tensors import derive_seed
+
+AHEAD = 2
+
+
+class BadData(UserError):
+    """The next batch cannot be read. The steps before it are sound."""
+
+
+def fetch_ahead(
+    data: DataSource, stages: Iterable[Stage], device: torch.device
+) -> Iterator[tuple[Stage, Batch, Json]]:
+    """Each stage with its batch and the cursor after it, until stages or data run out."""
+
+    def fetch(stage: Stage) -> tuple[Stage, Batch, Json] | None:
+        try:
+            batch = data.read(stage.rows, stage.length)
+        except UserError as error:
+            raise BadData(str(error)) from error
+        if batch is None:
+            return None
+        return stage, batch.map(lambda t: hardware.pin(t.contiguous(), device)), data.cursor()
+
+    thread = ThreadPoolExecutor(1, "data")
+    requests = (thread.submit(fetch, stage) for stage in stages)
+    try:
+        waiting = deque(islice(requests, AHEAD))
+        while waiting and (fetched := waiting.popleft().result()) is not None:
+            waiting.extend(islice(requests, 1))
+            yield fetched
+    finally:
+        thread.shutdown(wait=False, cancel_futures=True)
+
+
+def own_rows(rows: int, world: World) -> range:
+    each, extra = divmod(rows, world.size)
+    first = world.rank * each + min(world.rank, extra)
+    return range(first, first + each + (world.rank < extra))
+
+
+def count_targets(batch: Batch) -> int:
+    assert batch.targets is not None
+    return int((batch.targets != IGNORE).sum())
+
+
+def _finite_rows(state: Tensor) -> Tensor:
+    """One bad step must not poison its lane for ever."""
+    finite = state.isfinite().reshape(len(state), -1).all(1)
+    return torch.where(finite.view(-1, *[1] * (state.ndim - 1)), state, 0.0)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A `contracts.Sweep` over one global batch."""
+
+    world: World
+    batch: Batch
+    micro_rows: int
+    carry: Carry | None
+    seed: int
+    stopping: Callable[[], bool] = lambda: False
+
+    def _micro_batches(self) -> Iterator[tuple[MicroBatch, bool]]:
+        """A rank that runs short repeats a row with no weight, since all must call in step."""
+        rows, device = len(self.batch.inputs), self.world.device
+        mine = own_rows(rows, self.world)
+        count = -(-rows // (self.world.size * self.micro_rows))
+        weights = (1 / max(1, count_targets(self.batch)), 1 / rows)
+        for number in range(count):
+            at = slice(number * self.micro_rows, (number + 1) * self.micro_rows)
+            part = mine[at] or range(1)
+            batch = self.batch.map(
+                lambda t, part=part: t[part.start : part.stop].to(device, non_blocking=True)  # type: ignore[misc]
+            )
+            real = bool(mine[at])
+            carry = self.carry and {
+                key: value[at] if real else value.new_zeros(1, *value.shape[1:])
+                for key, value in self.carry.items()
+            }
+            shares = weights if real else (0.0, 0.0)
+            yield MicroBatch(batch, carry, *shares, number == count - 1, part.start), real
+
+    def __call__(self, work: Callable[[MicroBatch], Output]) -> Totals:
+        loss = torch.zeros((), device=self.world.device)
+        aux: Tensor | None = None
+        stats: dict[str, Tensor] = {}
+        carries: list[Carry] = []
+        for micro, real in self._micro_batches():
+            if self.world.any(self.stopping()):
+                raise Interrupted
+            hardware.seed(self.world.device, derive_seed(self.seed, micro.first_row))
+            output = work(micro)
+            assert output.loss is not None
+            loss += output.loss.detach() * micro.loss_weight
+            if output.aux is not None:
+                aux = output.aux.detach() * micro.aux_weight + (0.0 if aux is None else aux)
+            for key, value in (output.stats or {}).items():
+                stats[key] = value.detach() * real + stats.get(key, 0)
+            if real and output.carry is not None:
+                carries.append(output.carry)
+        carry = self.carry
+        if carries:
+            carry = {
+                k: _finite_rows(torch.cat([c[k].detach() for c in carries])) for k in carries[0]
+            }
+        return Totals(loss, aux, stats, carry)

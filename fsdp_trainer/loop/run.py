@@ -1,0 +1,91 @@
+"""What the loop is given, what it keeps, and what it gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.contracts import (
+    Backend,
+    Batch,
+    Carry,
+    DataSource,
+    GradientMethod,
+    Json,
+    Record,
+    Shard,
+    Sink,
+    Stage,
+    Tokenizer,
+)
+from fsdp_trainer.runtime import World
+from fsdp_trainer.schedule import Schedule
+
+
+class Validation(Protocol):
+    def batches(self, rows: int, length: int, max_tokens: int | None) -> Iterator[Batch]: ...
+
+
+class Saver(Protocol):
+    def save(
+        self, progress: Json, sections: Mapping[str, Sequence[Shard]], prune: bool
+    ) -> None: ...
+
+    def poll(self) -> None: ...
+
+    def wait(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Progress:
+    """As of the last whole step. Random state needs no place here: it is derived from the step."""
+
+    cursor: Json
+    step: int = 0
+    tokens: int = 0
+    skipped: int = 0
+    elapsed_s: float = 0.0
+
+
+@dataclass
+class Run:
+    config: Config
+    """With nothing left to `auto`."""
+    world: World
+    backend: Backend
+    method: GradientMethod
+    schedule: Schedule
+    data: DataSource
+    validation: Validation | None
+    tokenizer: Tokenizer | None
+    saver: Saver
+    progress: Progress
+    carry: Carry | None
+    """For this rank's rows."""
+    flops_per_token: Callable[[Stage], float]
+    sinks: list[Sink] = field(default_factory=list)
+    final_save: bool = True
+
+    def report(self, kind: str, values: Json) -> None:
+        record = Record(kind, self.progress.step, {"tokens": self.progress.tokens, **values})
+        for sink in self.sinks:
+            sink.write(record)
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a call of `train` ended."""
+
+    out: Path
+    """The run folder."""
+    step: int
+    """The last whole step."""
+    loss: float | None
+    """That step's training loss, if this call took it."""
+    val_loss: float | None
+    """The latest validation loss of this call."""
