@@ -9,13 +9,13 @@ data:
   holdout: 0.05
   seq_len: 128
 train:
-  steps: 400
+  steps: 600
   global_batch: 8
   micro_batch: 8
 optim:
   name: adamw
-  lr: 3.0e-3
-  warmup: 20
+  lr: 1.0e-3
+  warmup: 40
   final_lr_ratio: 0.1
 eval:
-  every: 200
+  every: 300

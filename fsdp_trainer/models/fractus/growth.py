@@ -20,7 +20,7 @@ from fsdp_trainer.config.fractus import FractusConfig
 from fsdp_trainer.contracts import TensorSource
 from fsdp_trainer.models.fractus.inheritance import check_growth
 from fsdp_trainer.models.fractus.model import skeleton
-from fsdp_trainer.models.fractus.routing import expert_phases
+from fsdp_trainer.models.fractus.routing import expert_phases, route
 from fsdp_trainer.tensors import Computed, derive_seed, read_whole
 
 _NOISE = 0.02
@@ -55,6 +55,23 @@ def _stream_map(old: int, new: int, generator: torch.Generator) -> Tensor:
     return (basis(new) @ basis(old).T).float()
 
 
+def _parent_experts(old: FractusConfig, new: FractusConfig) -> Tensor:
+    """For each new expert, the old one near it on the circle that it copies."""
+    was, now = (torch.tensor(expert_phases(config.n_experts)) for config in (old, new))
+    parents = (now[:, None] - was).cos().argmax(1)
+    if new.n_experts < 3 * old.n_experts:
+        return parents
+    # A token goes to `top_k` neighbours. Were they all copies of the nearest, a blend of old
+    # experts would become just one. So each takes the parent that is most short of its old gate.
+    centres = now - (now - now.roll(new.top_k - 1)) % math.tau / 2
+    chosen, gates, _ = route(centres[None], was, old)
+    shares = torch.zeros(len(now), len(was)).scatter_(1, chosen[0], new.top_k * gates[0])
+    for index in range(new.top_k - 1, len(now)):
+        taken = parents[index - new.top_k + 1 : index].bincount(minlength=len(was))
+        parents[index] = (shares[index] - taken).argmax()
+    return parents
+
+
 def _in_corner(small: Tensor, large: Tensor) -> Tensor:
     large[tuple(slice(size) for size in small.shape)] = small
     return large
@@ -84,8 +101,7 @@ class _Growth:
         self.channels = (heads[:, None] * old.head_width + features % old.head_width).flatten()
         whole_copies = new.head_width - new.head_width % old.head_width
         self.left_over = (features >= whole_copies).repeat(new.n_heads)
-        was, now = (torch.tensor(expert_phases(c.n_experts)).double() for c in (old, new))
-        self.parents = (now[:, None] - was).cos().argmax(1)
+        self.parents = _parent_experts(old, new)
 
     def make(self, name: str) -> Tensor:
         # Each tensor has its own seed, since ranks ask for different ones.

@@ -24,7 +24,9 @@ def inherit(old: FractusConfig, new: FractusConfig) -> FractusConfig:
         if key not in new.model_fields_set or values[key] is None:
             values[key] = getattr(old, key)
     size, left_over = divmod(values["d_model"], values["n_heads"])
-    if new.head_size is None and (left_over or size < old.head_width):
+    if new.head_size is None and values["d_model"] == old.d_model and old.head_size:
+        values["head_size"] = old.head_size
+    elif new.head_size is None and (left_over or size < old.head_width):
         values["head_size"] = old.head_width
     # Widening keeps the stream's length, so its variance falls, and epsilon has to follow.
     values["norm_eps"] = old.norm_eps * (old.d_model / values["d_model"])
