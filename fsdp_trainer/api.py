@@ -34,7 +34,7 @@ def train(
     A mistake raises `UserError`. Under a launcher, any error is printed once and ends all ranks.
     """
     config = load_recipe(recipe, overrides)
-    if model is not None:
+    if model is not None and config.model.kind != "custom":
         config = config.changed({"model": {"kind": "custom", "init_from": config.model.init_from}})
     name = Path(recipe).stem if isinstance(recipe, str | Path) else "run"
     return run_config(config, name, resume, model)

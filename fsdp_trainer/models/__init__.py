@@ -28,7 +28,7 @@ def plain_model(config: Config, module: nn.Module | None = None) -> LanguageMode
             raise UserError(
                 "model.kind=custom needs the module itself: fsdp_trainer.train(..., model=module)."
             )
-        return wrap(module)
+        return wrap(module, fused_loss=section.fused_loss)
     if section.vocab_size is None:
         raise UserError("model.vocab_size: is not set, and there is no data.tokenizer to give it.")
     with torch.device("meta"):
