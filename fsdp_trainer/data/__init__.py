@@ -137,6 +137,8 @@ def open_training(
     hold_out: bool,
 ) -> DataSource:
     """With `epochs` the source repeats, since the loop decides the length of the run."""
+    if tokenizer is None and config.subset and is_hub_name(config.train or ""):
+        raise UserError(f"data.tokenizer is not set, and {config.train} needs one. Name it.")
     found = _find_training(config)
     if found.ignored:
         names = ", ".join(os.path.basename(path) for path in found.ignored[:5])

@@ -26,6 +26,13 @@ _BETWEEN = re.compile(r"[\s,\[\]\ufeff]*")
 _DECODER = json.JSONDecoder(strict=False)
 
 
+def _wants_more(error: Exception, text: str) -> bool:
+    """Whether decoding may have failed only because the text stops where it does."""
+    return isinstance(error, json.JSONDecodeError) and (
+        error.msg.startswith("Unterminated") or error.pos > len(text) - 16
+    )
+
+
 class JsonText(TextFile):
     @cached_property
     def _by_line(self) -> bool:
@@ -101,7 +108,7 @@ class JsonText(TextFile):
                 try:
                     value, stop = _DECODER.raw_decode(text, at)
                 except (ValueError, RecursionError) as error:
-                    if ended or isinstance(error, RecursionError):
+                    if ended or not _wants_more(error, text):
                         further = text.count("\n", at, getattr(error, "pos", at))
                         raise self._broken(offset, error, further) from error
                     if len(text) - at > MAX_RECORD:

@@ -24,6 +24,7 @@ _NOT_DATA = re.compile(
     r"|(manifest|meta|metadata|state|vocab|dataset_\w+|tokenizer\w*|special_tokens_map)\.json",
     re.I,
 )
+_NOT_DATA_FOLDER = re.compile(r"\..*|__.*|tokenizer")
 
 Splits = dict[str, list[str]]
 
@@ -42,7 +43,7 @@ def holds_tokens(path: str) -> bool:
     return suffix(path) in TOKEN_SUFFIXES
 
 
-def _role(name: str) -> str:
+def role(name: str) -> str:
     """By the last of the usual words in a path. A file with none is for training."""
     word = ["train", *_ROLE.findall(name)][-1].lower()
     return "val" if word in _VALIDATION else word
@@ -67,7 +68,7 @@ def _walk(folder: str) -> list[str]:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
+        folders[:] = sorted(name for name in folders if not _NOT_DATA_FOLDER.fullmatch(name))
         paths += [os.path.join(parent, name) for name in names if not name.startswith(".")]
     return paths
 
@@ -79,8 +80,8 @@ def by_name(paths: Iterable[str], *, text_only: bool = False) -> Found:
     kept = tokens or [path for path in paths if suffix(path) in TEXT_SUFFIXES] or paths
     # What all share says nothing: the whole corpus may lie in a folder called test.
     shared = os.path.commonprefix(kept).rfind("/") + 1
-    roles = {path: _role(path[shared:]) for path in kept}
-    train, val = ([path for path in kept if roles[path] == role] for role in ("train", "val"))
+    roles = {path: role(path[shared:]) for path in kept}
+    train, val = ([path for path in kept if roles[path] == one] for one in ("train", "val"))
     if not train:
         train, val = val or kept, []
     used = {*train, *val}
@@ -96,14 +97,14 @@ def _beside(train: Sequence[str]) -> list[str]:
         return (folder, name[: words[-1].start()], suffix(name)) if words else None
 
     paths = [os.path.abspath(path) for path in train if not is_remote(path)]
-    families = {family(path) for path in paths if _role(os.path.basename(path)) == "train"}
+    families = {family(path) for path in paths if role(os.path.basename(path)) == "train"}
     suffixes = {suffix(path) for path in paths}
     found: set[str] = set()
     for folder in {os.path.dirname(path) for path in paths}:
         if any(one and one[0] == folder for one in families):
             for name in retrying(folder, os.listdir, folder):
                 path = os.path.join(folder, name)
-                if _role(name) == "val" and family(path) in families and os.path.isfile(path):
+                if role(name) == "val" and family(path) in families and os.path.isfile(path):
                     found.add(path)
         if os.path.basename(folder).lower() == "train":
             for other in (os.path.join(os.path.dirname(folder), name) for name in _VALIDATION):
@@ -157,7 +158,7 @@ def is_hub_name(spec: str) -> bool:
         re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", spec, re.ASCII) is not None
         and spec != PYDOC
         and suffix(spec) not in (*TOKEN_SUFFIXES, *TEXT_SUFFIXES, ".idx")
-        and not os.path.exists(spec)
+        and not os.path.exists(spec.partition("/")[0])
         and not os.path.exists(spec + ".idx")
     )
 
@@ -257,4 +258,6 @@ def find_validation(spec: str, subset: str | None, split: str | None) -> list[st
         usual = (name for name in (*_VALIDATION, "test", *splits) if name in splits)
         return _split(splits, split or next(usual, "validation"), "data.val_split", spec)
     found = _plain(spec, "data.val", None)
-    return found.val or found.train
+    kind = suffix(found.train[0])
+    test = [one for one in found.ignored if suffix(one) == kind]
+    return found.val or test or found.train

@@ -105,12 +105,11 @@ class Source:
 
     @cached_property
     def _tokens(self) -> int:
-        if not isinstance(self._data, Stream):
-            return len(self._data)
-        logger.info("Counting the tokens of data.train for train.epochs; `prepare` saves this.")
-        return self._data.count()
+        return self._data.count() if isinstance(self._data, Stream) else len(self._data)
 
     def tokens_per_epoch(self) -> int:
+        if isinstance(self._data, Stream) and self._data.corpus.segments > 1:
+            logger.info("Counting the tokens of data.train. `prepare` would save this wait.")
         length = self._reading.seq_len
         if self._tokens <= length:
             raise self._too_small(self._tokens, 1)

@@ -12,6 +12,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -140,8 +141,9 @@ def _produce(items: Iterator[T], results: queue.Queue, stop: threading.Event) ->
 
 def _halt(thread: threading.Thread, results: queue.Queue, stop: threading.Event) -> None:
     stop.set()
-    while not results.empty():
-        results.get_nowait()
+    with suppress(queue.Empty):
+        while True:
+            results.get_nowait()
     # Native code that is still running when the interpreter exits can abort the process.
     if thread is not threading.current_thread():
         thread.join(timeout=5)
@@ -159,7 +161,7 @@ class Ahead(Generic[T]):
             target=_produce, args=(items, self._results, stop), name="tokenise", daemon=True
         )
         thread.start()
-        self.close = weakref.finalize(self, _halt, thread, self._results, stop)
+        weakref.finalize(self, _halt, thread, self._results, stop)
 
     def __iter__(self) -> Ahead[T]:
         return self

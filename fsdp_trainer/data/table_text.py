@@ -38,13 +38,17 @@ class _Header(NamedTuple):
     after: int
 
 
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
 class CsvText(TextFile):
     """One segment: with quoted line ends, only reading from the top tells where a row begins."""
 
     @cached_property
     def _header(self) -> _Header | None:
         first: tuple[int, list[str]] | None = None
-        titles = 0
+        titles: list[dict[str, list[str]]] = []
         filled = (one for one in self.lines(0) if one[0].strip(_DELIMITERS + ' "\r\n'))
         for line, start, after in islice(filled, _MOST_TITLES):
             if line.strip().strip('"').lower().startswith("sep="):
@@ -54,19 +58,22 @@ class CsvText(TextFile):
                 for delimiter in _DELIMITERS
             }
             for delimiter, names in sorted(splits.items(), key=lambda item: -len(item[1])):
+                # A line as wide as this one was the header, and this is a row.
+                if any(_filled(title[delimiter]) >= max(_filled(names), 2) for title in titles):
+                    continue
                 columns = match_column(tuple(names), self.column)
                 if len(columns) > 1:
                     raise self.mistake(start, *no_column(names, self.column))
                 if columns:
                     if titles:
-                        logger.warning("%s: skipping %d lines above the header.", self.path, titles)
+                        logger.warning("%s: skipping the lines above its header.", self.path)
                     # With one column, a comma in the text needs no quotes.
                     delimiter = delimiter if len(names) > 1 else _NO_DELIMITER
                     return _Header(names, columns[0], delimiter, delimiter + " " in line, after)
             widest = max(splits.values(), key=len)
             if first is None or len(first[1]) == 1 < len(widest):
                 first = start, widest
-            titles += 1
+            titles.append(splits)
         if first is not None:
             raise self.mistake(first[0], *no_column(first[1], self.column))
         return None
@@ -92,7 +99,7 @@ class CsvText(TextFile):
             for row in csv.reader(
                 lines(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
             ):
-                if any(cell.strip() for cell in row) and row != header.names:
+                if _filled(row) and row != header.names:
                     if len(row) < named or any(row[width:]):
                         cause = f"has {len(row)} fields, but the header has {width}"
                         raise self.mistake(start, cause, _QUOTE)
