@@ -209,6 +209,8 @@ def training(
     name: str = "run",
 ) -> Iterator[Run]:
     """`name` is for the run's folder, if `out` is not set."""
+    if not config.data.train:  # Before a model or tokenizer is downloaded for nothing.
+        raise UserError("data.train is not set. Give a file, folder, glob or data set, or `pydoc`.")
     world = runtime.connect(config)
     config = settling.settle_engine(settling.settle_paths(config), world.size, world.device)
     folder = RunFolder(world.first(lambda: resuming.choose_folder(config, resume, name)))
