@@ -60,10 +60,9 @@ def fold(config: Config, source: str = SOURCE, *, offload_stated: bool = False) 
     return config
 
 
-def check_run(
-    config: Config, *, world_size: int, accumulation: int, total_steps: int, warmup_steps: int
-) -> None:
-    """Refuse entries that contradict the resolved run. Any backend may call this."""
+def check_run(config: Config, world_size: int, total_steps: int, warmup_steps: int) -> None:
+    """Refuse entries that contradict the resolved run, on any backend: stage 0 is DDP."""
+    accumulation = math.ceil(config.train.global_batch / (world_size * config.train.micro_batch))
     given = entries.read(config.backend.deepspeed, SOURCE)
     stated = {name: value for name, value in given.items() if value != AUTO}
     claims = [*_decisions(stated, SOURCE), *_training(config, stated, SOURCE)]
@@ -96,13 +95,7 @@ def engine_settings(
     hidden_size: int,
 ) -> dict[str, Any]:
     """The config for `deepspeed.initialize`, which gets its optimizer and its rate from us."""
-    check_run(
-        config,
-        world_size=world_size,
-        accumulation=accumulation,
-        total_steps=total_steps,
-        warmup_steps=warmup_steps,
-    )
+    check_run(config, world_size, total_steps, warmup_steps)
     # HF Trainer's formulas. Any other "auto" among the tuning entries means the default.
     automatic = {
         "zero_optimization.reduce_bucket_size": hidden_size**2,
@@ -186,10 +179,7 @@ def _training(config: Config, stated: Mapping[str, Any], source: str) -> Iterato
 
 
 def _get(config: Config, key: str) -> Any:
-    if key == "optim.momentum":
-        return config.optim.effective_momentum
-    section, _, leaf = key.rpartition(".")
-    return getattr(getattr(config, section) if section else config, leaf)
+    return config.optim.effective_momentum if key == "optim.momentum" else config.at(key)
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -47,7 +47,7 @@ _ZERO = "zero_optimization."
 # These change speed or memory, or the search for a loss scale, and go to DeepSpeed as they are.
 _TUNING = {
     **_each(SWITCH, _ZERO, "overlap_comm contiguous_gradients reduce_scatter"),
-    **_each(SWITCH, _ZERO, "allgather_partitions round_robin_gradients memory_efficient_linear"),
+    **_each(SWITCH, _ZERO, "allgather_partitions round_robin_gradients"),
     **_each(SWITCH, _ZERO, "offload_optimizer.pin_memory offload_param.pin_memory"),
     **_each(SIZE, _ZERO, "reduce_bucket_size allgather_bucket_size"),
     **_each(COUNT, _ZERO, "sub_group_size stage3_prefetch_bucket_size"),
@@ -82,6 +82,7 @@ _KNOWN: dict[str, Takes] = {
     **_each((False,), "", "zero_force_ds_cpu_optimizer prescale_gradients sparse_gradients"),
     **_each((False,), "", "fp16.auto_cast fp16.fp16_master_weights_and_grads"),
     **_each((False,), "", "dump_state memory_breakdown"),
+    **_each((False,), _ZERO, "memory_efficient_linear"),
     **_each((False,), _ZERO, "zero_quantized_weights zero_quantized_gradients"),
     **_each((False,), _ZERO, "zero_quantized_nontrainable_weights offload_optimizer.fast_init"),
     **_each((1,), _ZERO, "zero_hpz_partition_size offload_optimizer.ratio"),

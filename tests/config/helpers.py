@@ -20,9 +20,3 @@ def refusal(function, *args, **kwargs):
     message = str(caught.value)
     assert len(message) < 800, "a message is a few lines"
     return message
-
-
-def value_of(config, key):
-    for part in key.split("."):
-        config = getattr(config, part)
-    return config

@@ -6,7 +6,7 @@ import pytest
 
 from fsdp_trainer.config.aliases import ALIASES
 from fsdp_trainer.config.keys import all_keys
-from tests.config.helpers import from_command, refusal, value_of
+from tests.config.helpers import from_command, refusal
 
 MODEL = "vocab: 512\nd: 96\nlayers: 3\nheads: 4\nseq_len: 64\nffn_mult: 8/3\n"
 TRAIN = """\
@@ -27,7 +27,7 @@ eval_every: 50
 
 
 def assert_holds(config, expected):
-    assert {key: value_of(config, key) for key in expected} == expected
+    assert {key: config.at(key) for key in expected} == expected
 
 
 @pytest.fixture

@@ -126,13 +126,7 @@ def test_without_a_file_clipping_is_still_stated():
 def test_contradiction_names_an_override_that_settles_it(content, entry, override, load):
     def start(*overrides):
         config = load(content, *overrides)
-        check_run(
-            config,
-            world_size=2,
-            accumulation=config.train.global_batch // (2 * config.train.micro_batch),
-            total_steps=config.train.steps,
-            warmup_steps=int(config.optim.warmup),
-        )
+        check_run(config, 2, config.train.steps, int(config.optim.warmup))
 
     message = refusal(start)
     assert entry in message
@@ -147,7 +141,7 @@ def test_all_contradictions_come_at_once(load):
 
 def test_batch_sizes_that_no_override_can_reconcile(load):
     config = load({"train_batch_size": 16, "gradient_accumulation_steps": 2})
-    assert "takes 4 with 2 rank(s)" in refusal(check_run, config, **RUN)
+    assert "takes 4 with 2 rank(s)" in refusal(engine_settings, config, hidden_size=8, **RUN)
 
 
 @pytest.mark.parametrize(

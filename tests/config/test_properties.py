@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from fsdp_trainer.config.keys import all_keys
 from fsdp_trainer.config.load import dump_recipe, load_recipe
 from fsdp_trainer.errors import UserError
-from tests.config.helpers import from_command, value_of
+from tests.config.helpers import from_command
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
@@ -38,7 +38,7 @@ def test_overrides_arrive_in_any_order_and_touch_nothing_else(values, random):
     words = [f"{key}={value}" for key, value in values.items()]
     random.shuffle(words)
     config = from_command("gpt-124m", *words)
-    assert {key: value_of(config, key) for key in values} == values
+    assert {key: config.at(key) for key in values} == values
     dropped = {"train.tokens": None} if "train.steps" in values else {}
     assert config == load_recipe("gpt-124m").changed(values | dropped)
 

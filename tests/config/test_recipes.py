@@ -5,7 +5,7 @@ import yaml
 
 from fsdp_trainer.config.keys import all_keys
 from fsdp_trainer.config.load import apply_overrides, dump_recipe, load_recipe, recipe_names
-from tests.config.helpers import refusal, value_of
+from tests.config.helpers import refusal
 
 
 @pytest.mark.parametrize("name", recipe_names())
@@ -55,8 +55,8 @@ def test_value_means_the_same_in_a_file_and_an_override(key, text, value, tmp_pa
     section, _, leaf = key.rpartition(".")
     lines = f"{section}:\n  {leaf}: {text}\n" if section else f"{leaf}: {text}\n"
     path.write_text(lines, encoding="utf-8")
-    assert value_of(load_recipe(path), key) == value
-    assert value_of(load_recipe({}, [f"{key}={text}"]), key) == value
+    assert load_recipe(path).at(key) == value
+    assert load_recipe({}, [f"{key}={text}"]).at(key) == value
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import pytest
 
 import fsdp_trainer
 from fsdp_trainer.config.load import load_recipe
+from tests.config.test_deepspeed import USUAL
 from tests.ranks import free_port
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -24,7 +25,7 @@ device: cpu
 model: {vocab_size: 67, d_model: 32, n_layers: 2, n_heads: 2}
 data: {train: tokens.npy, seq_len: 16}
 train: {steps: 4, global_batch: 10, micro_batch: 2}
-optim: {name: sgd, lr: 0.3, clip: 0.5, warmup: 2}
+optim: {name: sgd, lr: 0.3, clip: 0.5, warmup: 2, schedule: linear}
 log: {every: 1}
 eval: {every: 0}
 """
@@ -95,7 +96,12 @@ def test_torchrun_with_fsdp_carries_on_a_run(folder, expected):
 
 
 def test_deepspeed_launcher_with_a_json_file(folder, expected):
-    run, file = folder / "zero run", ROOT / "ds_configs/zero3_offload.json"
+    # The shipped file, with what people usually add, so that those entries meet the real engine.
+    run, file = folder / "zero run", folder / "ds.json"
+    content = USUAL | json.loads((ROOT / "ds_configs/zero3_offload.json").read_text())
+    content["optimizer"] = {"type": "SGD", "params": {"lr": 0.3, "momentum": "auto"}}
+    content["zero_optimization"] = USUAL["zero_optimization"] | content["zero_optimization"]
+    file.write_text(json.dumps(content))
     launch(folder, LAUNCH / "deepspeed.sh", "tiny.yaml", f"out={run}", "--deepspeed", file)
     assert (backend_of(run).name, backend_of(run).offload) == ("zero3", "all")
     np.testing.assert_allclose(curve(run), expected, rtol=1e-4)
