@@ -66,7 +66,8 @@ def choose_folder(config: Config, resume: Resume, name: str) -> Path:
             return folder.path
     elif resume:
         pattern = re.compile(re.escape(name) + r"-\d{8}-\d{6}(-\d+)?")
-        if earlier := sorted(p for p in RUNS.glob("*") if pattern.fullmatch(p.name)):
+        started = (recipe.parent for recipe in RUNS.glob("*/config.yaml"))  # Not a refused one.
+        if earlier := sorted(p for p in started if pattern.fullmatch(p.name)):
             return earlier[-1].absolute()
     stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
     with writing(RUNS):
