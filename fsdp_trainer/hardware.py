@@ -9,6 +9,7 @@ import resource
 import shutil
 import sys
 import sysconfig
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from time import perf_counter
@@ -71,6 +72,11 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def runs_bf16(device: torch.device) -> bool:
+    """At any speed."""
+    return device == CPU or has_bf16(device)
 
 
 def _is_ampere_or_newer(tensor: Tensor) -> bool:
@@ -145,6 +151,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+@cache
 def matmul_ceiling(device: torch.device, dtype: torch.dtype, seconds: float = 0.1) -> float:
     """The best FLOP/s seen for a square matrix product within about that long."""
     side = 4096 if device.type == "cuda" else 256 if dtype == torch.float16 else 1024

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from fsdp_trainer.backends import Setup, make_backend
+from fsdp_trainer.config.deepspeed import check_run
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import (
     Backend,
@@ -34,12 +36,16 @@ def assemble(config: Config, model: LanguageModel, world: World, total_steps: in
     """For a settled config and a meta model."""
     groups = make_groups(model, config.optim)
     schedule = Schedule(config, total_steps, groups, len(model.blocks()))
+    check_run(config, world.size, total_steps, schedule.warmup_steps)
     method = make_method(config.gradient, model, groups, config.seed)
 
     def optimizer(
         shards: Mapping[str, Shard], group: ProcessGroup | None
     ) -> tuple[Optimizer, GradientFilter | None]:
-        made = make_optimizer(config.optim, groups, shards, seed=config.seed, group=group)
+        replicas = dist.group.WORLD if config.backend.name == "ddp" and world.size > 1 else None
+        made = make_optimizer(
+            config.optim, groups, shards, seed=config.seed, group=group, replicas=replicas
+        )
         return made, make_filter(config.optim, shards)
 
     takes_gradients = config.gradient.mode != "mezo"

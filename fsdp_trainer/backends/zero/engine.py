@@ -49,8 +49,10 @@ def _settings(model: LanguageModel, setup: Setup) -> dict[str, Any]:
         hidden_size=embedding.shape[1],
     )
     zero = settings["zero_optimization"]
+    # ZeRO-1 and 2 want a size that their alignment divides.
+    bucket = min(_BUCKET_ELEMENTS, 1 << sum(p.numel() for p in model.parameters()).bit_length())
     for key in _BUCKETS + (_STAGE3_BUCKETS if zero["stage"] == 3 else ()):
-        zero.setdefault(key, _BUCKET_ELEMENTS)
+        zero.setdefault(key, bucket)
     if zero["stage"] == 3:
         # A block kept for reuse is a block that is not sharded.
         zero.setdefault("stage3_max_reuse_distance", 0)
@@ -102,6 +104,7 @@ class Zero:
             model=model, optimizer=self._inner, config=settings
         )
         internals.skip_overflows(self._zero)
+        internals.reduce_each_gradient_when_final(self._zero)
         names = {param: name for name, param in self._params.items()}
         self._slots = list(internals.slots(self._zero, names, setup.world.rank))
         for master in {slot.master for slot in self._slots}:

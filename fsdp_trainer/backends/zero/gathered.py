@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
@@ -21,7 +22,16 @@ def _unpack(saved: Any) -> Tensor:
     return view
 
 
+def _track_input(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """DeepSpeed reduces a block's gradients when its input gets one. Above a frozen embedding
+    that hook would fire before the block's backward pass instead."""
+    if args and torch.is_grad_enabled() and not args[0].requires_grad:
+        return (args[0].detach().requires_grad_(), *args[1:])
+    return args
+
+
 def save_weights_by_reference(block: nn.Module) -> None:
+    block.register_forward_pre_hook(_track_input)
     forward, params = block.forward, list(block.parameters())
 
     def by_reference(*args: Any, **kwargs: Any) -> Any:

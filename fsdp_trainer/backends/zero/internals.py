@@ -9,6 +9,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,8 @@ def start(world: World) -> Any:
     import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    # Otherwise repeated on every collective.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     if world.device == hardware.CPU:
         # It asks whether oneDNN has fp16, but torch has slower kernels for any CPU.
@@ -94,6 +97,23 @@ def release_gathered(optimizer: Any) -> None:
     """ZeRO-3 keeps small weights whole between steps, and would not see them being loaded."""
     if hasattr(optimizer, "_partition_all_parameters"):
         optimizer._partition_all_parameters()
+
+
+def reduce_each_gradient_when_final(optimizer: Any) -> None:
+    """Give the weights of ZeRO-3's leaf modules the same hooks as any other weight.
+
+    A leaf's own hook fires after each call's backward pass, and takes zeros for a gradient that is
+    not there yet: too early for a block that is looped, or whose input needs no gradient.
+    """
+    if not getattr(optimizer, "leaf_parameters", None):
+        return
+    for hooks in (optimizer._grad_acc_hooks, optimizer._leaf_module_hooks):
+        while hooks:
+            hooks.pop().remove()
+    for params in optimizer.leaf_parameters.values():
+        for param in params:
+            del param.ds_z3_leaf_module
+    optimizer.create_reduce_and_remove_grad_hooks()
 
 
 def skip_overflows(optimizer: Any) -> None:

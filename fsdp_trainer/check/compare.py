@@ -1,0 +1,145 @@
+"""Runs the real loop on the reference's weights and batches, and measures how far it strays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fsdp_trainer import build, loop
+from fsdp_trainer.check import reference
+from fsdp_trainer.check.reference import Curve
+from fsdp_trainer.config.load import load_recipe
+from fsdp_trainer.contracts import Batch, Json, Record
+from fsdp_trainer.runtime import World
+
+FAMILIES = {"gpt": "llama", "qwen3": "qwen3"}
+TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 5e-3}
+"""Of loss and gradient norm, relative, at every step."""
+
+
+def layouts(world_size: int) -> dict[str, Json]:
+    """Every backend with every offload mode that it has."""
+    group = max(size for size in range(1, max(2, world_size)) if world_size % size == 0)
+    found: dict[str, Json] = {
+        "ddp": {"name": "ddp"},
+        "fsdp2": {"name": "fsdp2"},
+        "fsdp2, shard_grad_op": {"name": "fsdp2", "reshard": False},
+        "fsdp2, hybrid_shard": {"name": "fsdp2", "shard_size": group},
+        "fsdp2, offload all": {"name": "fsdp2", "offload": "all"},
+    }
+    for name in ("zero1", "zero2", "zero3"):
+        found[name] = {"name": name}
+        found[f"{name}, offload optimizer"] = {"name": name, "offload": "optimizer"}
+    return found | {"zero3, offload all": {"name": "zero3", "offload": "all"}}
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    optimizer: str
+    precision: str = "fp32"
+
+
+CASES = (
+    *(Case(model, optimizer) for model in FAMILIES for optimizer in ("sgd", "adamw")),
+    Case("gpt", "sgd", "bf16"),
+    Case("qwen3", "adamw", "bf16"),
+    Case("gpt", "sgd", "fp16"),
+)
+
+
+class _Replay:
+    """Stands where the data source and the sinks would, with the reference's batches."""
+
+    def __init__(self, batches: Sequence[tuple[Tensor, Tensor]]) -> None:
+        self._batches: Iterator[tuple[Tensor, Tensor]] = iter(batches)
+        self.curve: Curve = []
+
+    def read(self, rows: int, length: int) -> Batch:
+        return Batch(*next(self._batches))
+
+    def cursor(self) -> Json:
+        return {}
+
+    def write(self, record: Record) -> None:
+        self.curve.append((record.values["loss"], record.values["grad_norm"]))
+
+    def close(self) -> None:
+        pass
+
+
+class Comparison:
+    def __init__(self, world: World, folder: Path) -> None:
+        """`folder` is scratch space that all ranks see."""
+        self._world, self._folder = world, folder
+        # Three micro-batches on rank 0: the last is short there, and absent on the other ranks.
+        self._batches = reference.make_batches(4 * world.size + 1)
+        self.expected = cache(self._expected)
+        world.first(self._prepare)
+
+    def _prepare(self) -> None:
+        from transformers.utils import logging
+
+        logging.disable_progress_bar()
+        np.save(self._folder / "unread.npy", np.zeros(1 << 16, np.uint16))
+        for family in FAMILIES.values():
+            reference.make_model(family).save_pretrained(self._folder / family)
+
+    def _expected(self, model: str, optimizer: str) -> Curve:
+        return reference.plain_loop(reference.make_model(FAMILIES[model]), self._batches, optimizer)
+
+    def _recipe(self, backend: Json, case: Case) -> Json:
+        weights = str(self._folder / FAMILIES[case.model])
+        gpt = {
+            "init_from": weights,
+            "vocab_size": reference.VOCABULARY,
+            "d_model": reference.WIDTH,
+            "n_layers": reference.LAYERS,
+            "n_heads": reference.HEADS,
+            "n_kv_heads": reference.KV_HEADS,
+            "d_ff": reference.FF_WIDTH,
+        }
+        rows = len(self._batches[0][0])
+        return {
+            "out": self._world.first(lambda: mkdtemp(dir=self._folder)),
+            "device": self._world.device.type,
+            "precision": case.precision,
+            "backend": backend,
+            "model": gpt if case.model == "gpt" else {"kind": "hf", "path": weights},
+            "data": {
+                "train": str(self._folder / "unread.npy"),
+                "tokenizer": "bytes",
+                "seq_len": reference.LENGTH,
+            },
+            "train": {"steps": reference.STEPS, "global_batch": rows, "micro_batch": 2},
+            "optim": {
+                "name": case.optimizer,
+                "lr": reference.RATES[case.optimizer],
+                "betas": list(reference.BETAS),
+                "weight_decay": reference.DECAY,
+                "clip": reference.CLIP,
+                "schedule": "constant",
+            },
+            "eval": {"every": 0},
+            "log": {"every": 1},
+        }
+
+    def error(self, backend: Json, case: Case, overrides: Sequence[str] = ()) -> float:
+        """The largest relative difference in any step's loss or gradient norm."""
+        replay: Any = _Replay(self._batches)
+        with build.training(load_recipe(self._recipe(backend, case), overrides)) as run:
+            run.data, run.sinks, run.final_save = replay, [replay], False
+            loop.train(run)
+        pairs = zip(replay.curve, self.expected(case.model, case.optimizer), strict=True)
+        errors = [
+            abs(a / b - 1) for ours, theirs in pairs for a, b in zip(ours, theirs, strict=True)
+        ]
+        return max(self._world.gather(math.inf if any(map(math.isnan, errors)) else max(errors)))

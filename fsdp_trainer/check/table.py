@@ -1,0 +1,59 @@
+"""Runs every comparison on these ranks, and prints a line for each backend as it finishes."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import mkdtemp
+
+import torch
+
+from fsdp_trainer import hardware, runtime
+from fsdp_trainer.check.compare import CASES, TOLERANCES, Comparison, layouts
+from fsdp_trainer.check.reference import STEPS
+from fsdp_trainer.config.schema import Config
+
+
+def run_checks(config: Config, overrides: Sequence[str] = ()) -> bool:
+    """Whether everything that could be run was right."""
+    world = runtime.connect(config)
+
+    def say(first: str, cells: Sequence[str] = ()) -> None:
+        if world.rank == 0:
+            print(f"{first:<26}{''.join(f'{cell:>9}' for cell in cells)}".rstrip(), flush=True)
+
+    say(
+        f"{world.size} x {hardware.device_name(world.device)} over "
+        f"{hardware.collective_backend(world.device)}, torch {torch.__version__}.\n"
+        f"Largest relative difference from plain PyTorch in loss or gradient norm, {STEPS} steps."
+    )
+    cases = [c for c in CASES if c.precision != "bf16" or hardware.runs_bf16(world.device)]
+    for field in ("model", "optimizer", "precision"):
+        say("", [getattr(case, field) for case in cases])
+    say("allowed", [f"{TOLERANCES[case.precision]:.0e}" for case in cases])
+    logging.getLogger("fsdp_trainer").setLevel(logging.WARNING)
+    # On several nodes, the working folder is the likeliest to be shared.
+    parent = None if world.local_size == world.size else "."
+    folder = Path(world.first(lambda: mkdtemp(prefix="fsdp-trainer-check-", dir=parent)))
+    right = True
+    try:
+        comparison = Comparison(world, folder.absolute())
+        for label, backend in layouts(world.size).items():
+            if backend["name"].startswith("zero") and not find_spec("deepspeed"):
+                say(f"{label:<26}not run: deepspeed is not installed")
+                continue
+            if world.rank == 0 and sys.stdout.isatty():
+                print(f"{label} ...", end="\r", flush=True)
+            errors = [comparison.error(backend, case, overrides) for case in cases]
+            passed = all(e <= TOLERANCES[c.precision] for e, c in zip(errors, cases, strict=True))
+            say(label, [*(f"{error:.1e}" for error in errors), "ok" if passed else "WRONG"])
+            right &= passed
+    finally:
+        if world.rank == 0:
+            shutil.rmtree(folder, ignore_errors=True)
+    say("Every backend that ran is right here." if right else "Do not train on a WRONG backend.")
+    return right
