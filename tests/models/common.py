@@ -2,6 +2,8 @@
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.contracts import IGNORE, Batch
@@ -27,6 +29,7 @@ TINY = {
     "gpt2": {**_SMALL, "n_head": 4, "n_positions": 32},
     "gpt_neox": {**_SMALL, "intermediate_size": 48, "num_attention_heads": 4},
     "phi": _LLAMA,
+    "apertus": _LLAMA,
     "gemma2": {**_LLAMA, "head_dim": 8, "final_logit_softcapping": 2.0, "sliding_window": 4},
     "granite": {**_LLAMA, "logits_scaling": 3.0},
     "cohere": {**_LLAMA, "logit_scale": 0.3},
@@ -48,7 +51,7 @@ def reference(kind, **changes):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**tiny_config(kind, **changes)))
     with torch.no_grad():
-        for value in model.parameters():
+        for value in model.float().parameters():
             value.add_(torch.randn_like(value), alpha=0.05)
     return model.eval()
 
@@ -125,3 +128,13 @@ def with_peft(model, config, weights):
         if ".lora_A." in name:
             value.data.copy_(weights[name])
     return adapted
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        self.elements = max([self.elements, *(t.numel() for t in tensors if not t.is_meta)])
+        return result

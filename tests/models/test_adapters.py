@@ -1,7 +1,10 @@
 """LoRA and DoRA in one process, against peft on transformers' own model."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from fsdp_trainer.config.models import AdapterConfig, GPTConfig, HFConfig
 from fsdp_trainer.contracts import Batch
@@ -75,6 +78,22 @@ def test_a_bf16_base_tracks_fp32(method, autocast):
         loss = ours(batch).loss
     wanted = plain_loss(peft(batch.inputs).logits, batch.targets)
     assert_same_gradients(ours, loss, peft.get_base_model(), wanted, tolerance=0.05)
+
+
+def test_recomputed_dora_blocks_compile_to_one_graph():
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    graphs, batch = [], make_batch()
+    ours, peft = _pair("qwen3", AdapterConfig(kind="dora", rank=4), num_hidden_layers=3)
+    for block in ours.blocks()[1:]:  # The first one's input needs no gradient, so it differs.
+        recomputed = partial(checkpoint, block.forward, use_reentrant=False)
+        block.forward = torch.compile(recomputed, backend=backend, fullgraph=True)
+    wanted = plain_loss(peft(batch.inputs).logits, batch.targets)
+    assert_same_gradients(ours, ours(batch).loss, peft.get_base_model(), wanted)
+    assert len(graphs) == 1
 
 
 def _gpt():

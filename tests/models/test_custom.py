@@ -1,11 +1,14 @@
 """The three sorts of module that the Python API takes."""
 
+import copy
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
+import fsdp_trainer
 from fsdp_trainer.config.models import GPTConfig
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.errors import UserError
@@ -108,3 +111,25 @@ def test_what_cannot_be_trained_is_refused():
         wrap(Bigram().requires_grad_(False))
     with pytest.raises(UserError, match="isolate_documents"):
         filled(wrap(Bigram()))(make_batch()._replace(positions=torch.arange(5).repeat(3, 2)))
+
+
+@pytest.mark.parametrize("make", [Bigram, lambda: reference("qwen3")])
+def test_the_python_api_takes_the_step_that_a_plain_loop_takes(tmp_path, make):
+    ours = make()
+    theirs, tokens = copy.deepcopy(ours), torch.arange(40) * 7 % VOCAB
+    np.save(tmp_path / "tokens.npy", tokens.numpy().astype(np.uint16))
+    plain_sgd = {"name": "sgd", "momentum": 0, "weight_decay": 0, "clip": 0, "warmup": 0}
+    recipe = {
+        "out": str(tmp_path / "run"),
+        "device": "cpu",
+        "precision": "fp32",
+        "data": {"train": str(tmp_path / "tokens.npy"), "seq_len": 8, "shuffle": False},
+        "train": {"steps": 1, "global_batch": 2},
+        "optim": {**plain_sgd, "lr": 0.1, "schedule": "constant"},
+        "eval": {"every": 0},
+    }
+    fsdp_trainer.train(recipe, model=ours)
+    output = theirs(tokens[:16].view(2, 8))
+    (plain_loss(getattr(output, "logits", output), tokens[1:17]) / 16).backward()
+    torch.optim.SGD(theirs.parameters(), 0.1).step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

@@ -6,12 +6,13 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
+from fsdp_trainer import hardware
 from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.custom import wrap
-from fsdp_trainer.models.hf import HFModel
-from fsdp_trainer.tensors import InMemory, named_parameters, replace_parameters
+from fsdp_trainer.models.hf import HFModel, tuning
+from fsdp_trainer.tensors import InMemory, named_buffers, named_parameters, replace_parameters
 from tests.models.common import (
     TINY,
     VOCAB,
@@ -42,9 +43,11 @@ def test_loads_trains_and_exports_as_transformers_does(kind, tmp_path):
 
     rebuilt = HFModel(HFConfig(config=ours.describe(), pretrained=False))
     assert rebuilt.describe() == ours.describe()
-    out = save_export(rebuilt.export(InMemory(named_parameters(ours))), tmp_path / "out")
+    weights = InMemory({**named_parameters(ours), **named_buffers(ours)})
+    out = save_export(rebuilt.export(weights), tmp_path / "out")
     torch.testing.assert_close(open_export(out)(batch.inputs).logits, logits)
-    torch.testing.assert_close(*(load_file(f / "model.safetensors") for f in (out, tmp_path)))
+    files = (load_file(folder / "model.safetensors") for folder in (out, tmp_path))
+    torch.testing.assert_close(*files, check_dtype=False)
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "gpt2", "mixtral"])
@@ -117,6 +120,7 @@ def test_positions_keep_documents_apart(kind):
         (tiny_config("mamba"), "takes no positions"),
         (tiny_config("bloom"), "takes no positions"),
         (tiny_config("llama", model_type="lfm2", layer_types=["conv"] * 2), "still reach"),
+        (tiny_config("gpt_neox", model_type="roberta", is_decoder=True, pad_token_id=0), "from 0"),
     ],
 )
 def test_positions_are_refused_where_documents_would_leak(config, cause):
@@ -178,6 +182,24 @@ def test_all_blocks_share_one_graph_without_a_mask_or_repeated_keys():
     nodes = [node for part in graph.modules() for node in part.graph.nodes]
     (call,) = (node for node in nodes if "scaled_dot" in str(node.target))
     assert call.kwargs["attn_mask"] is None and call.kwargs["enable_gqa"]
+
+
+def test_keys_are_repeated_on_a_gpu_whose_fused_kernels_need_that(monkeypatch):
+    from transformers.integrations import sdpa_attention
+
+    def attend(query, key, *args, **kwargs):
+        heads.append(key.shape[1])
+        return original(query, key, *args, **kwargs)
+
+    heads, original = [], nn.functional.scaled_dot_product_attention
+    model, batch = filled(wrap(reference("qwen3"))), make_batch()
+    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", attend)
+    monkeypatch.setattr(sdpa_attention, "use_gqa_in_sdpa", sdpa_attention.use_gqa_in_sdpa)
+    tuning._guard_grouped_attention.__wrapped__()
+    grouped = model(batch).loss
+    monkeypatch.setattr(hardware, "fuses_grouped_attention", lambda tensor: False)
+    torch.testing.assert_close(model(batch).loss, grouped)
+    assert heads == [2, 2, 4, 4]
 
 
 def test_it_runs_on_fake_tensors_as_planning_does():

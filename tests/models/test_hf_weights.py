@@ -11,8 +11,8 @@ from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf import HFModel, read_folder
-from fsdp_trainer.tensors import named_parameters, read_whole
-from tests.models.common import filled, load, make_batch, reference, tiny_config
+from fsdp_trainer.tensors import PIECE, named_parameters, read_whole
+from tests.models.common import LargestTensor, filled, load, make_batch, reference, tiny_config
 
 
 def _assert_holds(ours, theirs):
@@ -112,10 +112,11 @@ def test_a_config_alone_gives_random_weights_only_on_request(tmp_path):
     _assert_holds(load(tmp_path, pretrained=False), load(tmp_path / "config.json"))
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "gpt2", "gemma2", "mixtral", "mamba"])
+@pytest.mark.parametrize("kind", ["qwen3", "gpt2", "gemma2", "mixtral", "mamba", "apertus"])
 def test_random_weights_follow_the_models_own_rules_and_the_seed_alone(kind):
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    # Apertus sets its activations' weights only in their constructor.
     config = tiny_config(kind)
     theirs = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
     state = torch.get_rng_state()
@@ -126,11 +127,25 @@ def test_random_weights_follow_the_models_own_rules_and_the_seed_alone(kind):
         wanted = theirs.get_parameter(name).detach()
         assert torch.equal(read_whole(again, name), value)
         if torch.equal(read_whole(other, name), value):
-            torch.testing.assert_close(value, wanted)
+            torch.testing.assert_close(value, wanted.float())
         else:
             error = 6 / math.sqrt(value.numel())
             assert value.std().item() == pytest.approx(wanted.std().item(), rel=error), name
             assert abs(value.mean() - wanted.mean()) < error * wanted.std(), name
+
+
+def test_a_rule_that_treats_part_of_a_weight_differently_is_followed():
+    model = HFModel(HFConfig(config=tiny_config("llama", pad_token_id=5)))
+    embedding = read_whole(model.initial_weights(0), "model.embed_tokens.weight")
+    assert (embedding == 0).all(1).nonzero().tolist() == [[5]]
+
+
+def test_a_range_of_a_random_weight_is_drawn_without_the_rest():
+    weights = HFModel(HFConfig(path="Qwen/Qwen3-1.7B-Base", pretrained=False)).initial_weights(0)
+    with LargestTensor() as largest:
+        piece = weights.read("model.embed_tokens.weight", 10**8, 10**8 + 9999)
+    assert largest.elements <= 2 * PIECE
+    assert piece.std().item() == pytest.approx(0.02, rel=0.05)
 
 
 def test_the_recipes_qwen3_is_built_without_a_download(monkeypatch):

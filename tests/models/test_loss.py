@@ -3,8 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from fsdp_trainer.config.models import GPTConfig, HFConfig
 from fsdp_trainer.contracts import IGNORE, Batch
@@ -12,7 +10,7 @@ from fsdp_trainer.models import loss
 from fsdp_trainer.models.gpt import GPT
 from fsdp_trainer.models.hf import HFModel
 from fsdp_trainer.models.loss import LogitMap, head_loss
-from tests.models.common import distance, filled, tiny_config
+from tests.models.common import LargestTensor, distance, filled, tiny_config
 
 TOKENS, WIDTH, VOCAB = 203, 24, 101
 
@@ -77,16 +75,6 @@ def test_no_target_gives_zeros(tokens):
     assert not any(grad.any() for grad in torch.autograd.grad(total, leaves))
 
 
-class _Largest(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        sizes = [leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-        self.elements = max([self.elements, *sizes])
-        return result
-
-
 @pytest.mark.parametrize("kind", ["gpt", "hf"])
 @pytest.mark.parametrize("training", [True, False])
 def test_whole_logits_never_exist(monkeypatch, kind, training):
@@ -97,7 +85,7 @@ def test_whole_logits_never_exist(monkeypatch, kind, training):
         model = HFModel(HFConfig(config=tiny_config("granite", vocab_size=1000)))
     tokens = torch.randint(1000, (16, 32))
     filled(model).train(training)
-    with _Largest() as largest, torch.set_grad_enabled(training):
+    with LargestTensor() as largest, torch.set_grad_enabled(training):
         total = model(Batch(tokens, tokens)).loss
         if training:
             total.backward()

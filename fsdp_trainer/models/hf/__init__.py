@@ -28,7 +28,7 @@ from fsdp_trainer.models.hf.configs import (
 from fsdp_trainer.models.hf.folders import Folder, saved_tensors
 from fsdp_trainer.models.hf.fresh import random_weights
 from fsdp_trainer.models.hf.head import FusedHead
-from fsdp_trainer.models.hf.reach import influences
+from fsdp_trainer.models.hf.reach import isolation_fault, sees_ahead
 from fsdp_trainer.models.hf.tuning import one_document_a_row, tune
 from fsdp_trainer.models.loss import logits_loss
 from fsdp_trainer.models.structure import find_blocks, matrix_flops
@@ -41,7 +41,7 @@ class HFModel(LanguageModel):
 
     foreign = True
 
-    def __init__(self, config: HFConfig, blank: Callable[[], Any] | None = None) -> None:
+    def __init__(self, config: HFConfig, blank: Callable[..., Any] | None = None) -> None:
         """`blank` makes the model without weights, when it does not come from the config."""
         super().__init__()
         self.config = config
@@ -79,7 +79,12 @@ class HFModel(LanguageModel):
         says_not = not getattr(self._text, "is_causal", True)
         if not says_not and (any(flags) or (not flags and getattr(self._text, "is_decoder", True))):
             return
-        if any(influences(self.blank(), 2)[3:]):
+        try:
+            leaks = sees_ahead(self.blank)
+        except (RuntimeError, ValueError, TypeError) as error:
+            log.warning("Could not confirm that the model is causal: %s.", summary(error))
+            return
+        if leaks:
             raise UserError(
                 f"model.path: {type(self.wrapped).__name__} sees later tokens, so it cannot learn "
                 "to predict them. For an encoder such as BERT, set model.config.is_decoder=true."
@@ -109,19 +114,18 @@ class HFModel(LanguageModel):
         """Refuse a model in which `Batch.positions` would not keep documents apart."""
         if self._isolates:
             return
-        cause = "it takes no positions"
+        cause: str | None = "it takes no positions"
         if "position_ids" in self._accepts:
             try:
-                seen = influences(self.blank(), 5, position_ids=torch.tensor([[0, 1, 2] * 2]))
-                self._isolates = seen[5] and not any(seen[:3])
-                cause = "earlier documents still reach later ones"
+                cause = isolation_fault(self.blank)
             except (RuntimeError, ValueError, TypeError) as error:
                 cause = f"a trial on the CPU failed ({summary(error)})"
-        if not self._isolates:
+        if cause:
             raise UserError(
                 f"data.isolate_documents: {type(self.wrapped).__name__} cannot keep attention "
                 f"inside documents, because {cause}. Set it to false."
             )
+        self._isolates = True
 
     def _run(self, batch: Batch, **options: Any) -> Any:
         if batch.positions is not None:
@@ -158,7 +162,7 @@ class HFModel(LanguageModel):
         path = self.config.path
         if path and self.config.pretrained and not Path(path).expanduser().is_file():
             return read_folder(self, path)
-        return random_weights(self.blank(), seed)
+        return random_weights(self.blank, seed)
 
     def flops_per_token(self, length: int) -> float:
         text, flops = self._text, 0.0
@@ -178,9 +182,7 @@ class HFModel(LanguageModel):
         return config_json(self.wrapped)
 
     def export(self, weights: TensorSource, *, packed: bool = False) -> Export:
-        blank = self.blank()
-        tensors = saved_tensors(blank, find_blocks(decoder_of(blank)), weights)
-        return Export(self.describe(), tensors)
+        return Export(self.describe(), saved_tensors(self.blank(), weights))
 
 
 def read_folder(model: LanguageModel, folder: Path | str) -> TensorSource:

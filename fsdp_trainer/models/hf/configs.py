@@ -7,6 +7,7 @@ import difflib
 import inspect
 import json
 import logging
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -126,22 +127,40 @@ def load_config(config: HFConfig) -> Any:
         raise UserError(f"model.config: transformers refuses it: {summary(error)}.") from error
 
 
-def _to_meta(module: nn.Module, name: str, value: nn.Parameter) -> nn.Parameter:
-    return value if value.is_meta else nn.Parameter(value.to("meta"), value.requires_grad)
+def _construct(config: Any, trust_remote_code: bool) -> Any:
+    import transformers
+
+    named = (config.architectures or [""])[0]
+    if (
+        named.endswith("ForCausalLM")
+        and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
+        # The text half of some multimodal models has a class, but no entry in that table.
+        model_class = getattr(transformers, named, None)
+        if getattr(model_class, "config_class", None) is type(config):
+            return model_class._from_config(config, dtype=torch.float32)  # type: ignore[union-attr]
+    return transformers.AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, trust_remote_code=trust_remote_code
+    )
 
 
-def blank_model(config: Any, trust_remote_code: bool) -> Any:
-    """Parameters go to meta as they are registered; buffers keep the values they compute."""
-    from transformers import AutoModelForCausalLM
+def blank_model(config: Any, trust_remote_code: bool, real_up_to: int = 0, seed: int = 0) -> Any:
+    """Parameters go to meta as they are registered; buffers keep the values they compute.
+
+    Parameters of at most `real_up_to` elements stay, and are initialised as usual.
+    """
     from transformers.initialization import no_init_weights
 
-    hook = register_module_parameter_registration_hook(_to_meta)
+    def place(module: nn.Module, name: str, value: nn.Parameter) -> nn.Parameter:
+        if value.is_meta or 0 < value.numel() <= real_up_to:
+            return value
+        return nn.Parameter(value.to("meta"), value.requires_grad)
+
+    hook = register_module_parameter_registration_hook(place)
     try:
-        with no_init_weights(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            model = AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code
-            )
+        with nullcontext() if real_up_to else no_init_weights(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            model = _construct(copy.deepcopy(config), trust_remote_code)
     except (ValueError, AssertionError, ImportError) as error:
         raise UserError(
             f"model.path: transformers cannot build a causal language model from this "

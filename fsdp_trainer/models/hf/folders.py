@@ -203,17 +203,15 @@ class Folder:
                 )
 
 
-def saved_tensors(
-    model: Any, blocks: Sequence[nn.Module], weights: TensorSource
-) -> Iterator[tuple[str, Tensor]]:
+def saved_tensors(model: Any, weights: TensorSource) -> Iterator[tuple[str, Tensor]]:
     """In the layout that `save_pretrained` writes, with at most one block in memory."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    prefixes = [f"{path}." for path, module in model.named_modules() if module in blocks]
     groups = defaultdict(list)
     for name in weight_shapes(model):
-        group = next((p for p in prefixes if name.startswith(p)), name.rpartition(".")[0])
-        groups[group].append(name)
+        # A conversion may join several of a block's weights, so those go together.
+        block = re.match(r".*?\.\d+\.", name)
+        groups[block[0] if block else name.rpartition(".")[0]].append(name)
     for names in groups.values():
         saved = revert_weight_conversion(model, {n: read_whole(weights, n) for n in names})
         while saved:

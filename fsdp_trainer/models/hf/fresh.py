@@ -1,24 +1,65 @@
-"""Random weights as the model's own `_init_weights` draws them, one tensor at a time."""
+"""Random weights as the model's own `_init_weights` draws them, in bounded memory.
+
+Most weights are one plain draw, which is watched on the meta device and then repeated in pieces,
+so a rank draws only its share. Any other weight is made whole, by itself.
+"""
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from fsdp_trainer.contracts import TensorSource
-from fsdp_trainer.errors import UserError
-from fsdp_trainer.tensors import Computed, derive_seed, named_buffers, weight_shapes
+from fsdp_trainer.tensors import (
+    Computed,
+    Draw,
+    Layered,
+    Seeded,
+    constant,
+    derive_seed,
+    named_buffers,
+    weight_shapes,
+)
+
+_RANDOM = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
 
 
-def random_weights(blank: Any, seed: int) -> TensorSource:
-    return Computed(weight_shapes(blank), partial(_draw, blank, seed))
+class _Watch(TorchDispatchMode):
+    """Notes the last write to a meta tensor, if it is one that can be repeated in pieces."""
+
+    def __init__(self, watched: Tensor) -> None:
+        super().__init__()
+        self._watched = watched
+        self.draw: Draw | None = None
+
+    def holds(self, value: object) -> bool:
+        return (
+            isinstance(value, Tensor) and value.untyped_storage() is self._watched.untyped_storage()
+        )
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op._schema.is_mutable and any(map(self.holds, tree_leaves((args, kwargs)))):
+            target, *numbers = args
+            whole = self.holds(target) and target.numel() == self._watched.numel()
+            self.draw = None
+            if whole and op in _RANDOM:
+                self.draw = lambda out, generator: op(out, *numbers, generator=generator)
+            elif whole and op in (torch.ops.aten.fill_.Scalar, torch.ops.aten.zero_.default):
+                self.draw = constant(numbers[0] if numbers else 0)
+            if self.draw:
+                return target
+        return op(*args, **kwargs or {})
 
 
 @torch.no_grad()
-def _draw(blank: Any, seed: int, name: str) -> Tensor:
+def _initialise(blank: Any, name: str, value: Tensor, seed: int) -> Tensor | None:
+    """Apply the model's rules with `value` as that weight, while all others stay on meta."""
     *path, key = name.split(".")
     # A parent may redraw its child's weight (GPT-2 does, by depth), so each ancestor has its turn,
     # with the rule of the nearest transformers model around it.
@@ -28,23 +69,44 @@ def _draw(blank: Any, seed: int, name: str) -> Tensor:
         turns.append((module, getattr(module, "_init_weights", turns[-1][1])))
     owner = turns[-1][0]
     meta = getattr(owner, key)
-    if not isinstance(meta, nn.Parameter):
-        return named_buffers(blank)[name]
-    # Only this tensor is real, and NaN shows whatever the rules leave untouched.
-    setattr(owner, key, nn.Parameter(torch.full(meta.shape, torch.nan)))
+    setattr(owner, key, nn.Parameter(value))
     try:
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(derive_seed(seed, name))
+            torch.default_generator.manual_seed(seed)
             for module, rule in reversed(turns):
                 rule(module)
-            if getattr(owner, key).sum().isnan() and hasattr(owner, "reset_parameters"):
-                owner.reset_parameters()
-        value: Tensor = getattr(owner, key).detach()
+        return getattr(owner, key)
+    except NotImplementedError:  # The rule read a neighbour, which has no values.
+        return None
     finally:
         setattr(owner, key, meta)
-    if value.is_meta or value.sum().isnan():
-        raise UserError(
-            f"model.pretrained: {type(blank).__name__} does not say how to initialise {name}. "
-            "Start from saved weights, or pass a model that you built to fsdp_trainer.train."
-        )
-    return value
+
+
+def random_weights(make_blank: Callable[..., Any], seed: int) -> TensorSource:
+    blank = make_blank()
+    shapes, buffers = weight_shapes(blank), named_buffers(blank)
+    draws: dict[str, Draw] = {}
+    for name in shapes.keys() - buffers.keys():
+        stand_in = torch.empty(shapes[name], device="meta")
+        watch = _Watch(stand_in)
+        with watch:
+            result = _initialise(blank, name, stand_in, 0)
+        if watch.draw and watch.holds(result):
+            draws[name] = watch.draw
+
+    @lru_cache(maxsize=1)
+    def constructed(size: int) -> Any:
+        return make_blank(real_up_to=size, seed=derive_seed(seed, size))
+
+    def make(name: str) -> Tensor:
+        if name in buffers:
+            return buffers[name]
+        # NaN shows what the rules leave untouched: a few models set weights in a constructor.
+        start = torch.full(shapes[name], torch.nan)
+        value = _initialise(blank, name, start, derive_seed(seed, name))
+        if value is None or value.is_meta or value.sum().isnan():
+            return constructed(start.numel()).get_parameter(name)
+        return value
+
+    in_pieces = Seeded({name: shapes[name] for name in draws}, seed, lambda name, _: draws[name])
+    return Layered(in_pieces, Computed(shapes, make))
