@@ -140,7 +140,7 @@ class ZBP:
             totals = sweep(backward)
         finally:
             self._step = None
-        update = backend.update(stage, totals.loss)
+        update = backend.update(stage)
         if not step.products:
             return totals, update
         names = [branch.name for branch in self._branches if branch.name in step.products]

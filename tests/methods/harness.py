@@ -45,7 +45,7 @@ class PlainBackend:
         micro.objective(output).backward()
         return output
 
-    def update(self, stage, loss):
+    def update(self, stage):
         return Update(torch.tensor(0.0), torch.tensor(False))
 
     def weights(self):

@@ -39,7 +39,7 @@ def pack(
         digits = F.pad(codes.flatten() + 1, (0, -codes.numel() % 4)).to(torch.uint8).view(-1, 4)
         shifted = digits << torch.tensor(_SHIFTS, dtype=torch.uint8)
         yield f"{name}.codes", shifted.sum(1, dtype=torch.uint8)
-        yield f"{name}.gamma", gamma.view(1)
+        yield f"{name}.gamma", gamma
         yield f"{name}.shape", torch.tensor(weight.shape)
 
 

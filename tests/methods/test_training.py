@@ -1,0 +1,282 @@
+"""Every method through the real loop, on each backend that allows it, in one launch of ranks."""
+
+import json
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+import fsdp_trainer
+from fsdp_trainer import build, loop, support
+from fsdp_trainer.cli.main import main
+from fsdp_trainer.config.load import load_recipe
+from fsdp_trainer.contracts import Batch
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.models import build_model
+from fsdp_trainer.models.ternary import bitlinear
+from fsdp_trainer.tensors import materialise
+from tests.ranks import run_ranks
+
+STEPS, SAVED = 6, 3
+TOKENS = np.random.default_rng(0).zipf(1.5, 2000).clip(max=60).astype(np.uint16)
+# Two ranks get 3 and 2 rows, so one of them pads its second micro-batch.
+BASE = {
+    "device": "cpu",
+    "precision": "fp32",
+    "compile": False,
+    "model": {"vocab_size": 67, "d_model": 64, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2},
+    "data": {"seq_len": 16, "shuffle": False},
+    "train": {"steps": STEPS, "global_batch": 5, "micro_batch": 2},
+    "optim": {"lr": 3e-3, "weight_decay": 0.05, "schedule": "constant"},
+    "checkpoint": {"every": SAVED},
+    "eval": {"every": 0},
+    "log": {"every": 1},
+}
+SGD = {"optim.name": "sgd", "optim.lr": 0.05}
+STAGED = {
+    "model.n_layers": 3,
+    "optim.layer_decay": 0.9,
+    "optim.unfreeze_stages": 3,
+    "train.length_growth": True,
+}
+TERNARY = {"model.kind": "ternary", "model.vocab_size": 67, "model.d_model": 16, "model.n_heads": 2}
+FRACTUS = {
+    "model.kind": "fractus",
+    "model.vocab_size": 67,
+    "model.d_model": 16,
+    "model.n_heads": 2,
+    "model.n_layers": 1,
+    "model.n_experts": 3,
+    "model.expert_width": 16,
+    "model.expert_rank": 8,
+}
+MEZO = {"gradient.mode": "mezo", "optim.name": "sgd", "optim.lr": 1e-3}
+ZBP = {"gradient.mode": "zbp", "gradient.log_cosine": True, "optim.eps": 1e-4}
+CASES = {
+    "staged": SGD | STAGED,
+    "grokfast": SGD | {"optim.grokfast": 1.5},
+    "adamw8bit": {"optim.name": "adamw8bit"},
+    "adafactor": {"optim.name": "adafactor"},
+    "muon": {"optim.name": "muon"},
+    "muon-experts": FRACTUS | {"optim.name": "muon"},
+    "muon-bf16_pure": {"optim.name": "muon", "precision": "bf16_pure"},
+    "zbp": ZBP,
+    "mezo": MEZO,
+    "mezo-recurrent": FRACTUS | MEZO,
+    "ternary": TERNARY | SGD | STAGED | {"model.loops": [1, 2, 3], "model.mtp_heads": 1},
+}
+# These round (to 8 bits, bf16 or three values) or divide by 2 eps, which magnifies a last bit.
+TOLERANCES = {"adamw8bit": 1e-3, "muon": 1e-3, "ternary": 2e-3}
+TOLERANCES |= dict.fromkeys(["mezo", "mezo-recurrent", "muon-experts", "muon-bf16_pure"], 1e-2)
+FEATURES = [
+    feature
+    for feature in support.FEATURES
+    if feature.key.startswith(("optim.", "gradient.", "train."))
+    and feature.key != "optim.in_backward"
+]
+
+
+def uses(case, feature):
+    config = load_recipe(BASE, CASES[case])
+    if isinstance(feature.value, str):
+        return feature.used_by(config)
+    return config.at(feature.key) != load_recipe(BASE).at(feature.key)
+
+
+def is_allowed(case, backend):
+    return all(support.allows(backend, f, 2) for f in support.FEATURES if uses(case, f))
+
+
+PAIRS = [(case, backend) for case in CASES for backend in support.BACKENDS]
+ALLOWED = [pair for pair in PAIRS if is_allowed(*pair)]
+
+
+def settings(folder, case, name, backend="ddp", **more):
+    paths = {"out": f"{folder}/{case}-{name}", "data.train": f"{folder}/tokens.npy"}
+    return CASES[case] | paths | {"backend.name": backend} | more
+
+
+def halfway(folder, case, name):
+    return f"{folder}/{case}-{name}/checkpoints/step-{SAVED:08d}"
+
+
+def records(folder, case, name):
+    lines = Path(folder, f"{case}-{name}", "metrics.jsonl").read_text().splitlines()
+    return [record for record in map(json.loads, lines) if record["kind"] == "train"]
+
+
+def on_each_rank(folder):
+    results = {}
+    for case, backend in ALLOWED:
+        with (
+            patch.object(bitlinear, "ternarise", wraps=bitlinear.ternarise) as ternarise,
+            build.training(load_recipe(BASE, settings(folder, case, backend, backend))) as run,
+        ):
+            loop.train(run)
+            results[case, backend] = {
+                "weights": {shard.name: shard.data.clone() for shard in run.backend.weights()},
+                "state": len(run.backend.optimizer_state()),
+                "grads": sum(p.grad is not None for p in run.backend.model.parameters()),
+                "quantised": ternarise.call_count,
+            }
+    for backend in ("fsdp2", "zero3"):
+        resumed = settings(folder, "ternary", f"{backend}-resumed", backend, recompute="full")
+        fsdp_trainer.train(BASE, resumed, resume=halfway(folder, "ternary", backend))
+        fsdp_trainer.train(
+            BASE, settings(folder, "zbp", f"{backend}-full", backend, recompute="full")
+        )
+    fsdp_trainer.train(BASE, settings(folder, "zbp", "bf16", "fsdp2", precision="bf16"))
+    return results
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """With each case run in one process and one micro-batch."""
+    folder = tmp_path_factory.mktemp("methods")
+    np.save(folder / "tokens.npy", TOKENS)
+    for case in CASES:
+        fsdp_trainer.train(BASE, settings(folder, case, "alone", **{"train.micro_batch": 5}))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    return run_ranks(on_each_rank, 2, folder)
+
+
+def assert_same_run(folder, case, name, other="alone", tolerance=None):
+    if tolerance is None:
+        tolerance = TOLERANCES.get(case, 1e-4)
+    got, expected = records(folder, case, name), records(folder, case, other)
+    assert [record["step"] for record in got] == list(range(1, STEPS + 1))
+    for ours, theirs in zip(got, expected, strict=True):
+        for key in theirs:
+            if key.startswith(("loss", "aux_loss", "grad_norm", "cosine", "seq_len")):
+                floor = tolerance if key.startswith("cosine") or case.startswith("mezo") else 0
+                close = pytest.approx(theirs[key], rel=tolerance, abs=floor)
+                assert ours[key] == close, (ours["step"], key)
+
+
+def test_the_cases_cover_all_that_is_allowed():
+    for feature in FEATURES:
+        tested = {backend for case, backend in ALLOWED if uses(case, feature)}
+        assert tested == {b for b in support.BACKENDS if support.allows(b, feature, 2)}, feature
+
+
+@pytest.mark.parametrize(("case", "backend"), ALLOWED)
+def test_two_ranks_match_one_process(folder, ranks, case, backend):
+    assert_same_run(folder, case, backend)
+
+
+@pytest.mark.parametrize(("case", "backend"), [pair for pair in PAIRS if pair not in ALLOWED])
+def test_the_rest_is_refused_before_launch(tmp_path, case, backend):
+    with pytest.raises(UserError, match=f"does not work with backend.name={backend}.*Use "):
+        fsdp_trainer.train(BASE, settings(tmp_path, case, backend, backend))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (TERNARY | ZBP, "model.kind=gpt only"),
+        (ZBP | {"compile": True}, "compile=false"),
+        ({"gradient.mode": "mezo"}, "optim.name=sgd"),
+        (MEZO | {"optim.momentum": 0.9}, "no optim.momentum"),
+        (MEZO | {"precision": "bf16_pure"}, "precision=bf16"),
+    ],
+)
+def test_a_method_refuses_what_it_cannot_do(tmp_path, changes, message):
+    with pytest.raises(UserError, match=message):
+        fsdp_trainer.train(BASE, changes | {"out": str(tmp_path / "run"), "data.train": "pydoc"})
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_replicas_stay_identical(ranks, case):
+    torch.testing.assert_close(*(rank[case, "ddp"]["weights"] for rank in ranks), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_resume_as_one(folder, ranks, case):
+    resume = halfway(folder, case, "fsdp2")
+    fsdp_trainer.train(BASE, settings(folder, case, "resumed"), resume=resume)
+    assert_same_run(folder, case, "resumed", "fsdp2")
+
+
+@pytest.mark.parametrize("backend", ["fsdp2", "zero3"])
+def test_a_resume_across_every_kind_of_stage_is_exact(folder, ranks, backend):
+    """After step 3 the length doubles. After step 4 a block thaws and a loop is added."""
+    assert_same_run(folder, "ternary", f"{backend}-resumed", backend, tolerance=0)
+    lengths = [record["seq_len"] for record in records(folder, "ternary", backend)]
+    assert lengths == [2, 2, 4, 8, 8, 16]
+
+
+@pytest.mark.parametrize("backend", support.BACKENDS)
+def test_weights_are_quantised_once_a_step(ranks, backend):
+    assert ranks[0]["ternary", backend]["quantised"] == STEPS * 3 * 7
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp2"])
+def test_mezo_keeps_no_gradients_or_state(ranks, backend):
+    result = ranks[0]["mezo", backend]
+    assert (result["state"], result["grads"]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "tolerance"), [("fsdp2-full", 1e-4), ("zero3-full", 1e-4), ("bf16", 3e-2)]
+)
+def test_zbp_survives_recomputation_and_bf16(folder, ranks, name, tolerance):
+    assert_same_run(folder, "zbp", name, tolerance=tolerance)
+    assert 0.15 < records(folder, "zbp", name)[0]["cosine_mlp_1"] < 0.35
+
+
+def plain_loop(case):
+    """SGD with Grokfast, or with layer decay, three unfreezing stages and length growth."""
+    model = build_model(load_recipe(BASE, CASES[case]))
+    materialise(model, model.initial_weights(0))
+    params, means = dict(model.named_parameters()), {}
+    groups = [{"params": [p], "weight_decay": 0.05 * (p.ndim == 2)} for p in params.values()]
+    optimizer = torch.optim.SGD(groups, 0.05, momentum=0.9)
+    for step, length in enumerate([2, 2, 4, 8, 8, 16] if case == "staged" else [16] * STEPS):
+        ids = torch.tensor(TOKENS[step * 80 : step * 80 + 81].astype(np.int64))
+        loss = model(Batch(ids[:-1].view(-1, length), ids[1:].view(-1, length))).loss / 80
+        loss.backward()
+        for (name, p), group in zip(params.items(), optimizer.param_groups, strict=True):
+            if case == "grokfast":
+                means[name] = 0.95 * means.get(name, p.grad) + 0.05 * p.grad
+                p.grad += 1.5 * means[name]
+            elif "layers" in name:
+                from_top = 2 - int(name.split(".")[2])
+                group["lr"] = 0.05 * 0.9**from_top * (from_top <= step // 2)
+            elif "embed" in name:
+                group["lr"] = 0.05 * 0.9**3
+        norm = torch.nn.utils.clip_grad_norm_(params.values(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    return float(loss.detach()), float(norm), {name: p.detach() for name, p in params.items()}
+
+
+@pytest.mark.parametrize("case", ["staged", "grokfast"])
+def test_schedules_and_grokfast_match_plain_pytorch(folder, ranks, case):
+    loss, norm, weights = plain_loop(case)
+    last = records(folder, case, "ddp")[-1]
+    assert (last["loss"], last["grad_norm"]) == pytest.approx((loss, norm), rel=1e-5)
+    torch.testing.assert_close(ranks[0][case, "ddp"]["weights"], weights, rtol=1e-5, atol=1e-6)
+
+
+def test_ternary_tiny_learns_and_eval_reads_its_packed_export(tmp_path, capsys):
+    run, packed, text = tmp_path / "run", tmp_path / "packed", tmp_path / "text.txt"
+    changes = {"train.steps": 20, "optim.warmup": 2, "model.d_model": 32, "data.seq_len": 32}
+    changes |= {"out": str(run), "eval.every": 0, "precision": "fp32", "model.loops": [1, 2]}
+    fsdp_trainer.train("ternary-tiny", changes)
+    text.write_text("The statement binds a name to the value of an expression. " * 20)
+
+    def loss_of(model):
+        main(["eval", str(model), f"data.val={text}", "--json"])
+        return json.loads(capsys.readouterr().out.splitlines()[-1])["loss"]
+
+    main(["export", str(run), "--out", str(packed), "--packed"])
+    assert loss_of(packed) == pytest.approx(loss_of(run), rel=1e-4)
+    assert loss_of(packed) < 4
+    assert (packed / "model.safetensors").stat().st_size < 70_000
