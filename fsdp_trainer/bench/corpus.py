@@ -90,7 +90,8 @@ def provide(case: Case, folder: Path) -> dict[str, Any]:
     config = case.config()
     needed = (case.warmup + case.steps) * config.train.global_batch * config.data.seq_len + 1
     count = max(needed, case.corpus_tokens)
-    settings: dict[str, Any] = {"data.tokenizer": None}
+    # Token files need no tokenizer, but with none named an `hf` model would download its own.
+    settings: dict[str, Any] = {"data.tokenizer": "bytes" if config.model.kind == "hf" else None}
     if case.data == "synthetic":
         path = _synthetic(folder, _vocabulary(config), count)
     elif case.data == "text":

@@ -45,7 +45,8 @@ def check_cases(suite: Suite, names: Sequence[str]) -> None:
 def _starting_point(suite: Suite, names: Sequence[str], path: Path) -> Json:
     """Cases that were not chosen are kept, as are the runs of those that were interrupted."""
     environment = tables.environment()
-    old = read_results(path) if path.exists() else {"kind": "suite", "cases": {}, "unfinished": []}
+    nothing: Json = {"kind": "suite", "cases": {}, "unfinished": []}
+    old = read_results(path) if path.exists() else nothing
     if old["kind"] != "suite":
         raise UserError(f"{path}: holds other results than a suite's. Choose another --out.")
     cases = {}

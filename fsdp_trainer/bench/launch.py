@@ -97,8 +97,8 @@ def run_once(case: Case, config: Config, folder: Path, resident_cap: float) -> d
     ranks = []
     try:
         with (folder / LOG).open("ab") as log:
+            streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
             for environment in _environments(case, config):
-                streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
                 # A session of its own, so that its compilers end with it.
                 ranks.append(
                     psutil.Popen(command, env=environment, start_new_session=True, **streams)

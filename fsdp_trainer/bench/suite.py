@@ -163,7 +163,8 @@ def _read(path: Path, parents: tuple[Path, ...] = ()) -> Suite:
     if isinstance(version := tree.get("version"), int) and version > VERSION:
         raise UserError(f"{path}: version {version} is newer than this program. Upgrade it.")
     file = _checked(_File, tree, str(path))
-    notes, cases = {}, {}
+    notes: dict[str, str] = {}
+    cases = {}
     for included in file.include:
         other = _read(_find(included, path.parent), (*parents, path.resolve()))
         notes |= {f"{other.name}.{group}": note for group, note in other.notes.items()}

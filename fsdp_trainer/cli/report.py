@@ -27,12 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from fsdp_trainer.bench.page import describe_results
-    from fsdp_trainer.bench.results import read_results
+    from fsdp_trainer.bench.results import Json, read_results
     from fsdp_trainer.reporting import jsonl
     from fsdp_trainer.reporting.document import write_page
     from fsdp_trainer.reporting.runs import describe_runs, read_run
 
-    runs, results = [], []
+    runs = []
+    results: list[Json] = []
     for path in args.inputs:
         folder = path.parent if path.name == jsonl.FILE else path
         if (folder / jsonl.FILE).is_file():

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import reduce
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -58,7 +56,8 @@ def check(case: Case, config: Config) -> None:
         return
     sharded = config.backend.name not in ("auto", "ddp")
     for key, allowed in (_IMPLEMENTED[case.runner] | (_SHARDED if sharded else {})).items():
-        value = reduce(lambda at, part: getattr(at, part, allowed[0]), key.split("."), config)
+        section, _, leaf = key.rpartition(".")
+        value = getattr(getattr(config, section) if section else config, leaf, allowed[0])
         if value not in allowed:
             raise UserError(
                 f"runner: {case.runner} does not implement {key}={value} here. "
@@ -66,6 +65,9 @@ def check(case: Case, config: Config) -> None:
             )
     if config.backend.offload != "none" and not sharded:
         raise UserError("backend.offload: a reference chooses no backend. Set backend.name.")
+    zero_offload = config.backend.name.startswith("zero") and config.backend.offload != "none"
+    if zero_offload and config.optim.name == "adamw" and config.backend.cpu_adam:
+        raise UserError("backend.cpu_adam: the bare loop has torch's AdamW. Set it to false.")
     if case.runner == "hf" and case.ranks > 1:
         raise UserError("runner: hf runs in one process. Set ranks: 1.")
     if config.train.global_batch % (case.ranks * config.train.micro_batch):

@@ -63,6 +63,7 @@ def _model(config: Config) -> Any:
 
 def _arguments(case: Case, config: Config, device: torch.device) -> Any:
     optim = config.optim
+    newer = hasattr(TrainingArguments, "activation_checkpointing")
     adamw = "adamw_torch_fused" if case.fused else "adamw_torch"
     arguments = {
         "output_dir": config.out,
@@ -78,7 +79,7 @@ def _arguments(case: Case, config: Config, device: torch.device) -> Any:
         "weight_decay": optim.weight_decay,
         "max_grad_norm": optim.clip,
         "bf16": config.precision == "bf16",
-        "gradient_checkpointing": config.recompute == "full",
+        f"{'activation' if newer else 'gradient'}_checkpointing": config.recompute == "full",
         "torch_compile": config.compile,
         "use_cpu": device.type == "cpu",
         "logging_steps": 1,

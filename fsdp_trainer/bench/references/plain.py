@@ -59,6 +59,8 @@ def _optimizers(model: Llama, config: OptimConfig, fused: bool) -> list[torch.op
     )
     momentum = config.effective_momentum
     if config.name == "sgd":
+        # The fused SGD does not take FSDP2's tensors.
+        fused &= not hasattr(model.norm.weight, "to_local")
         return [torch.optim.SGD(rest, momentum=momentum, fused=fused or None)]
     adamw = torch.optim.AdamW(rest, betas=config.betas, eps=config.eps, fused=fused or None)
     return [adamw, torch.optim.Muon(matrices, momentum=momentum)] if matrices else [adamw]
@@ -129,12 +131,9 @@ def _on_deepspeed(
         zero["offload_optimizer"] = host
     if config.backend.offload == "all":
         zero["offload_param"] = host
-    if zero["stage"] == 3:
-        # The sizes that HF Trainer gives to "auto". DeepSpeed's own take gigabytes on any model.
-        width = model.shape.d_model
-        zero["stage3_prefetch_bucket_size"] = int(0.9 * width * width)
-        zero["stage3_param_persistence_threshold"] = 10 * width
-    zero["reduce_bucket_size"] = model.shape.d_model**2
+    # Our backend's sizes. DeepSpeed's own would waste gigabytes, and flatter us.
+    buckets = ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size")
+    zero |= dict.fromkeys((*buckets, "sub_group_size"), 1 << 24)
     engine = deepspeed.initialize(
         model=model,
         optimizer=_optimizers(model, config.optim, case.fused)[0],

@@ -1,12 +1,14 @@
 title: Each backend beside its bare loop
 method: >
   A gpt of 105M parameters on 2 ranks under AdamW, with two micro-batches a rank in each step. The
-  bare loop is a plain model handed straight to DDP, FSDP2 or DeepSpeed, with torch's fused AdamW.
+  bare loop is a plain model handed straight to DDP, FSDP2 or DeepSpeed, with torch's fused AdamW
+  (which both sides use under ZeRO offload too) and our backend's ZeRO bucket sizes.
   Neither side is compiled and the vocabulary is small, so what differs is the backend's own cost.
 defaults:
   ranks: 2
   set:
     compile: false
+    backend.cpu_adam: false
     model.vocab_size: 4096
     model.d_model: 1024
     model.n_layers: 8
