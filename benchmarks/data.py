@@ -11,7 +11,6 @@ import multiprocessing
 import random
 import statistics
 import tempfile
-import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -88,14 +87,11 @@ def start_up(path, repeats):
 
 
 class Counting(ByteTokenizer):
-    """Counts from each stream's start until the reader has its first batch."""
-
     def __init__(self):
         self.characters = 0
 
     def encode(self, texts):
-        if threading.current_thread() is not threading.main_thread():
-            self.characters += sum(map(len, texts))
+        self.characters += sum(map(len, texts))
         return super().encode(texts)
 
 

@@ -13,6 +13,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -94,7 +95,8 @@ def encode(tokenizer: Tokenizer, chunk: Chunk) -> np.ndarray:
     return np.concatenate(parts)
 
 
-class Stream(NamedTuple):
+@dataclass(frozen=True)
+class Stream:
     corpus: Corpus
     tokenizer: Tokenizer
     vocab_size: int

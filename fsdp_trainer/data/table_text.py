@@ -32,7 +32,7 @@ _QUOTE = 'Put text that holds a delimiter, a quote or a line end in "quotes", an
 
 class _Header(NamedTuple):
     names: list[str]
-    index: int
+    column: int
     delimiter: str
     spaced: bool
     after: int
@@ -103,7 +103,7 @@ class CsvText(TextFile):
                     if len(row) < named or any(row[width:]):
                         cause = f"has {len(row)} fields, but the header has {width}"
                         raise self.mistake(start, cause, _QUOTE)
-                    yield Record(row[header.index], after)
+                    yield Record(row[header.column], after)
                 elif row:
                     yield Record("", after)
                 start, length = after, 0
