@@ -120,7 +120,10 @@ def test_positions_keep_documents_apart(kind):
         (tiny_config("mamba"), "takes no positions"),
         (tiny_config("bloom"), "takes no positions"),
         (tiny_config("llama", model_type="lfm2", layer_types=["conv"] * 2), "still reach"),
-        (tiny_config("gpt_neox", model_type="roberta", is_decoder=True, pad_token_id=0), "from 0"),
+        (
+            tiny_config("gpt_neox", model_type="roberta", is_decoder=True, pad_token_id=0),
+            "from 0|still reach",  # In transformers 5.17 it has both faults.
+        ),
     ],
 )
 def test_positions_are_refused_where_documents_would_leak(config, cause):

@@ -156,7 +156,7 @@ def blank_model(config: Any, trust_remote_code: bool, real_up_to: int = 0, seed:
             return value
         return nn.Parameter(value.to("meta"), value.requires_grad)
 
-    hook = register_module_parameter_registration_hook(place)
+    hook = register_module_parameter_registration_hook(place)  # type: ignore[arg-type]
     try:
         with nullcontext() if real_up_to else no_init_weights(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
