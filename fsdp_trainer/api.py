@@ -6,12 +6,13 @@ from pathlib import Path
 
 from torch import nn
 
-from fsdp_trainer import build, loop, shutdown
+from fsdp_trainer import build, hardware, loop, shutdown
 from fsdp_trainer.build.stored import open_stored
 from fsdp_trainer.config.load import Recipe, load_recipe
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.config.settings import Overrides
 from fsdp_trainer.loop import Result
+from fsdp_trainer.memory.apart import out_of_memory
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.models.custom import copy_back
 
@@ -44,8 +45,14 @@ def run_config(
     config: Config, name: str, resume: bool | str | Path, module: nn.Module | None = None
 ) -> Result:
     with shutdown.failing_together():
-        with build.training(config, resume, module=module, name=name) as run:
-            result = loop.train(run)
+        try:
+            with build.training(config, resume, module=module, name=name) as run:
+                config = run.config
+                result = loop.train(run)
+        except (RuntimeError, MemoryError) as error:
+            if not hardware.is_out_of_memory(error):
+                raise
+            raise out_of_memory(config, error) from error
         if module is not None and result.step:
             copy_back(module, open_stored(str(result.out)).weights(plain_model(run.config, module)))
         return result

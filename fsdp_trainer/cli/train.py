@@ -5,6 +5,8 @@ from pathlib import Path
 
 from fsdp_trainer import launcher  # noqa: F401 (notes the launcher before the slow imports)
 from fsdp_trainer.cli.options import add_recipe_arguments, recipe_from
+from fsdp_trainer.cli.plan import stated_keys
+from fsdp_trainer.memory.usage import parse_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,10 +19,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="carry on from the newest whole checkpoint in `out`, or from this run or checkpoint",
     )
+    parser.add_argument(
+        "--fit", metavar="SIZE", help="take the fastest settings that fit a card such as 16GB"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
+    size = None if args.fit is None else parse_size(args.fit)
     config = recipe_from(args)
+    from fsdp_trainer import shutdown
     from fsdp_trainer.api import run_config
+    from fsdp_trainer.memory.apart import fitted
 
+    if size is not None:
+        with shutdown.failing_together():
+            config = fitted(config, size, stated_keys(args))
     run_config(config, Path(args.recipe or "run").stem, args.resume)

@@ -1,0 +1,50 @@
+"""`plan RECIPE`."""
+
+import argparse
+import json
+
+from fsdp_trainer.cli.options import add_recipe_arguments, overrides_from, recipe_from
+from fsdp_trainer.config.aliases import FLAGS
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.memory.usage import parse_size
+
+_FITTED = ("train", "backend", "recompute")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe_arguments(parser)
+    parser.add_argument("--world-size", type=int, default=1, metavar="N", help="ranks (default: 1)")
+    parser.add_argument(
+        "--fit", metavar="SIZE", help="find the fastest settings that fit a card such as 16GB"
+    )
+    parser.add_argument("--json", action="store_true", help="end with one JSON object")
+
+
+def stated_keys(args: argparse.Namespace) -> set[str]:
+    """What the command line has set, which `--fit` leaves alone."""
+    from fsdp_trainer.config.fsdp import fsdp_settings
+    from fsdp_trainer.config.settings import parse_overrides
+
+    ours = [word for word in overrides_from(args) if word.startswith(_FITTED)]
+    keys = {setting.key for setting in parse_overrides(ours)}
+    keys.update(alias.key for alias in FLAGS if alias.key and vars(args)[alias.name] is not None)
+    if args.fsdp is not None:
+        keys.update(fsdp_settings(args.fsdp))
+    if args.deepspeed is not None:
+        keys.add("backend.offload")
+    return keys
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.world_size < 1:
+        raise UserError(f"--world-size {args.world_size}: expected 1 or more.")
+    size = None if args.fit is None else parse_size(args.fit)
+    config = recipe_from(args)
+    from fsdp_trainer.memory.answers import plan
+    from fsdp_trainer.memory.predicting import choose_target
+
+    target = choose_target(config, args.world_size, fitting=size is not None)
+    answer = plan(config, target, size, stated_keys(args))
+    print(answer.pop("text"))
+    if args.json:
+        print(json.dumps(answer))

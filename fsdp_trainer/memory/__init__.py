@@ -1,0 +1,1 @@
+"""Predicts a run's memory before it starts, and finds settings that fit a card."""

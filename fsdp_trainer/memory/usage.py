@@ -1,0 +1,74 @@
+"""The words that all of this package shares: kinds of memory, phases of a run, and a plan."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from fsdp_trainer.errors import UserError
+
+MIB, GIB = 1 << 20, 1 << 30
+WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, BUFFERS = KINDS = (
+    "weights",
+    "gradients",
+    "optimizer",
+    "activations",
+    "buffers",
+)
+LOADING, TRAINING, UPDATING, EVALUATING, SAVING = PHASES = (
+    "loading",
+    "training",
+    "updating",
+    "evaluating",
+    "saving",
+)
+Usage = Counter[str]
+"""Bytes by kind, at one moment."""
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*([mgt])i?b?", re.IGNORECASE)
+
+
+def parse_size(text: str) -> int:
+    """Cards are sold in binary units, whatever the box says: a 16GB card holds 16 GiB."""
+    match = _SIZE.fullmatch(text.strip())
+    if match is None or not float(match[1]):
+        raise UserError(f"--fit {text}: expected a card's size with its unit, such as 16GB.")
+    return int(float(match[1]) * MIB * 1024 ** "mgt".index(match[2].lower()))
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:.2f} GiB"
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a run is imagined to take place."""
+
+    world_size: int
+    card: bool
+    """Else a CPU, whose one memory all counts as the device's."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The fullest rank's memory at the peak of each phase."""
+
+    params: int
+    trainable: int
+    traced: bool
+    """False if a formula gave all but the activations."""
+    device: dict[str, Usage]
+    host: dict[str, Usage]
+
+    @property
+    def peak_phase(self) -> str:
+        return max(self.device, key=lambda phase: self.device[phase].total())
+
+    @property
+    def device_peak(self) -> int:
+        return self.device[self.peak_phase].total()
+
+    @property
+    def host_peak(self) -> int:
+        return max(usage.total() for usage in self.host.values())
