@@ -40,7 +40,8 @@ def _settings(one: Measured) -> str:
     backend, train = config["backend"], config["train"]
     parts = [
         _RUNNERS[case.runner],
-        config["precision"],
+        # A reference's bf16 weights are rounded to the nearest, which `bf16_pure` does not mean.
+        config["precision"].replace("_pure", "_pure" if case.runner == "ours" else " weights"),
         config["optim"]["name"],
         f"{case.ranks} ranks" * (case.ranks > 1),
         backend["name"] * (case.ranks > 1 or backend["name"] not in ("auto", "ddp")),

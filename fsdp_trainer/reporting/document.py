@@ -57,13 +57,19 @@ def _html(text: str) -> str:
     return html.escape(visible(text))
 
 
+def _html_cell(text: str) -> str:
+    """A figure stays on one line, and prose wraps."""
+    opening = '<td class="prose">' if len(text) > 30 else "<td>"
+    return f"{opening}{_html(text)}</td>"
+
+
 def _html_block(block: Block) -> str:
     match block:
         case Heading(text, level):
             return f"<h{level}>{_html(text)}</h{level}>"
         case Table(columns, rows):
             head = "".join(f"<th>{_html(cell)}</th>" for cell in columns)
-            cells = ("".join(f"<td>{_html(cell)}</td>" for cell in row) for row in rows)
+            cells = ("".join(map(_html_cell, row)) for row in rows)
             body = "\n".join(f"<tr>{row}</tr>" for row in cells)
             return f'<div class="wide"><table>\n<tr>{head}</tr>\n{body}\n</table></div>'
         case Picture(caption, png):

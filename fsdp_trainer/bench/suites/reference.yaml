@@ -8,7 +8,7 @@ groups:
     note: >
       Full size with random weights, 2,048 tokens a micro-batch, and the rate for 16 sequences a
       step. hf-original is the recipe that qwen3-1.7b-cpt replaces: bf16 weights under autocast,
-      gradient checkpointing and Adafactor. Ours has the fastest settings for the budget.
+      gradient checkpointing and Adafactor. Ours is compiled and recomputes nothing.
     recipe: qwen3-1.7b-cpt
     warmup: 0
     steps: 1
@@ -46,7 +46,7 @@ groups:
     note: >
       The rate for 512 sequences a step. plain-original is the loop that this recipe replaces: fp32,
       whole logits and torch's default AdamW. plain-bf16 is the loop that gpt-1b replaces, at this
-      size: bf16 autocast and fused AdamW. Most of the gap between those two is the precision.
+      size: bf16 autocast and fused AdamW. Ours also computes in bf16.
     recipe: gpt-124m
     warmup: 0
     steps: 2
