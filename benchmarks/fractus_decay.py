@@ -13,9 +13,8 @@ import fsdp_trainer
 from fsdp_trainer.bench.tables import count_cores, save_table
 
 ROOT = Path(__file__).resolve().parents[1]
-DECAYS = (0.0, 0.1, 0.5, 0.9, 1.0)
-SEEDS = (0, 1)
-ROWS, LENGTH = 4, 128
+DECAYS = (0.0, 0.5, 0.9, 1.0)
+ROWS, LENGTH = 2, 128
 
 
 def validation_loss(decay, seed, steps):
@@ -32,6 +31,7 @@ def validation_loss(decay, seed, steps):
             "train.global_batch": ROWS,
             "data.seq_len": LENGTH,
             "eval.every": steps,
+            "eval.tokens": 16384,
             "checkpoint.every": 0,
             "log.every": 0,
         }
@@ -43,15 +43,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a few steps, to try the script")
     parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--seeds", type=int, default=1, help="runs for each decay")
     parser.add_argument("--out", type=Path, default=ROOT / "benchmarks/results/fractus_decay.json")
     args = parser.parse_args()
-    steps = 50 if args.quick else args.steps
+    steps, seeds = 50 if args.quick else args.steps, range(args.seeds)
 
-    with ProcessPoolExecutor(min(count_cores(), 10), multiprocessing.get_context("spawn")) as pool:
-        jobs = {d: [pool.submit(validation_loss, d, seed, steps) for seed in SEEDS] for d in DECAYS}
+    with ProcessPoolExecutor(count_cores(), multiprocessing.get_context("spawn")) as pool:
+        jobs = {d: [pool.submit(validation_loss, d, seed, steps) for seed in seeds] for d in DECAYS}
         losses = {decay: [job.result() for job in started] for decay, started in jobs.items()}
 
-    columns = ["state_decay", *(f"Loss, seed {seed}" for seed in SEEDS), "Mean"]
+    columns = ["state_decay", *(f"Loss, seed {seed}" for seed in seeds), "Mean"]
     rows = [
         [f"{decay:g}", *(f"{loss:.3f}" for loss in (*values, statistics.mean(values)))]
         for decay, values in losses.items()
@@ -62,9 +63,9 @@ def main():
         args.out,
         title="Fractus: decay of the carried state",
         method=(
-            f"Measured on a CPU by `python benchmarks/fractus_decay.py`. fractus-tiny takes {steps} "
-            f"steps of {ROWS} x {LENGTH} bytes of Python's documentation, in fp32. The loss is in "
-            "nats a byte on held-out text, which is read in lanes with the same decay."
+            f"Measured on a CPU by `python benchmarks/fractus_decay.py`. fractus-tiny takes "
+            f"{steps} steps of {ROWS} x {LENGTH} bytes of Python's documentation, in fp32. The "
+            "loss is in nats a byte on held-out text, read in lanes with the same decay."
         ),
         columns=columns,
         rows=rows,

@@ -81,8 +81,8 @@ def test_many_more_experts_keep_each_token_s_blend():
     model = disturb(build(small(n_layers=1, n_experts=16)))
     batch = next(lanes(1, rows=64, length=4))._replace(targets=None)
     before, after = (m(batch).logits for m in (model, grow(model, n_experts=128)))
-    # Copying the nearest expert alone gives 0.4.
-    assert (after - before).norm() < 0.15 * before.norm()
+    # Copying the nearest expert alone gives 0.2.
+    assert (after - before).norm() < 0.07 * before.norm()
 
 
 def test_a_larger_vocabulary_keeps_the_old_tokens_logits():
