@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test install lint docs
+.PHONY: demo test gpu install lint docs
 
 demo: $(INSTALLED)
 	$(BIN)/fsdp-trainer train demo
@@ -14,6 +14,11 @@ demo: $(INSTALLED)
 # Tests in one file share a launch of ranks, so a file stays with one worker.
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(TESTS)
+
+# One process, since each test needs the card to itself.
+gpu: $(INSTALLED)
+	$(BIN)/python -m pytest tests/gpu
+	$(BIN)/fsdp-trainer bench gpu
 
 install: $(INSTALLED)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -15,7 +16,7 @@ from fsdp_trainer import support
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.memory.predicting import predict, settle
-from fsdp_trainer.memory.usage import TRAINING, Plan, Target
+from fsdp_trainer.memory.usage import ACTIVATIONS, TRAINING, Plan, Target
 
 Changes = dict[str, Any]
 NAME, OFFLOAD, RESHARD = "backend.name", "backend.offload", "backend.reshard"
@@ -26,6 +27,8 @@ RECOMPUTE_COSTS = {"none": 1.0, "selective": 1.08, "full": 1.33}
 # Fixed costs of a micro-batch, as the tokens that could be trained in that time.
 _LAUNCH_TOKENS, _GATHER_TOKENS, _HOST_TOKENS = 256, 512, 4096
 _HOST_UPDATE_TOKENS = 16384
+_TIE = 0.01
+"""A gain in time below this share is not worth more memory, or another trace."""
 # Without a backend named, ZeRO is taken only for what it alone can do.
 _LAYOUTS = (("ddp", "none"), ("fsdp2", "none"), ("zero2", "optimizer"), ("fsdp2", "all"))
 
@@ -80,7 +83,9 @@ def layouts(config: Config, target: Target, stated: Collection[str]) -> Iterator
         if offload not in offloads or (alone and name == "fsdp2" and backend.name == "auto"):
             continue
         free = name == "fsdp2" and RESHARD not in stated
-        for reshard in ([True] if alone else [False, True]) if free else [backend.reshard]:
+        for reshard in (
+            ([True] if alone or offload == "all" else [False, True]) if free else [backend.reshard]
+        ):
             yield {NAME: name, OFFLOAD: offload, RESHARD: reshard}
 
 
@@ -116,7 +121,7 @@ def _rules_out(failed: Choice, run: Config, budget: float) -> bool:
         return False
     # The other phases gain nothing from recomputation, and little from a smaller micro-batch.
     phases = failed.plan.device.items()
-    if any(u.total() - u["activations"] > budget for phase, u in phases if phase != TRAINING):
+    if any(u.total() - u[ACTIVATIONS] > budget for phase, u in phases if phase != TRAINING):
         return True
     fewer = RECOMPUTE_COSTS[run.recompute] <= RECOMPUTE_COSTS[failed.config.recompute]
     return fewer and run.train.micro_batch >= failed.config.train.micro_batch
@@ -128,27 +133,32 @@ def smallest(config: Config, target: Target, stated: Collection[str]) -> Choice 
     return Choice(runs[-1], predict(runs[-1], target)) if runs else None
 
 
+def _next_guess(fitting: Choice, left: list[Config], budget: float) -> int:
+    """The largest micro-batch that fits if activations grow in proportion, or else the next."""
+    plan = fitting.plan
+    growth = 1 + (budget - plan.device_peak) / max(1, plan.device[TRAINING][ACTIVATIONS])
+    rows = growth * fitting.config.train.micro_batch
+    return max(0, sum(run.train.micro_batch <= rows for run in left) - 1)
+
+
 def fastest(
     config: Config, target: Target, stated: Collection[str], budget: float
 ) -> Choice | None:
     best: Choice | None = None
     failures: list[Choice] = []
-    found = families(config, target, stated)
-    for family in sorted(found, key=lambda family: cost(family[-1], target)):
-        left = [run for run in family if not best or cost(run, target) < cost(best.config, target)]
+    price = partial(cost, target=target)
+    for left in sorted(families(config, target, stated), key=lambda family: price(family[0])):
         at = 0  # The smallest first, since most families end there.
-        while left:
-            run = left[at]
+        while left := [run for run in left if not best or price(run) < price(best.config) - _TIE]:
+            run = left[at := min(at, len(left) - 1)]
             if any(_rules_out(failed, run, budget) for failed in failures):
-                left = left[:at]
+                left, at = left[:at], at // 2
             elif (tried := Choice(run, predict(run, target))).plan.device_peak > budget:
                 failures.append(tried)
-                left = left[:at]
+                left, at = left[:at], at // 2
             else:
-                # A larger micro-batch that saves no pass gains nothing.
-                best = tried if not best or cost(run, target) < cost(best.config, target) else best
-                left = left[at + 1 :]
-            at = len(left) // 2
+                best, left = tried, left[at + 1 :]
+                at = _next_guess(tried, left, budget)
     return best
 
 

@@ -92,7 +92,7 @@ def zero_memory(
     stage, width = options["stage"], DTYPES[config.precision].itemsize
     offload, accumulates = config.backend.offload != "none", support.accumulation(config, ranks) > 1
     own, largest = -(-sizes.trainable // ranks), sizes.largest_trained
-    bucket = int(options["reduce_bucket_size"])
+    bucket = min(sizes.trainable, int(options["reduce_bucket_size"]))
     gloo = not target.card and ranks > 1
     moments = bool(config.optim.effective_momentum) if config.optim.name == "sgd" else 2
     device, host = ({phase: Usage() for phase in PHASES} for _ in range(2))
@@ -115,7 +115,7 @@ def zero_memory(
         )
         if not offload:
             add(device, GRADIENTS, width * own)
-        add(device, BUFFERS, width * min(bucket, sizes.trainable))
+        add(device, BUFFERS, width * bucket)
         if ranks > 1 or config.backend.offload == "all":
             # The unit at work and what is prefetched. gloo gathers into a copy first.
             unit = max(sizes.block, sizes.largest)
@@ -136,7 +136,8 @@ def zero_memory(
     # Weights are flattened into a second copy before any state exists.
     state = 0 if offload and target.card else 4 * (1 + moments) * own
     add(device, BUFFERS, max(0, width * sizes.trainable - state), LOADING)
-    buckets = 2 + bool(options.get("overlap_comm"))
+    # A bucket is reduced in a copy. That adds nothing if it is the only one, and so comes last.
+    buckets = 1 + (bucket < sizes.trainable) + bool(options.get("overlap_comm"))
     add(device, BUFFERS, width * (buckets * bucket + 2 * largest * (largest > bucket)), TRAINING)
     gathering = gloo * width * sizes.trainable
     if offload:

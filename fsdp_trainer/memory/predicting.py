@@ -39,8 +39,8 @@ from fsdp_trainer.memory.usage import (
 from fsdp_trainer.models import build_model
 from fsdp_trainer.tensors import PIECE
 
-# Measured on a CPU: code that is paged in, the heap, and the compiler's own objects.
-PROCESS, COMPILER = 60 * MIB, 300 * MIB
+# Measured on a CPU: code that is paged in and the heap; importing torch._dynamo; compiling.
+PROCESS, DYNAMO, COMPILER = 55 * MIB, 60 * MIB, 300 * MIB
 # Assumed for a card: cuBLAS's workspaces, and what the allocator reserves but cannot use.
 WORKSPACES, FRAGMENTS = 64 * MIB, 0.03
 
@@ -155,6 +155,15 @@ def _offload_shards(device: Phases, host: Phases, sizes: Sizes, ranks: int) -> N
     device[TRAINING][BUFFERS] += 4 * (sizes.outside + sizes.block) // ranks
 
 
+def _process(config: Config, target: Target) -> int:
+    if config.compile is True:
+        return PROCESS + COMPILER
+    # torch's engines and recomputation import the compiler, unless transformers already has.
+    plain = config.backend.name == "ddp" and target.world_size == 1 and config.recompute == "none"
+    imported = config.model.kind == "hf" or config.adapter.kind != "none"
+    return PROCESS + DYNAMO * (not plain and not imported)
+
+
 def _add_surroundings(config: Config, target: Target, device: Phases, host: Phases) -> None:
     train, model = config.train, _whole_model(config)
     carry = model.initial_carry(1) or {}
@@ -163,17 +172,17 @@ def _add_surroundings(config: Config, target: Target, device: Phases, host: Phas
     )
     # Inputs and targets of the batch at work and of the two that are read ahead.
     batches = 3 * 16 * train.global_batch * config.data.seq_len
-    if config.checkpoint.background is True or (target.card and config.checkpoint.background):
+    if config.checkpoint.background is True:  # `auto` makes its copy only where there is room.
         # Replicas share the writing, but not evenly, so the fullest may copy all that it holds.
         saved = device[SAVING] + host[SAVING]
-        weights = saved[WEIGHTS] * Sizes.of(model).trainable // Sizes.of(model).total
+        weights = min(saved[WEIGHTS], 4 * Sizes.of(model).trainable)
         for phase in (SAVING, TRAINING):
             host[phase][BUFFERS] += weights + saved[OPTIMIZER]
     host[LOADING][BUFFERS] += 4 * min(8 * PIECE, Sizes.of(model).largest)
     for phase in device:
         # The last step's state, and this step's as it is gathered.
         device[phase][ACTIVATIONS] += lanes * (2 if phase == TRAINING else 1)
-        host[phase][BUFFERS] += PROCESS + batches + COMPILER * (config.compile is True)
+        host[phase][BUFFERS] += _process(config, target) + batches
         if target.card:
             device[phase][BUFFERS] += WORKSPACES + int(FRAGMENTS * device[phase].total())
         else:

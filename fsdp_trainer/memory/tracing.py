@@ -68,6 +68,16 @@ def _fake_world(size: int) -> Iterator[World]:
         sys.excepthook = hook
 
 
+class _FirstAndLast(list[int]):
+    """Stands in for the loss's range of chunks, which all need the same."""
+
+    def __init__(self, *limits: int) -> None:
+        super().__init__(range(*limits))
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self[:1] + self[1:][-1:])
+
+
 @contextmanager
 def _shortcuts(config: Config, card: bool, ledger: Ledger) -> Iterator[None]:
     score, scaled, mesh = loss._score, loss._scaled, fsdp2._mesh
@@ -104,6 +114,7 @@ def _shortcuts(config: Config, card: bool, ledger: Ledger) -> Iterator[None]:
             (hardware, "fuses_grouped_attention", lambda _: "bf16" in config.precision),
         ]
     with ExitStack() as stack:
+        stack.enter_context(patch.object(loss, "range", _FirstAndLast, create=True))
         for change in changes:
             stack.enter_context(patch.object(*change))
         yield

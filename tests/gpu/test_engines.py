@@ -1,0 +1,101 @@
+"""What only a card can show of the engines: NCCL's results, and a host that never waits."""
+
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from multiprocessing import get_context
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fsdp_trainer import build, loop
+from fsdp_trainer.config.load import load_recipe
+from tests.gpu.scale import DEVICE, TOY
+
+pytestmark = pytest.mark.gpu
+
+
+def test_check_passes_over_the_collective_library():
+    ranks = ["--world-size", "1"] if TOY else []
+    command = [sys.executable, "-m", "fsdp_trainer", "check", f"device={DEVICE}", *ranks]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert ("gloo" if TOY else "nccl") in done.stdout
+
+
+class NoReads(TorchDispatchMode):
+    """A CPU has nothing to wait for, so this refuses the read that would wait on a card."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten._local_scalar_dense.default and args[0].is_floating_point():
+            raise RuntimeError("called a synchronizing operation")
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def no_waiting():
+    if TOY:
+        with NoReads():
+            yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def guarded_steps(recipe, overrides, read_the_norm=False):
+    """Trains with waits forbidden from step 3's record to the end of step 6's update."""
+    lengths = ["train.steps=6", "log.every=3", "eval.every=0", "data.seq_len=32", "compile=false"]
+    config = load_recipe(recipe, [f"device={DEVICE}", *lengths, *overrides])
+    guarded = []
+    with build.training(config) as run, ExitStack() as guard:
+        step = run.method.step
+
+        def watched(backend, stage, sweep):
+            if stage.step == 4:
+                guard.enter_context(no_waiting())
+            totals, update = step(backend, stage, sweep)
+            if read_the_norm:
+                float(update.grad_norm)
+            if stage.step >= 4:
+                guarded.append(stage.step)
+            if stage.step == 6:
+                guard.close()
+            return totals, update
+
+        run.method.step, run.final_save = watched, False
+        loop.train(run)
+    return guarded
+
+
+@pytest.fixture(scope="module")
+def apart():
+    """A run claims the card and caps its allocator, which the test process must not inherit."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        yield lambda function, *args: pool.submit(function, *args).result()
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        "demo train.micro_batch=8",
+        "demo backend.name=fsdp2 recompute=full",
+        "demo precision=fp16 train.global_batch=2",
+        "demo precision=bf16_pure optim.name=adafactor",
+        "demo precision=bf16_pure optim.name=adamw8bit",
+        "demo optim.name=muon",
+        "ternary-tiny train.length_growth=false",
+    ],
+)
+def test_no_step_waits_for_the_device_between_records(run, apart, tmp_path):
+    recipe, *overrides = run.split()
+    assert apart(guarded_steps, recipe, [*overrides, f"out={tmp_path}"]) == [4, 5, 6]
+
+
+def test_a_wait_would_be_noticed(apart, tmp_path):
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        apart(guarded_steps, "demo", [f"out={tmp_path}"], True)
