@@ -30,8 +30,9 @@ class DDP(NativeBackend):
         if setup.world.size > 1 and setup.make_optimizer is not None:
             self._release_gradients()
             self._replicated = DistributedDataParallel(
-                model, broadcast_buffers=False, init_sync=False, gradient_as_bucket_view=True
+                model, init_sync=False, gradient_as_bucket_view=True
             )
+            self._replicated.broadcast_buffers = False  # As an argument, it warns in torch 2.13.
 
     def _release_gradients(self) -> None:
         """Zeros that take no memory. DDP points them at its buckets whenever it makes those.

@@ -42,7 +42,7 @@ class NativeBackend:
         self._trainable = {n: p for n, p in named_parameters(model).items() if p.requires_grad}
         # Where the step is computed: the host, if weights are offloaded.
         self._home = next(iter(shards.values())).data.device
-        self._scale = LossScale(setup.config.precision == "fp16", setup.world.device)
+        self._scale = LossScale(setup.config, setup.world.device)
         self._optimizer: Optimizer | None = None
         self._filter: GradientFilter | None = None
         if setup.make_optimizer is not None:

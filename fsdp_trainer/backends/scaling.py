@@ -7,10 +7,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Shard
 from fsdp_trainer.tensors import whole_shard
 
-INITIAL_SCALE_POWER = 16
 GROWTH_INTERVAL = 1000
 SCALE, GOOD_STEPS = "loss_scale/scale", "loss_scale/good_steps"
 # On a CPU, torch sums a norm naively and first widens all of a 16-bit tensor.
@@ -27,12 +27,18 @@ def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     return torch.stack([piece.dot(piece) for piece in pieces]).sum()
 
 
+def initial_scale_power(config: Config) -> int:
+    """A mean over few tokens has large gradients, which would overflow in the first steps."""
+    return min(16, (config.train.global_batch * config.data.seq_len).bit_length() + 3)
+
+
 class LossScale:
     """Halves on each overflow and doubles after a run of good steps, as DeepSpeed's does."""
 
-    def __init__(self, enabled: bool, device: torch.device) -> None:
-        self._enabled = enabled
-        self.value = torch.full((), 2.0**INITIAL_SCALE_POWER if enabled else 1.0, device=device)
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self._enabled = config.precision == "fp16"
+        power = initial_scale_power(config) if self._enabled else 0
+        self.value = torch.full((), 2.0**power, device=device)
         self._good_steps = torch.zeros((), device=device)
 
     def update(self, skipped: Tensor) -> None:

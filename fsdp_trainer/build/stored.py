@@ -37,7 +37,7 @@ class Stored:
 
 
 def refuse_script_checkpoint(path: Path) -> None:
-    if path.name.startswith("ckpt_") and path.suffix == ".pt":
+    if path.name in ("ckpt_last.pt", "ckpt.pt"):
         raise UserError(
             f"{path}: is a checkpoint of the original fineweb_1b or bp_zbp script, whose model "
             "code is not public, so its key names are unknown. docs/migrating.md shows how to "

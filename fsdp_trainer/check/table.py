@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import shutil
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ from fsdp_trainer.config.schema import Config
 def run_checks(config: Config, overrides: Sequence[str] = ()) -> bool:
     """Whether everything that could be run was right."""
     world = runtime.connect(config)
+    # transformers imports DeepSpeed before we do, and it would announce its guess.
+    os.environ.setdefault("DS_ACCELERATOR", world.device.type)
 
     def say(first: str, cells: Sequence[str] = ()) -> None:
         if world.rank == 0:

@@ -92,7 +92,13 @@ class RunFolder:
                 except OSError:
                     logger.warning("%s has no file locks; never start two runs in it.", self.path)
                 break
-            yield
+            try:
+                yield
+            finally:
+                if os.listdir(self.path) == [".lock"]:  # The run was refused.
+                    with suppress(OSError):
+                        (self.path / ".lock").unlink()
+                        self.path.rmdir()
 
     def newest_whole(self, check: Callable[[Path], Checkpoint]) -> Checkpoint:
         """`check` opens a checkpoint or raises `Damaged`."""

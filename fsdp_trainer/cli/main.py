@@ -63,6 +63,9 @@ def show_notices() -> None:
     logger.setLevel(logging.INFO)
     if not any(isinstance(handler, _Notices) for handler in logger.handlers):
         logger.addHandler(_Notices())
+        # transformers and peft import torchao, which lists every GPU kernel that it cannot load.
+        for name in ("torchao", "torch.utils._pytree"):
+            logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
 
 
 def _without_local_rank(argv: Sequence[str]) -> list[str]:

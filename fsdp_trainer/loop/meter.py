@@ -38,6 +38,7 @@ class Skips:
         """Whether the latest step was applied. Raises if the run cannot go on."""
         config, progress = self._run.config, self._run.progress
         total, in_a_row, longest = self._counts.tolist()
+        newly_skipped, progress.skipped = total - progress.skipped, total
         if longest and config.optim.in_backward:
             raise UserError(
                 f"A gradient was not finite by step {progress.step}, and optim.in_backward had "
@@ -49,10 +50,9 @@ class Skips:
                 f"{progress.step}, which is train.max_skipped or more. The last good checkpoint "
                 "is kept; lower optim.lr or change the precision, and use --resume."
             )
-        if total > progress.skipped:
+        if newly_skipped:
             message = "Skipped %d step(s) with a non-finite loss or gradient, by step %d."
-            logger.warning(message, total - progress.skipped, progress.step)
-        progress.skipped = total
+            logger.warning(message, newly_skipped, progress.step)
         return not in_a_row
 
 

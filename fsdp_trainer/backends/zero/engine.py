@@ -62,7 +62,7 @@ def _settings(model: LanguageModel, setup: Setup) -> dict[str, Any]:
             zero[key].setdefault("pin_memory", True)
             zero[key]["pin_memory"] &= world.device != hardware.CPU
     if config.precision == "fp16":
-        settings["fp16"].setdefault("initial_scale_power", scaling.INITIAL_SCALE_POWER)
+        settings["fp16"].setdefault("initial_scale_power", scaling.initial_scale_power(config))
         settings["fp16"].setdefault("loss_scale_window", scaling.GROWTH_INTERVAL)
         settings["fp16"].setdefault("hysteresis", 1)
     settings |= {"zero_force_ds_cpu_optimizer": False, "zero_allow_untested_optimizer": True}

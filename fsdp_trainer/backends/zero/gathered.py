@@ -23,8 +23,7 @@ def _unpack(saved: Any) -> Tensor:
 
 
 def _track_input(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """DeepSpeed reduces a block's gradients when its input gets one. Above a frozen embedding
-    that hook would fire before the block's backward pass instead."""
+    """DeepSpeed frees a block when its input gets a gradient, even above a frozen embedding."""
     if args and torch.is_grad_enabled() and not args[0].requires_grad:
         return (args[0].detach().requires_grad_(), *args[1:])
     return args

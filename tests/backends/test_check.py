@@ -1,0 +1,52 @@
+"""`check` holds the parity matrix: every backend and offload mode beside plain PyTorch."""
+
+import subprocess
+
+import pytest
+
+from fsdp_trainer import runtime, support
+from fsdp_trainer.backends import native
+from fsdp_trainer.check import reference
+from fsdp_trainer.check.compare import CASES, Case, Comparison, layouts
+from fsdp_trainer.config.schema import Config
+from tests.runs import PROGRAM
+
+ALLOWED = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 5e-3}
+
+
+@pytest.fixture(scope="module")
+def table():
+    done = subprocess.run([*PROGRAM, "check", "device=cpu"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Warning" not in done.stderr
+    return {line[:26].strip(): line[26:].split() for line in done.stdout.splitlines()}
+
+
+@pytest.mark.parametrize("layout", layouts(2))
+def test_two_ranks_match_plain_pytorch_in_loss_and_gradient_norm(table, layout):
+    *errors, verdict = table[layout]
+    for case, error in zip(CASES, errors, strict=True):
+        assert float(error) <= ALLOWED[case.precision], case
+    assert verdict == "ok"
+
+
+def test_the_matrix_has_every_offload_mode_that_is_allowed():
+    covered = {(layout["name"], layout.get("offload", "none")) for layout in layouts(2).values()}
+    modes = [feature for feature in support.FEATURES if feature.key == "backend.offload"]
+    allowed = {(b, f.value) for b in support.BACKENDS for f in modes if support.allows(b, f, 2)}
+    assert covered == allowed | {(backend, "none") for backend in support.BACKENDS}
+
+
+def test_the_reference_clips_and_has_unequal_targets():
+    batches = reference.make_batches(9)
+    curve = reference.plain_loop(reference.make_model("llama"), batches, "sgd")
+    assert all(norm > reference.CLIP for _, norm in curve)
+    assert len(set((batches[0][1] != -100).sum(1).tolist())) > 3
+
+
+def test_a_gradient_that_is_one_percent_off_is_caught(tmp_path, monkeypatch):
+    comparison = Comparison(runtime.connect(Config(device="cpu")), tmp_path)
+    assert comparison.error({"name": "ddp"}, Case("gpt", "adamw")) < 1e-4
+    right = native.objective
+    monkeypatch.setattr(native, "objective", lambda *args: right(*args) * 1.01)
+    assert comparison.error({"name": "ddp"}, Case("gpt", "adamw")) == pytest.approx(0.01, rel=0.05)

@@ -1,0 +1,86 @@
+"""Recomputation, compilation, 16 bits on more ranks, and stepping inside the backward pass."""
+
+import numpy as np
+import pytest
+import torch
+
+from fsdp_trainer import UserError, runtime
+from fsdp_trainer.check.compare import Case, Comparison
+from fsdp_trainer.config.schema import Config
+from tests import runs
+from tests.ranks import run_ranks
+
+ON_TWO = {
+    **{
+        f"{backend} recompute={mode}": ({"name": backend}, model, f"recompute={mode}")
+        for backend in runs.BACKENDS
+        for mode, model in (("selective", "gpt"), ("full", "qwen3"))
+    },
+    **{f"{b} compiled": ({"name": b}, "gpt", "compile=true") for b in runs.BACKENDS},
+    "zero3 with torch's Adam": (
+        {"name": "zero3", "offload": "all"},
+        "gpt",
+        "backend.cpu_adam=false",
+    ),
+    "zero3 releasing every weight": (
+        {"name": "zero3"},
+        "qwen3",
+        'backend.deepspeed={"zero_optimization": {"stage3_param_persistence_threshold": 0, '
+        '"reduce_bucket_size": 1000, "sub_group_size": 3000}}',
+    ),
+    "zero2 with small buckets": (
+        {"name": "zero2"},
+        "qwen3",
+        'backend.deepspeed={"zero_optimization": {"reduce_bucket_size": 1000}}',
+    ),
+}
+EARLY = ("optim.clip=0", "train.micro_batch=5")
+
+
+def _errors(folder, cases):
+    comparison = Comparison(runtime.connect(Config()), folder)
+    return {
+        name: comparison.error(backend, Case(model, "adamw"), overrides)
+        for name, (backend, model, *overrides) in cases.items()
+    }
+
+
+def _on_two(folder, data):
+    runs.train(data, folder / "early", *EARLY, "optim.in_backward=true", "backend.name=fsdp2")
+    return _errors(folder, ON_TWO)
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("options")
+    data = runs.write_tokens(folder / "tokens.npy")
+    return folder, data, run_ranks(_on_two, 2, folder, data)[0]
+
+
+@pytest.mark.parametrize("case", ON_TWO)
+def test_option_matches_plain_pytorch(two, case):
+    assert two[2][case] < 1e-4
+
+
+def test_hybrid_sharding_on_two_groups_of_two(tmp_path):
+    cases = {reshard: ({"shard_size": 2, "reshard": reshard}, "gpt") for reshard in (True, False)}
+    assert max(run_ranks(_errors, 4, tmp_path, cases)[0].values()) < 1e-4
+
+
+def test_stepping_in_the_backward_pass_changes_no_number(two):
+    folder, data, _ = two
+    runs.train(data, folder / "usual", *EARLY)
+    runs.train(data, folder / "alone", *EARLY, "optim.in_backward=true")
+    for name in ("alone", "early"):
+        np.testing.assert_allclose(runs.curve(folder / name), runs.curve(folder / "usual"), 1e-4)
+
+
+def test_a_bad_gradient_in_the_backward_pass_stops_without_saving(two, tmp_path):
+    huge = ("optim.name=sgd", "optim.lr=1e30", "log.every=0", "checkpoint.every=1")
+    with pytest.raises(UserError, match="in_backward had already applied it"):
+        runs.train(two[1], tmp_path, *EARLY, "optim.in_backward=true", *huge)
+    newest = tmp_path / "checkpoints" / runs.saved_steps(tmp_path)[-1]
+    from safetensors.torch import load_file
+
+    weights = load_file(newest / "weights-00000.safetensors")
+    assert all(torch.isfinite(weight).all() for weight in weights.values())
