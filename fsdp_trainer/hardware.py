@@ -30,6 +30,8 @@ def count_gpus() -> int:
 def claim_device(wanted: str, local_rank: int, fraction: float) -> torch.device:
     """This rank's device, with its allocator set up."""
     _return_freed_memory()
+    # Each large host tensor is then fresh memory, and huge pages make that cheaper to touch.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     if wanted == "cpu" or (wanted == "auto" and not count_gpus()):
         return CPU
