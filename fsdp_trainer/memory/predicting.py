@@ -40,7 +40,9 @@ from fsdp_trainer.models import build_model
 from fsdp_trainer.tensors import PIECE
 
 # Measured on a CPU: code that is paged in and the heap; importing torch._dynamo; compiling.
-PROCESS, DYNAMO, COMPILER = 55 * MIB, 60 * MIB, 300 * MIB
+PROCESS, DYNAMO, COMPILER = 55 * MIB, 60 * MIB, 150 * MIB
+TOKENIZER = 70 * MIB
+"""Measured for GPT-2's."""
 # Assumed for a card: cuBLAS's workspaces, and what the allocator reserves but cannot use.
 WORKSPACES, FRAGMENTS = 64 * MIB, 0.03
 
@@ -156,12 +158,13 @@ def _offload_shards(device: Phases, host: Phases, sizes: Sizes, ranks: int) -> N
 
 
 def _process(config: Config, target: Target) -> int:
+    size = PROCESS + TOKENIZER * (config.data.tokenizer not in (None, "bytes"))
     if config.compile is True:
-        return PROCESS + COMPILER
+        return size + COMPILER
     # torch's engines and recomputation import the compiler, unless transformers already has.
     plain = config.backend.name == "ddp" and target.world_size == 1 and config.recompute == "none"
     imported = config.model.kind == "hf" or config.adapter.kind != "none"
-    return PROCESS + DYNAMO * (not plain and not imported)
+    return size + DYNAMO * (not plain and not imported)
 
 
 def _add_surroundings(config: Config, target: Target, device: Phases, host: Phases) -> None:
