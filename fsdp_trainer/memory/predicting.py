@@ -41,8 +41,8 @@ from fsdp_trainer.tensors import PIECE
 
 # Measured on a CPU: code that is paged in and the heap; importing torch._dynamo; compiling.
 PROCESS, DYNAMO, COMPILER = 55 * MIB, 60 * MIB, 150 * MIB
-TOKENIZER = 70 * MIB
-"""Measured for GPT-2's."""
+# Measured too: GPT-2's tokenizer, and importing torchao.
+TOKENIZER, TORCHAO = 70 * MIB, 45 * MIB
 # Assumed for a card: cuBLAS's workspaces, and what the allocator reserves but cannot use.
 WORKSPACES, FRAGMENTS = 64 * MIB, 0.03
 
@@ -159,12 +159,12 @@ def _offload_shards(device: Phases, host: Phases, sizes: Sizes, ranks: int) -> N
 
 def _process(config: Config, target: Target) -> int:
     size = PROCESS + TOKENIZER * (config.data.tokenizer not in (None, "bytes"))
-    if config.compile is True:
-        return size + COMPILER
-    # torch's engines and recomputation import the compiler, unless transformers already has.
+    # torch's engines, recomputation and torchao import the compiler, unless transformers has.
     plain = config.backend.name == "ddp" and target.world_size == 1 and config.recompute == "none"
     imported = config.model.kind == "hf" or config.adapter.kind != "none"
-    return size + DYNAMO * (not plain and not imported)
+    if config.optim.name == "adamw8bit":
+        size, plain = size + TORCHAO * (not imported), False
+    return size + (COMPILER if config.compile is True else DYNAMO * (not plain and not imported))
 
 
 def _add_surroundings(config: Config, target: Target, device: Phases, host: Phases) -> None:
