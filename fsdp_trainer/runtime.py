@@ -89,7 +89,9 @@ def _local_size() -> int:
 
 def _prefer_loopback() -> None:
     """Ranks on one node need not listen on the network."""
-    if _local_size() == world_size() and "lo" in dict(socket.if_nameindex()).values():
+    address = os.environ.get("MASTER_ADDR", "127.0.0.1")
+    is_local = world_size() == 1 or address in ("127.0.0.1", "localhost")
+    if is_local and "lo" in dict(socket.if_nameindex()).values():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
@@ -103,6 +105,7 @@ def ensure_group(device: torch.device) -> None:
     if dist.is_initialized():
         return
     _prefer_loopback()
+    store: dist.Store
     if world_size() == 1:
         store, rank, size = dist.HashStore(), 0, 1
     else:

@@ -61,7 +61,9 @@ class FSDP2(NativeBackend):
             policy = MixedPrecisionPolicy(cast_forward_inputs=False)
         options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy}
         if backend.offload == "all":
-            options["offload_policy"] = CPUOffloadPolicy(pin_memory=device != hardware.CPU)
+            # With pinned memory, older torch calls our hook before a gradient has arrived.
+            pinned = device != hardware.CPU and not setup.config.optim.in_backward
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=pinned)
         blocks = _separable_blocks(model)
         for block in blocks:
             fully_shard(block, reshard_after_forward=backend.reshard, **options)
@@ -91,6 +93,9 @@ class FSDP2(NativeBackend):
         # No backward pass follows to do it, and gathered weights would outlive the next update.
         for unit in self._units:
             unit.reshard()
+        if self._home != self._world.device:
+            # The device may still be reading the host's weights, which MeZO changes next.
+            hardware.synchronize(self._world.device)
         return output
 
     def backward(self, micro: MicroBatch, stage: Stage) -> Output:

@@ -47,6 +47,7 @@ def _open(
             "with model.init_from."
         )
     config = apply_overrides(stored.config.changed(_TRAINING_ONLY), overrides)
+    settling.warn_of_other_meaning(stored.config, config)
     if getattr(config.model, "vocab_size", 0) is None:
         config = config.changed({"model.vocab_size": stored.config.at("model.vocab_size")})
     config, tokenizer = settling.settle_model(config)

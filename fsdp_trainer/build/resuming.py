@@ -10,8 +10,8 @@ from itertools import count
 from pathlib import Path
 
 from fsdp_trainer.build.stored import refuse_script_checkpoint
-from fsdp_trainer.checkpoint.folder import RunFolder, writing
-from fsdp_trainer.checkpoint.format import MANIFEST, Checkpoint
+from fsdp_trainer.checkpoint.folder import RunFolder, is_checkpoint, writing
+from fsdp_trainer.checkpoint.format import Checkpoint
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.errors import UserError
@@ -42,10 +42,10 @@ def _given(resume: str | Path) -> tuple[RunFolder, Path | None]:
     """The run that a path belongs to, and the checkpoint if it names one."""
     path = Path(resume).expanduser().resolve()
     refuse_script_checkpoint(path)
-    if path.parent.name == "checkpoints" and path.is_dir():
-        return RunFolder(path.parent.parent), path
-    if (path / MANIFEST).exists():
-        return RunFolder(path), path
+    if is_checkpoint(path):
+        return RunFolder(path.parent.parent if path.parent.name == "checkpoints" else path), path
+    if not path.exists():
+        raise UserError(f"--resume: there is no run folder or checkpoint at {resume}.")
     if path.is_file() or (path / "config.json").exists():
         raise UserError(
             f"--resume: {resume} is neither a run folder nor a checkpoint. To start from its "
@@ -61,8 +61,6 @@ def choose_folder(config: Config, resume: Resume, name: str) -> Path:
     if isinstance(resume, str | Path):
         folder, checkpoint = _given(resume)
         if folder.path != checkpoint:
-            if not folder.path.is_dir():
-                raise UserError(f"--resume: there is no run folder or checkpoint at {resume}.")
             return folder.path
     elif resume:
         pattern = re.compile(re.escape(name) + r"-\d{8}-\d{6}(-\d+)?")
@@ -140,6 +138,8 @@ def require_same(
     checkpoint: Checkpoint, what: str, before: Json, now: Json, prefix: str = ""
 ) -> None:
     if changed := [prefix + key for key in before if key in now and before[key] != now[key]]:
+        if "data.holdout" in changed:
+            changed.append("which is 0 when eval.every=0")
         raise UserError(
             f"Cannot resume {checkpoint.folder}: the {what} has changed ({', '.join(changed)}).\n"
             f"{_REMEDY}"

@@ -70,16 +70,20 @@ def settle_compile(config: Config, device: torch.device, flops_per_rank: float) 
     return config.changed({"compile": repaid and allowed})
 
 
+def warn_of_other_meaning(trained: Config, config: Config) -> None:
+    for key in _MEANING:
+        before, after = (getattr(c.model, key, None) for c in (trained, config))
+        if before and after and before != after:
+            logger.warning("These weights were trained with model.%s=%s.", key, before)
+
+
 def _inherit(config: Config, source: Config) -> Config:
     old, new = source.model, config.model
     if old.kind == "fractus" and new.kind == "fractus":
         return config.model_copy(update={"model": fractus.inherit(old, new)})
     if old.kind == "hf" and new.kind == "hf" and not new.path:
         return config.changed({"model.path": old.path, "model.config": old.config | new.config})
-    for key in _MEANING:
-        before, after = (getattr(section, key, None) for section in (old, new))
-        if before and after and before != after:
-            logger.warning("model.init_from was trained with model.%s=%s.", key, before)
+    warn_of_other_meaning(source, config)
     if getattr(new, "vocab_size", 0) is None:
         return config.changed({"model.vocab_size": getattr(old, "vocab_size", None)})
     return config

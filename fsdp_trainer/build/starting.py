@@ -85,11 +85,14 @@ def _restore(run: Run, checkpoint: Checkpoint) -> None:
 def _furnish(folder: RunFolder, run: Run, checkpoint: Checkpoint | None) -> None:
     """Nothing is written until the run is known to start, so a refused one leaves no trace."""
     with writing(folder.path):
+        if not folder.holds_a_run():
+            # These may be the user's own, or those of an attempt with other settings.
+            folder.set_aside(folder.recipe)
+        if not folder.has_ever_saved() and str(folder.tokenizer) != run.config.data.tokenizer:
+            folder.set_aside(folder.tokenizer)
         if checkpoint and not folder.holds_a_run():
             with suppress(FileNotFoundError):
                 shutil.copyfile(RunFolder(checkpoint.folder.parent.parent).metrics, folder.metrics)
-        if folder.recipe.exists() and not folder.checkpoints.exists():
-            folder.recipe.replace(folder.recipe.with_name("config.original.yaml"))
         folder.rewind(run.progress.step)
         write_file(folder.recipe, dump_recipe(run.config))
         _keep_tokenizer(folder, run.config, run.tokenizer)
@@ -137,6 +140,9 @@ def _make_run(
     # No backend takes `plain`, so it goes on answering for whole shapes.
     plain, model = plain_model(config, module), build_model(config, module)
     check_length(model, config)
+    pretrained = config.model.kind == "hf" and config.model.path and config.model.pretrained
+    if pretrained and config.data.tokenizer == "bytes" and model.vocab_size > 1024:
+        logger.warning("data.tokenizer=bytes is not this model's own; data.tokenizer=null is.")
     if config.eval.prompt is not None and (
         not tokenizer or tokenizer.vocab_size > model.vocab_size
     ):
@@ -144,6 +150,8 @@ def _make_run(
         config = config.changed({"eval.prompt": None})
 
     evaluates, lanes = config.eval.every > 0, model.initial_carry(1) is not None
+    if not evaluates:
+        config = config.changed({"data.holdout": 0})  # Or `eval` would score trained-on data.
     reading: Json = {"tokenizer": tokenizer, "vocab_size": model.vocab_size, "lanes": lanes}
     data = open_training(
         config.data, seed=config.seed, epochs=config.train.epochs, hold_out=evaluates, **reading

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from fsdp_trainer.checkpoint.export import exported_recipe
-from fsdp_trainer.checkpoint.folder import RunFolder
-from fsdp_trainer.checkpoint.format import MANIFEST, Checkpoint
+from fsdp_trainer.checkpoint.folder import RunFolder, is_checkpoint
+from fsdp_trainer.checkpoint.format import Checkpoint
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.config.schema import Config
@@ -53,7 +53,7 @@ def open_stored(name: str) -> Stored:
     if path.is_file() or path.suffix in (".pt", ".pth"):
         section, weights = fractus.read_legacy(path)
         return Stored(Config(model=section), lambda _: weights)
-    if (path / MANIFEST).exists() or path.parent.name == "checkpoints":
+    if is_checkpoint(path):
         return _from_checkpoint(_open_weights(path))
     if (folder := RunFolder(path)).checkpoints.is_dir():
         return _from_checkpoint(folder.newest_whole(_open_weights))

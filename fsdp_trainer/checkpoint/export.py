@@ -41,7 +41,7 @@ def _write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> torch
         size += sum(t.nbytes for t in held.values())
         types = [t.dtype for t in held.values() if t.is_floating_point()]
         widest = max([*types, widest], key=lambda dtype: dtype.itemsize)
-    index = {}
+    index: dict[str, str] = {}
     for number, names in enumerate(parts):
         suffix = f"-{number + 1:05d}-of-{len(parts):05d}" if len(parts) > 1 else ""
         file = (folder / str(number)).rename(folder / f"model{suffix}.safetensors")

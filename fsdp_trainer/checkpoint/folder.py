@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fsdp_trainer.checkpoint.format import Checkpoint, Damaged
+from fsdp_trainer.checkpoint.format import MANIFEST, Checkpoint, Damaged
 from fsdp_trainer.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -22,6 +22,12 @@ _STEP = re.compile(r"step-(\d+)")
 _UNFINISHED = ".unfinished-"
 LOCK_PATIENCE_SECONDS = 5.0
 """For the ranks of an attempt that has just been killed."""
+
+
+def is_checkpoint(path: Path) -> bool:
+    """By its name if it has lost its manifest."""
+    named = path.parent.name == "checkpoints" and _STEP.fullmatch(path.name) and path.is_dir()
+    return bool(named) or (path / MANIFEST).exists()
 
 
 def write_file(path: Path, text: str) -> None:
@@ -132,9 +138,14 @@ class RunFolder:
             shutil.rmtree(path, ignore_errors=True)
         for path in self.saved():
             if int(path.name.removeprefix("step-")) > step:
-                aside = self.path / "set-aside"
-                aside.mkdir(exist_ok=True)
-                names = (aside / f"{path.name}{f'.{n}' if n else ''}" for n in itertools.count())
-                target = next(name for name in names if not name.exists())
-                shutil.move(path, target)
-                logger.info("Moved %s to %s.", path, target)
+                self.set_aside(path)
+
+    def set_aside(self, path: Path) -> None:
+        """Out of the way, if it exists, rather than overwritten."""
+        if path.exists():
+            aside = self.path / "set-aside"
+            aside.mkdir(exist_ok=True)
+            names = (aside / f"{path.name}{f'.{n}' if n else ''}" for n in itertools.count())
+            target = next(name for name in names if not name.exists())
+            shutil.move(path, target)
+            logger.info("Moved %s to %s.", path, target)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -34,9 +35,18 @@ from fsdp_trainer.tensors import derive_seed
 
 AHEAD = 2
 
+T = TypeVar("T")
+
 
 class BadData(UserError):
     """The next batch cannot be read. The steps before it are sound."""
+
+
+def read_batches(batches: Iterable[T]) -> Iterator[T]:
+    try:
+        yield from batches
+    except UserError as error:
+        raise BadData(str(error)) from error
 
 
 def fetch_ahead(
@@ -45,10 +55,7 @@ def fetch_ahead(
     """Each stage with its batch and the cursor after it, until stages or data run out."""
 
     def fetch(stage: Stage) -> tuple[Stage, Batch, Json] | None:
-        try:
-            batch = data.read(stage.rows, stage.length)
-        except UserError as error:
-            raise BadData(str(error)) from error
+        batch = data.read(stage.rows, stage.length)
         if batch is None:
             return None
         return stage, batch.map(lambda t: hardware.pin(t.contiguous(), device)), data.cursor()

@@ -51,7 +51,7 @@ class Duties:
             config.log.every or config.train.max_skipped, step
         ):
             self.log()
-        if _every(config.eval.every, step):
+        if _every(config.eval.every, step) and step < self._run.schedule.total_steps:
             self.evaluate()
         self._save_is_due |= self._is_time_to_save(tokens_before)
         # Saves in a streak of skipped steps would push the last good checkpoint out.

@@ -17,8 +17,9 @@ from fsdp_trainer.contracts import (
     Tokenizer,
 )
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.loop.batches import Pass, count_targets, own_rows
+from fsdp_trainer.loop.batches import BadData, Pass, count_targets, own_rows, read_batches
 from fsdp_trainer.runtime import World
+from fsdp_trainer.tensors import derive_seed
 
 
 @contextmanager
@@ -47,7 +48,7 @@ def evaluate(
     total, targets = torch.zeros((), dtype=torch.float64, device=world.device), 0
     carry, rows = None, 0
     with _evaluating(backend.model):
-        for batch in batches:
+        for batch in read_batches(batches):
             if len(batch.inputs) != rows:
                 rows = len(batch.inputs)
                 carry = zero_carry(backend.model, len(own_rows(rows, world)), world)
@@ -56,7 +57,7 @@ def evaluate(
             total += totals.loss.double() * count
             targets += count
     if not targets:
-        raise UserError("data.val: there is nothing to evaluate. Give more validation data.")
+        raise BadData("data.val: there is nothing to evaluate. Give more validation data.")
     return float(world.sum(total)) / targets, targets
 
 
@@ -82,7 +83,7 @@ def sample(
         )
     made: list[int] = []
     carry = zero_carry(backend.model, 1, world)
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(derive_seed(seed, "sample"))
 
     def forward(ids: list[int]) -> tuple[torch.Tensor, Carry | None]:
         batch = Batch(torch.tensor([ids], device=world.device), None)

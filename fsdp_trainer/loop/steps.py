@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fsdp_trainer.contracts import Interrupted
-from fsdp_trainer.loop.batches import BadData, Pass, fetch_ahead
+from fsdp_trainer.loop.batches import BadData, Pass, fetch_ahead, read_batches
 from fsdp_trainer.loop.duties import Duties, profiling
 from fsdp_trainer.loop.run import Result, Run
 from fsdp_trainer.shutdown import StopRequest
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 def _take_steps(run: Run, duties: Duties, stopping: Callable[[], bool]) -> None:
     progress, schedule = run.progress, run.schedule
     stages = map(schedule.stage, range(progress.step + 1, schedule.last_step + 1))
-    batches = fetch_ahead(run.data, stages, run.world.device)
+    batches = read_batches(fetch_ahead(run.data, stages, run.world.device))
     with profiling(run) as step_taken:
         for stage, batch, cursor in duties.meter.waiting_for(batches):
             run.backend.model.begin_step(stage)
@@ -44,7 +44,7 @@ def train(run: Run) -> Result:
         duties = Duties(run, lambda: stop.made)
         try:
             _take_steps(run, duties, lambda: stop.made)
-            duties.log()
+            duties.finish()  # Before the last evaluation, whose failure must not cost the run.
             if progress.step < schedule.last_step:
                 ending = f"The data ran out after step {progress.step} of {schedule.total_steps}."
             elif progress.step < schedule.total_steps:
@@ -54,11 +54,11 @@ def train(run: Run) -> Result:
             if not schedule.last_step <= progress.step < schedule.total_steps:
                 duties.evaluate(again=progress.step == first_step)
         except Interrupted:
+            duties.finish()
             ending = f"Stopped on request after step {progress.step}; --resume carries on."
         except BadData:
             run.world.any(True)  # Ranks that did read the batch take this as a request to stop.
             duties.finish()
             raise
-        duties.finish()
     logger.info("%s The run is in %s.", ending, run.config.out)
     return Result(Path(run.config.out or ""), progress.step, duties.meter.loss, duties.val_loss)

@@ -138,6 +138,37 @@ def test_init_from_takes_the_weights_alone(data, run, tmp_path):
         runs.train(data, tmp_path / "wide", f"model.init_from={run}", "model.d_ff=32")
 
 
+def test_a_run_in_a_folder_named_checkpoints_is_still_a_run(data, expected, tmp_path):
+    out = runs.train(data, tmp_path / "checkpoints/first", "train.stop_after=2").out
+    np.testing.assert_array_equal(runs.curve(runs.train(data, out, resume=out).out), expected)
+    assert build.load(str(out)).config.model.d_model == 20
+
+
+def test_a_new_run_neither_overwrites_nor_adopts_what_it_finds(data, tmp_path):
+    for name in ("checkpoints", "tokenizer"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "config.yaml").write_text("# mine")
+    runs.train(data, tmp_path)
+    assert (tmp_path / "set-aside/config.yaml").read_text() == "# mine"
+    assert (tmp_path / "set-aside/tokenizer").exists() and not (tmp_path / "tokenizer").exists()
+
+
+def test_eval_does_not_score_a_share_that_was_trained_on(data, tmp_path):
+    runs.train(data, tmp_path, "data.holdout=0.1")
+    with pytest.raises(UserError, match="no validation data"):
+        build.load(str(tmp_path)).evaluate()
+
+
+@pytest.mark.parametrize(("every", "saved"), [(2, 2), (4, 4)])
+def test_broken_validation_data_costs_no_step(data, tmp_path, every, saved):
+    (tmp_path / "val.jsonl").write_text('{"text": "sound text"}\n' * 20 + "{broken\n")
+    val = [f"data.val={tmp_path / 'val.jsonl'}", "data.tokenizer=bytes", "model.vocab_size=256"]
+    val.append(f"eval.every={every}")
+    with pytest.raises(UserError, match="val.jsonl"):
+        runs.train(data, tmp_path / "run", *val)
+    assert runs.saved_steps(tmp_path / "run") == [f"step-0000000{saved}"]
+
+
 def test_saving_by_tokens_and_by_minutes(data, tmp_path):
     runs.train(data, tmp_path / "a", "checkpoint.every_tokens=200", "train.steps=7")
     assert runs.saved_steps(tmp_path / "a") == [f"step-0000000{step}" for step in (3, 5, 7)]

@@ -49,10 +49,10 @@ def _settings(model: LanguageModel, setup: Setup) -> dict[str, Any]:
         hidden_size=embedding.shape[1],
     )
     zero = settings["zero_optimization"]
-    # ZeRO-1 and 2 want a size that their alignment divides.
     bucket = min(_BUCKET_ELEMENTS, 1 << sum(p.numel() for p in model.parameters()).bit_length())
     for key in _BUCKETS + (_STAGE3_BUCKETS if zero["stage"] == 3 else ()):
         zero.setdefault(key, bucket)
+    zero["allgather_bucket_size"] += zero["allgather_bucket_size"] % 2  # DeepSpeed asserts it.
     if zero["stage"] == 3:
         # A block kept for reuse is a block that is not sharded.
         zero.setdefault("stage3_max_reuse_distance", 0)
