@@ -20,7 +20,7 @@ from torch import Tensor
 from fsdp_trainer.errors import UserError
 
 CPU = torch.device("cpu")
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def count_gpus() -> int:
@@ -52,7 +52,9 @@ def claim_device(wanted: str, local_rank: int, fraction: float) -> torch.device:
 def _return_freed_memory() -> None:
     """Stop glibc from raising its mmap threshold, after which freed tensors stay resident."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)  # Or each small tensor would move the heap's end.
 
 
 def device_name(device: torch.device) -> str:
@@ -91,6 +93,7 @@ def fuses_grouped_attention(query: Tensor) -> bool:
 
 
 def has_grouped_mm(tensor: Tensor) -> bool:
+    """Before Hopper, and on consumer cards, torch itself loops over the groups."""
     return not tensor.is_cuda or (tensor.dtype == torch.bfloat16 and _is_ampere_or_newer(tensor))
 
 

@@ -14,7 +14,7 @@ from fsdp_trainer.tensors import whole_shard
 GROWTH_INTERVAL = 1000
 SCALE, GOOD_STEPS = "loss_scale/scale", "loss_scale/good_steps"
 # On a CPU, torch sums a norm naively and first widens all of a 16-bit tensor.
-_CPU_PIECE = 1 << 17
+_CPU_PIECE = 1 << 18
 
 
 def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
@@ -23,8 +23,13 @@ def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
         return torch.zeros((), device=device)
     if device.type != "cpu":
         return torch.stack(torch._foreach_norm(flat, 2, torch.float32)).square().sum()
-    pieces = (piece.float() for tensor in flat for piece in tensor.split(_CPU_PIECE))
-    return torch.stack([piece.dot(piece) for piece in pieces]).sum()
+    # One buffer and one sum: small results kept between freed copies would fragment the heap.
+    total, buffer = torch.zeros((), dtype=torch.float64), torch.empty(_CPU_PIECE)
+    for tensor in flat:
+        for piece in tensor.split(_CPU_PIECE):
+            wide = piece if piece.dtype == torch.float32 else buffer[: len(piece)].copy_(piece)
+            total += wide.dot(wide)
+    return total.float()
 
 
 def initial_scale_power(config: Config) -> int:

@@ -42,6 +42,16 @@ def settle_paths(config: Config) -> Config:
     return config.changed(changes)
 
 
+def _warn_of_idle_settings(config: Config) -> None:
+    sections = (("adapter", "kind", "none"), ("gradient", "mode", "bp"))
+    for name, switch, off in sections:
+        section = config.at(name)
+        stated = section.model_dump(exclude_defaults=True)
+        if getattr(section, switch) == off and stated:
+            keys = ", ".join(f"{name}.{key}" for key in stated)
+            logger.warning("%s: no effect, since %s.%s=%s.", keys, name, switch, off)
+
+
 def settle_engine(config: Config, world_size: int, device: torch.device | None) -> Config:
     """Precision and backend, checked against the rest. No device means a GPU that has bf16."""
     on_gpu = device != hardware.CPU
@@ -53,6 +63,7 @@ def settle_engine(config: Config, world_size: int, device: torch.device | None) 
             {"backend.name": support.choose_backend(config, world_size, on_gpu)}
         )
     support.check(config, world_size)
+    _warn_of_idle_settings(config)
     if config.compile is True and device is not None and not hardware.can_compile(device):
         raise UserError(
             "compile=true needs a C++ compiler and Python's headers, and on a GPU Triton. "

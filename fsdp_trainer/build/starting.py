@@ -140,9 +140,6 @@ def _make_run(
     # No backend takes `plain`, so it goes on answering for whole shapes.
     plain, model = plain_model(config, module), build_model(config, module)
     check_length(model, config)
-    pretrained = config.model.kind == "hf" and config.model.path and config.model.pretrained
-    if pretrained and config.data.tokenizer == "bytes" and model.vocab_size > 1024:
-        logger.warning("data.tokenizer=bytes is not this model's own; data.tokenizer=null is.")
     if config.eval.prompt is not None and (
         not tokenizer or tokenizer.vocab_size > model.vocab_size
     ):

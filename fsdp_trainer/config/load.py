@@ -174,6 +174,10 @@ def _stale(recipe: Sequence[Setting], new: dict[str, Any], kind: str) -> list[st
     packaged = any(s.origin.startswith(PACKAGED) for s in recipe if s.key == "model.vocab_size")
     if replaced("data.tokenizer") and packaged and kind != "ternary":
         stale.append("model.vocab_size")
+    stands_in = any(s.origin.startswith(PACKAGED) for s in recipe if s.key == "data.tokenizer")
+    weights = new.get("model.init_from") or new.get("model.path")
+    if stands_in and "data.tokenizer" not in new and _brings_tokenizer(weights):
+        stale.append("data.tokenizer")
     if replaced("backend.name") and "auto" not in (old.get("backend.name", "auto"), name):
         # So that a saved run resumes on another backend with one override.
         tied = ["backend.deepspeed", "backend.reshard", "backend.shard_size"]
@@ -184,6 +188,17 @@ def _stale(recipe: Sequence[Setting], new: dict[str, Any], kind: str) -> list[st
             logger.info("backend.name=%s drops the recipe's %s.", name, ", ".join(lost))
         stale += tied
     return stale
+
+
+def _brings_tokenizer(model: object) -> bool:
+    """A hub name does, and so may a folder, a run or one of its checkpoints."""
+    if not isinstance(model, str):
+        return False
+    path = Path(os.path.expanduser(model))
+    places = ("tokenizer_config.json", "tokenizer.json", "tokenizer")
+    if path.parent.name == "checkpoints" and path.name.startswith("step-"):
+        path = path.parent.parent
+    return not os.path.exists(path) or any(os.path.exists(path / place) for place in places)
 
 
 def _fsdp_flags(words: str, old: dict[str, Any], new: dict[str, Any]) -> list[Setting]:

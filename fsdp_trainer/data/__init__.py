@@ -10,7 +10,14 @@ from fsdp_trainer.config.data import DataConfig
 from fsdp_trainer.contracts import DataSource, Json, Tokenizer
 from fsdp_trainer.data.corpus import Corpus, Place
 from fsdp_trainer.data.files import PYDOC, digest, is_remote
-from fsdp_trainer.data.locate import Found, find, find_validation, holds_tokens, is_hub_name
+from fsdp_trainer.data.locate import (
+    Found,
+    find,
+    find_validation,
+    holds_tokens,
+    is_hub_name,
+    say_left_out,
+)
 from fsdp_trainer.data.manifest import TOKENIZER_FOLDER, manifests
 from fsdp_trainer.data.source import Reading, Source
 from fsdp_trainer.data.stream import Stream
@@ -141,8 +148,9 @@ def open_training(
         raise UserError(f"data.tokenizer is not set, and {config.train} needs one. Name it.")
     found = _find_training(config)
     if found.ignored:
-        names = ", ".join(os.path.basename(path) for path in found.ignored[:5])
-        logger.warning("data.train: leaving out %d other files: %s", len(found.ignored), names)
+        say_left_out("data.train", found.ignored, "other files")
+    if found.val and (config.val or not hold_out):
+        say_left_out("data.train", found.val, "files that are named as validation data")
     paths = _without_validation(config, found.train) if config.val else found.train
     holdout = config.holdout if hold_out and not (config.val or found.val) else 0.0
     data, packer = _open(config, "data.train", paths, tokenizer, vocab_size, holdout)

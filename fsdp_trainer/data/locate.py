@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import json
+import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,8 @@ from fsdp_trainer.data.arrow_tokens import has_token_column
 from fsdp_trainer.data.files import PYDOC, is_remote, retrying, suffix
 from fsdp_trainer.errors import UserError
 
+logger = logging.getLogger(__name__)
+
 TOKEN_SUFFIXES = (".bin", ".npy", ".pt", ".pth")
 TEXT_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 
@@ -21,7 +24,8 @@ _VALIDATION = ("validation", "val", "valid", "dev", "eval")
 _ROLE = re.compile(rf"(?<![^\W\d_])(?<! )(train|test|{'|'.join(_VALIDATION)})(?=[\d_./-]|$)", re.I)
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|.*\.(idx|lock)|merges\.txt|meta\.pkl|_success|thumbs\.db"
-    r"|(manifest|meta|metadata|state|vocab|dataset_\w+|tokenizer\w*|special_tokens_map)\.json",
+    r"|(manifest|meta|metadata|state|vocab|special_tokens_map)\.json"
+    r"|(dataset_(infos?|dict)|tokenizer(_config)?)\.json",
     re.I,
 )
 _NOT_DATA_FOLDER = re.compile(r"\..*|__.*|tokenizer")
@@ -35,6 +39,11 @@ class Found:
     val: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     """Files that the user may have meant, and so is told about."""
+
+
+def say_left_out(key: str, paths: Sequence[str], what: str) -> None:
+    names = ", ".join(os.path.basename(path) for path in paths[:5])
+    logger.warning("%s: leaving out %d %s: %s", key, len(paths), what, names)
 
 
 def holds_tokens(path: str) -> bool:
@@ -260,4 +269,6 @@ def find_validation(spec: str, subset: str | None, split: str | None) -> list[st
     found = _plain(spec, "data.val", None)
     kind = suffix(found.train[0])
     test = [one for one in found.ignored if suffix(one) == kind]
-    return found.val or test or found.train
+    if chosen := found.val or test:
+        logger.info("data.val: taking only %s and its like, by their names.", chosen[0])
+    return chosen or found.train

@@ -141,6 +141,8 @@ class Source:
             raise self._too_small(len(new.tokens), rows if reading.lanes else 1)
         if reading.seed is not None:
             self._order = Permutation(self._capacity, reading.seed, new.epoch, new.number)
+        if new.epoch == 1 and not self._cursor["epoch"]:
+            logger.info("data.train has been read once, and now starts over.")
         used = self._cursor["used"] if self._round is None else 0
         self._cursor.update(epoch=new.epoch, round=new.number, position=new.position, used=used)
         self._round = new

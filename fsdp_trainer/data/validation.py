@@ -33,7 +33,8 @@ class Validation:
         for tokens in self._runs(rows * length, max_tokens):
             inputs = len(tokens) - 1
             if self._lanes:
-                lane = -(-inputs // rows)
+                # Lanes are never cut shorter than a row, whose context they would lose.
+                lane = max(length, -(-inputs // rows))
                 steps = (
                     [(row * lane + at, row * lane + min(at + length, lane)) for row in range(rows)]
                     for at in range(0, lane, length)
@@ -51,4 +52,6 @@ class Validation:
                     else np.zeros((3, 0), np.int64)
                     for start, stop in ranges
                 ]
-                yield self._packer.batch(spans, length)
+                # The `chunk` router reads a row's last position, which should not be padding.
+                longest = max(span.shape[1] for span in spans) - 1
+                yield self._packer.batch(spans, max(1, longest) if self._lanes else length)

@@ -40,10 +40,13 @@ def _score(logits: Tensor, targets: Tensor, shape: LogitMap, with_grad: bool) ->
     """The summed loss. `with_grad` overwrites `logits` with the gradient for counted rows."""
     total = logits.new_zeros((), dtype=torch.float32)
     rows = max(1, _TILE_ELEMENTS.get(logits.device.type, 1 << 25) // logits.shape[1])
+    size = (min(rows, len(logits)), logits.shape[1])
+    wide = None if logits.dtype == torch.float32 else total.new_empty(size)
+    scores = total.new_empty(size)
     for tile, wanted in zip(logits.split(rows), targets.split(rows), strict=True):
         index = wanted.clamp(min=0).unsqueeze(1)
-        mapped = shape(tile.float())
-        log_p = mapped.log_softmax(-1)
+        mapped = shape(tile if wide is None else wide[: len(tile)].copy_(tile))
+        log_p = torch.log_softmax(mapped, -1, out=scores[: len(tile)])
         picked = log_p.gather(1, index)
         total -= torch.where(wanted != IGNORE, picked.squeeze(1), 0.0).sum()
         if with_grad:

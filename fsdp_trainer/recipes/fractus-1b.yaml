@@ -1,5 +1,6 @@
 # Fractus with 128 experts in each of 16 blocks, 1.05B parameters, and the original's optimizer.
-# Set data.train to text or to GPT-2 token files. The original gives each card 2 rows.
+# Set data.train to GPT-2 token files, or to text with data.tokenizer=gpt2.
+# The original gives each card 2 rows.
 # AdamW in the same memory: optim.name=adamw optim.lr=3e-4 precision=bf16_pure
 precision: auto
 model:
@@ -16,7 +17,6 @@ model:
   expert_width: 2048
   expert_rank: 64
 data:
-  tokenizer: openai-community/gpt2
   seq_len: 128
 train:
   epochs: 1

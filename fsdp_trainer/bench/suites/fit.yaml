@@ -2,7 +2,7 @@ title: Full-size models on one device
 method: >
   Peak memory from start-up through two optimizer steps of two micro-batches each and a save, at
   full size with random weights. The budget of 13.6 GiB is 85% of a 16 GiB card. The speeds here
-  are no benchmark: they come from one uncompiled step, on a machine that need not be idle.
+  are no benchmark: they come from one step, on a machine that need not be idle.
 defaults:
   steps: 1
   save: true

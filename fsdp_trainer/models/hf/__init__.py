@@ -35,6 +35,8 @@ from fsdp_trainer.models.structure import find_blocks, matrix_flops
 
 log = logging.getLogger(__name__)
 
+_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len")
+
 
 class HFModel(LanguageModel):
     """Build it outside any meta context: it puts its parameters there, and keeps buffers real."""
@@ -57,7 +59,8 @@ class HFModel(LanguageModel):
         self.vocab_size = getattr(head, "out_features", None) or self._text.vocab_size
         if not getattr(self._text, "rope_parameters", None):
             # Rotary positions go on past the trained length; a table of positions ends there.
-            self.max_length = getattr(self._text, "max_position_embeddings", None)
+            limits = (getattr(self._text, key, None) for key in _LENGTH_KEYS)
+            self.max_length = next(filter(None, limits), None)
         if self._text is not self.wrapped.config:
             self._freeze_other_modalities(head)
         self._check_causal()

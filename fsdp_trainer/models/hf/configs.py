@@ -122,9 +122,16 @@ def load_config(config: HFConfig) -> Any:
     config_class = _config_class(values, config)
     _check_keys(config.config, file, config_class)
     try:
-        return config_class.from_dict(config_class._decode_special_floats(values))
+        loaded = config_class.from_dict(config_class._decode_special_floats(values))
     except Exception as error:  # Its validators raise types of their own.
         raise UserError(f"model.config: transformers refuses it: {summary(error)}.") from error
+    heads, shared = (vars(loaded).get(f"num_{kind}_heads") for kind in ("attention", "key_value"))
+    if isinstance(heads, int) and isinstance(shared, int) and shared and heads % shared:
+        raise UserError(
+            f"model.config: num_attention_heads={heads} must be a multiple of "
+            f"num_key_value_heads={shared}."
+        )
+    return loaded
 
 
 def _construct(config: Any, trust_remote_code: bool) -> Any:
@@ -161,7 +168,7 @@ def blank_model(config: Any, trust_remote_code: bool, real_up_to: int = 0, seed:
         with nullcontext() if real_up_to else no_init_weights(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             model = _construct(copy.deepcopy(config), trust_remote_code)
-    except (ValueError, AssertionError, ImportError) as error:
+    except (ValueError, KeyError, AssertionError, ImportError) as error:
         raise UserError(
             f"model.path: transformers cannot build a causal language model from this "
             f"{config.model_type} config: {summary(error)}."
