@@ -30,6 +30,7 @@ lint: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/fsdp-trainer keys --markdown > docs/keys.md
+	$(BIN)/python benchmarks/make_docs.py
 
 # torch goes first, or pip would take the newest release for the other packages' sake.
 $(INSTALLED): pyproject.toml

@@ -49,6 +49,7 @@ holds a credential: use `HF_TOKEN` and `WANDB_API_KEY`, which are never saved.
 | `train.steps`, `train.tokens` or `train.epochs` | the other two |
 | `data.train` | `data.val`; for other data also `data.subset`, `data.split`, `data.val_split` |
 | another `data.tokenizer` | a packaged recipe's `model.vocab_size`, except for `ternary` |
+| `model.path` or `model.init_from` with a tokenizer | a packaged recipe's `data.tokenizer` |
 | another `backend.name` | the `backend.*` keys that belonged to the old one |
 | `--fsdp` or `--deepspeed` | all `backend.*` keys |"""
 

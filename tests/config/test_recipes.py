@@ -191,3 +191,12 @@ def test_credential_put_in_by_code_is_not_saved():
     saved = dump_recipe(config.changed({"data.train": f"https://{SECRET}@example.invalid/a"}))
     assert SECRET not in saved
     assert "</s>" in saved
+
+
+@pytest.mark.parametrize("setting", ["model.kind=hf model.path", "model.init_from"])
+def test_a_models_own_tokenizer_replaces_a_packaged_one(tmp_path, setting):
+    overrides = f"{setting}={tmp_path}".split()
+    assert load_recipe("demo", overrides).data.tokenizer == "bytes"
+    (tmp_path / "tokenizer_config.json").touch()
+    assert load_recipe("demo", overrides).data.tokenizer is None
+    assert load_recipe("demo", [*overrides, "data.tokenizer=bytes"]).data.tokenizer == "bytes"

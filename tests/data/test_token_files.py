@@ -10,6 +10,8 @@ import psutil
 import pytest
 import torch
 
+from fsdp_trainer.config.data import DataConfig
+from fsdp_trainer.data import load_tokenizer, open_training
 from fsdp_trainer.errors import UserError
 from tests.data.helpers import cut, evaluated, ids_of, sequences, training, validation
 
@@ -238,3 +240,13 @@ def test_isolation_needs_to_know_the_end_of_a_document(tmp_path):
     batch = training(tmp_path, isolate_documents=True).read(1, 8)
     assert batch.positions.tolist() == [[0, 1, 2, 0, 1, 0, 0, 1]]
     assert training(tmp_path).read(1, 8).positions is None
+
+
+def test_no_corpus_file_is_left_out_in_silence(tmp_path, caplog):
+    for name in ("dataset_2.json", "eval_tips.json", "dataset_info.json"):
+        (tmp_path / name).write_text(f'[{{"text": "{name} is long enough"}}]')
+    config = DataConfig(train=str(tmp_path), seq_len=14, shuffle=False)
+    reading = {"seed": 0, "lanes": False, "epochs": None, "hold_out": False}
+    data = open_training(config, tokenizer=load_tokenizer("bytes"), vocab_size=256, **reading)
+    assert bytes(data.read(1, 14).inputs[0].tolist()) == b"dataset_2.json"
+    assert "eval_tips.json" in caplog.text and "dataset_info" not in caplog.text

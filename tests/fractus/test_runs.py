@@ -170,6 +170,10 @@ def test_the_original_checkpoint_evaluates_as_the_original_did(shared, tmp_path,
     row = F.cross_entropy(logits[0], tokens[0, 1:]).item()
     data = [f"data.val={tmp_path}/row.npy", "data.seq_len=12", "train.global_batch=1"]
     assert evaluate(capsys, legacy, *data) == pytest.approx(row, abs=1e-4)
+    # Less than one row: neither cut into scraps, nor routed by padding.
+    np.save(tmp_path / "short.npy", tokens[0, :13].int().numpy())
+    short = F.cross_entropy(logits[0, :12], tokens[0, 1:13]).item()
+    assert evaluate(capsys, legacy, f"data.val={tmp_path}/short.npy") == pytest.approx(short, 1e-4)
     command(capsys, "export", legacy, "--out", tmp_path / "export")
     assert evaluate(capsys, tmp_path / "export", *data) == pytest.approx(row, abs=1e-4)
 
