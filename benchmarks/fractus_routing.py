@@ -47,7 +47,7 @@ def main():
         args.out,
         title="Fractus: experts in use",
         method=(
-            f"fractus-tiny with 128 experts, for {steps} steps of 1,024 bytes of Python's reference "
+            f"fractus-tiny with 128 experts, for {steps} steps of 1,024 bytes of Python's "
             "manual, with one seed. A figure counts the experts that got a token in one step, in "
             "the block that used fewest; 116 is 90%. ln V is 5.55."
         ),

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
 from itertools import count
 from typing import Any
 from unittest.mock import patch
@@ -57,6 +58,8 @@ _TILES_TRACED = 2
 def _fake_world(size: int) -> Iterator[World]:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    if torch.__version__ < "2.13":
+        import_module("torch.distributed._tools.fake_collectives")  # Registers their fake forms.
     if dist.is_initialized():
         raise RuntimeError("A trace needs a process with no process group: see memory/apart.py.")
     hook = sys.excepthook
