@@ -116,7 +116,7 @@ def ensure_group(device: torch.device) -> None:
         # A restarted worker meets the same store, with the last attempt's addresses in it.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = dist.PrefixStore(f"fsdp-trainer/{attempt}", store)
-        shutdown.share_failures(store.clone())
+        shutdown.share_failures(store.clone())  # type: ignore[attr-defined]
     backend = hardware.collective_backend(device)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     atexit.register(_leave)

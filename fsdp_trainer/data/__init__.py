@@ -149,7 +149,7 @@ def open_training(
     found = _find_training(config)
     if found.ignored:
         say_left_out("data.train", found.ignored, "other files")
-    if found.val and (config.val or not hold_out):
+    if found.val_was_matched and (config.val or not hold_out):
         say_left_out("data.train", found.val, "files that are named as validation data")
     paths = _without_validation(config, found.train) if config.val else found.train
     holdout = config.holdout if hold_out and not (config.val or found.val) else 0.0

@@ -39,6 +39,8 @@ class Found:
     val: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     """Files that the user may have meant, and so is told about."""
+    val_was_matched: bool = False
+    """Whether `val` lies among the files that the user named, rather than beside them."""
 
 
 def say_left_out(key: str, paths: Sequence[str], what: str) -> None:
@@ -94,7 +96,7 @@ def by_name(paths: Iterable[str], *, text_only: bool = False) -> Found:
     if not train:
         train, val = val or kept, []
     used = {*train, *val}
-    return Found(train, val, [path for path in paths if path not in used])
+    return Found(train, val, [path for path in paths if path not in used], bool(val))
 
 
 def _beside(train: Sequence[str]) -> list[str]:
