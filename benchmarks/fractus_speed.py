@@ -124,7 +124,7 @@ def row(name, runs, verdict):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a toy model, to try the script")
-    parser.add_argument("--blocks", type=int, default=12, help="12 take the direct form 16 GiB")
+    parser.add_argument("--blocks", type=int, default=12, help="12 take the direct form 14 GiB")
     parser.add_argument("--rounds", type=int, default=1, help="runs of the direct form")
     parser.add_argument("--out", type=Path, default=ROOT / "benchmarks/results/fractus_speed.json")
     parser.add_argument("--job", type=json.loads, help=argparse.SUPPRESS)
