@@ -75,7 +75,7 @@ def finding(runs):
 def plot(runs, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    figure = Figure(figsize=(10, 4.4), layout="constrained")
     by_tokens, by_time = figure.subplots(1, 2, sharey=True)
     for name, run in runs.items():
         style = ":" if "control" in name else "--" if name.startswith("ZBP") else "-"
@@ -84,7 +84,7 @@ def plot(runs, path):
         by_time.plot([p["seconds"] for p in run["points"]], losses, style)
     by_tokens.set(xlabel="Thousands of tokens", ylabel="Validation loss, nats a byte")
     by_time.set(xlabel="Seconds of training on a CPU", xscale="log")
-    by_tokens.legend(frameon=False)
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
     for axes in (by_tokens, by_time):
         axes.grid(alpha=0.3)
     path.parent.mkdir(parents=True, exist_ok=True)
