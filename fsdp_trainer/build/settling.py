@@ -25,6 +25,14 @@ _COMPILE_FLOPS = {"cpu": 1e14}
 _COMPILE_FLOPS_ON_GPU = 1e16
 # Changing one of these keeps every shape, but not what the weights mean.
 _MEANING = ("n_heads", "n_kv_heads", "rope_theta")
+# In this section, when this key has one of these values, these keys (or all others) do nothing.
+_IDLE = (
+    ("adapter", "kind", ("none",), ()),
+    ("gradient", "mode", ("bp",), ()),
+    ("optim", "name", ("adamw", "adamw8bit", "adafactor"), ("momentum",)),
+    ("optim", "name", ("sgd", "adafactor"), ("betas", "eps")),
+    ("optim", "schedule", ("cosine", "linear", "constant"), ("decay_share",)),
+)
 
 
 def settle_paths(config: Config) -> Config:
@@ -43,13 +51,14 @@ def settle_paths(config: Config) -> Config:
 
 
 def _warn_of_idle_settings(config: Config) -> None:
-    sections = (("adapter", "kind", "none"), ("gradient", "mode", "bp"))
-    for name, switch, off in sections:
-        section = config.at(name)
-        stated = section.model_dump(exclude_defaults=True)
-        if getattr(section, switch) == off and stated:
-            keys = ", ".join(f"{name}.{key}" for key in stated)
-            logger.warning("%s: no effect, since %s.%s=%s.", keys, name, switch, off)
+    stated = config.model_dump(exclude_defaults=True)
+    for section, switch, values, idle in _IDLE:
+        value = config.at(f"{section}.{switch}")
+        keys = [f"{section}.{key}" for key in stated.get(section, ()) if not idle or key in idle]
+        if value in values and keys:
+            logger.warning(
+                "%s: no effect, since %s.%s=%s.", ", ".join(keys), section, switch, value
+            )
 
 
 def settle_engine(config: Config, world_size: int, device: torch.device | None) -> Config:

@@ -15,9 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fsdp_trainer.ahead import Ahead
 from fsdp_trainer.contracts import Batch, Json
 from fsdp_trainer.data.permutation import Permutation
-from fsdp_trainer.data.stream import Ahead, Position, Stream
+from fsdp_trainer.data.stream import Position, Stream
 from fsdp_trainer.data.tokens import InMemory, Packer, Tokens
 from fsdp_trainer.errors import UserError
 

@@ -8,13 +8,9 @@ one window again and tokenises one round, wherever in the corpus that is.
 
 from __future__ import annotations
 
-import queue
-import threading
-import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +19,6 @@ from fsdp_trainer.data.corpus import Corpus, Piece, Place
 from fsdp_trainer.data.permutation import Permutation
 from fsdp_trainer.data.plain_text import cut_point
 from fsdp_trainer.errors import UserError
-
-T = TypeVar("T")
 
 # Cursors count in these, so a change needs a new cursor and manifest version.
 WINDOW = 8 << 20
@@ -130,47 +124,3 @@ class Stream:
             held, at = held + len(ids) - at, 0
         if parts:
             yield start, np.concatenate(parts)
-
-
-def _produce(items: Iterator[T], results: queue.Queue, stop: threading.Event) -> None:
-    while not stop.is_set():
-        try:
-            results.put((next(items), None))
-        except BaseException as error:  # StopIteration too: the reader raises it again.
-            results.put((None, error))
-            return
-
-
-def _halt(thread: threading.Thread, results: queue.Queue, stop: threading.Event) -> None:
-    stop.set()
-    with suppress(queue.Empty):
-        while True:
-            results.get_nowait()
-    # Native code that is still running when the interpreter exits can abort the process.
-    if thread is not threading.current_thread():
-        thread.join(timeout=5)
-
-
-class Ahead(Generic[T]):
-    """Keeps `depth` items ready in a thread, which ends when this object is dropped."""
-
-    def __init__(self, items: Iterator[T], depth: int) -> None:
-        # Room for two, so that a stopped thread can always put its last item and leave.
-        self._results: queue.Queue = queue.Queue(max(depth, 2))
-        self._end: BaseException | None = None
-        stop = threading.Event()
-        thread = threading.Thread(
-            target=_produce, args=(items, self._results, stop), name="tokenise", daemon=True
-        )
-        thread.start()
-        weakref.finalize(self, _halt, thread, self._results, stop)
-
-    def __iter__(self) -> Ahead[T]:
-        return self
-
-    def __next__(self) -> T:
-        if self._end is None:
-            item, self._end = self._results.get()
-        if self._end is not None:
-            raise self._end
-        return item

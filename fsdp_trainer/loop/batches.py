@@ -6,11 +6,8 @@ it lets each rank count the step's targets without asking the others or the devi
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
 from typing import TypeVar
 
 import torch
@@ -33,8 +30,6 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.runtime import World
 from fsdp_trainer.tensors import derive_seed
 
-AHEAD = 2
-
 T = TypeVar("T")
 
 
@@ -49,26 +44,14 @@ def read_batches(batches: Iterable[T]) -> Iterator[T]:
         raise BadData(str(error)) from error
 
 
-def fetch_ahead(
+def fetch(
     data: DataSource, stages: Iterable[Stage], device: torch.device
 ) -> Iterator[tuple[Stage, Batch, Json]]:
     """Each stage with its batch and the cursor after it, until stages or data run out."""
-
-    def fetch(stage: Stage) -> tuple[Stage, Batch, Json] | None:
-        batch = data.read(stage.rows, stage.length)
-        if batch is None:
-            return None
-        return stage, batch.map(lambda t: hardware.pin(t.contiguous(), device)), data.cursor()
-
-    thread = ThreadPoolExecutor(1, "data")
-    requests = (thread.submit(fetch, stage) for stage in stages)
-    try:
-        waiting = deque(islice(requests, AHEAD))
-        while waiting and (fetched := waiting.popleft().result()) is not None:
-            waiting.extend(islice(requests, 1))
-            yield fetched
-    finally:
-        thread.shutdown(wait=False, cancel_futures=True)
+    for stage in stages:
+        if (batch := data.read(stage.rows, stage.length)) is None:
+            return
+        yield stage, batch.map(lambda t: hardware.pin(t.contiguous(), device)), data.cursor()
 
 
 def own_rows(rows: int, world: World) -> range:

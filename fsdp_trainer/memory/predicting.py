@@ -17,6 +17,7 @@ from fsdp_trainer.build.stored import open_stored
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.loop.steps import BATCHES_AHEAD
 from fsdp_trainer.memory.depth import extrapolate
 from fsdp_trainer.memory.formulas import Sizes, zero_memory
 from fsdp_trainer.memory.tracing import on_device
@@ -173,8 +174,8 @@ def _add_surroundings(config: Config, target: Target, device: Phases, host: Phas
     lanes = sum(state.nbytes for state in carry.values()) * -(
         -train.global_batch // target.world_size
     )
-    # Inputs and targets of the batch at work and of the two that are read ahead.
-    batches = 3 * 16 * train.global_batch * config.data.seq_len
+    # Inputs and targets of the batch at work, of those that are ready, and of the one being read.
+    batches = (BATCHES_AHEAD + 2) * 16 * train.global_batch * config.data.seq_len
     if config.checkpoint.background is True:  # `auto` makes its copy only where there is room.
         # Replicas share the writing, but not evenly, so the fullest may copy all that it holds.
         saved = device[SAVING] + host[SAVING]
