@@ -88,7 +88,7 @@ def main():
             f"{'' if args.quick else ' (516M parameters)'} under AdamW on 2 ranks, with background "
             "writing off. Peak resident memory after two steps, then its largest rise on any rank "
             "through a save, and in new processes that resume and take two steps. The export is "
-            "one new process. From `benchmarks/checkpoints.py`."
+            "one new process."
         ),
         columns=[
             "Backend",

@@ -70,7 +70,7 @@ def main():
         method=(
             f"{steps} AdamW steps of {ROWS} × {LENGTH} tokens of Python's reference manual on 2 "
             f"ranks, in fp32 with the fused loss{'' if args.quick else ' and compiled blocks'}. "
-            f"Held-out loss is over {HELD_OUT:,} tokens. From `benchmarks/continuing.py`."
+            f"Held-out loss is over {HELD_OUT:,} tokens."
         ),
         columns=[
             "Backend",

@@ -177,12 +177,12 @@ def main():
         args.out,
         title="Data: start-up, memory, resume and prepare",
         method=(
-            f"Measured on a CPU by benchmarks/data.py, with files in the page cache. Shuffled "
+            f"The files are in the page cache. Shuffled "
             f"batches of {ROWS} x {LENGTH} with the byte tokenizer, so that reading is not hidden "
             f"behind tokenising. Start-up and resume run from opening the data to its first "
             f"batch, as the median of {repeats}; text tokenised includes the look-ahead. Memory "
             f"is the most resident memory after any of {STEPS} batches, less the idle process. "
-            f"Resume and prepare use {size // MB} MB of English. `prepare` is timed whole, "
+            f"Resume and prepare use {size // MB} MB of English. The prepare command is timed whole, "
             f"loading {args.tokenizer} included, against that tokenizer's encode_batch_fast on "
             f"texts already in memory; one run each."
         ),

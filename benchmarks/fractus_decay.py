@@ -63,7 +63,7 @@ def main():
         args.out,
         title="Fractus: decay of the carried state",
         method=(
-            f"Measured on a CPU by `python benchmarks/fractus_decay.py`. fractus-tiny takes "
+            f"fractus-tiny takes "
             f"{steps} steps of {ROWS} x {LENGTH} bytes of Python's documentation, in fp32. The "
             "loss is in nats a byte on held-out text, read in lanes with the same decay."
         ),

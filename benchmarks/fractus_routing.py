@@ -16,7 +16,7 @@ from fsdp_trainer.bench.tables import count_cores, save_table
 SETTINGS = {
     "the original's SGD at 1e-3": ["optim.name=sgd", "optim.warmup=0", "optim.schedule=constant"],
     "AdamW at 1e-3": [],
-    "AdamW at 1e-3, `model.balance_weight=1`": ["model.balance_weight=1"],
+    "AdamW at 1e-3, model.balance_weight=1": ["model.balance_weight=1"],
 }
 
 

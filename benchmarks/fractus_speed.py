@@ -163,7 +163,7 @@ def main():
         args.out,
         title="Fractus beside its direct form",
         method=(
-            "Measured on a CPU by `python benchmarks/fractus_speed.py`: the fractus-1b recipe "
+            "The fractus-1b recipe "
             f"({runs[0]['precision']}, SGD, not compiled) on uniform random tokens, from the same "
             "weights, in alternating fresh processes. The direct form gathers expert weights for "
             "each token and materialises S at each position, with torch's fused SGD and default "

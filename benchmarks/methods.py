@@ -123,7 +123,7 @@ def main():
         args.out,
         title="Backpropagation, ZBP and Muon",
         method=(
-            f"Measured on a CPU by `python benchmarks/methods.py`, with one seed. A byte-level GPT "
+            f"One seed. A byte-level GPT "
             f"(width {WIDTH}, {LAYERS} blocks, fp32) takes {steps} steps of {ROWS} x {LENGTH} "
             f"tokens of Python's documentation. AdamW and Muon each get their best learning rate "
             f"of {', '.join(f'{rate:g}' for rate in rates)}, by the same validation loss; ZBP uses "

@@ -35,7 +35,7 @@ RUNS = (
 COLUMNS = ("Recipe", "Cards", "Settings that fit", "Device peak", "Host peak", "Figure")
 COMPARED = ("Run", "Parameters", "Ranks", "Method", "Measured", "Predicted", "Error")
 METHOD = (
-    "Every run of our loop with 100M parameters or more in the other results, beside what `plan` "
+    "Every run of our loop with 100M parameters or more in the other results, beside what plan "
     "predicts for its config and device. On a CPU, measured is the fullest rank's peak resident "
     "memory less its idle process; on a GPU, the allocator's reserved peak."
 )

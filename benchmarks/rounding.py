@@ -137,7 +137,7 @@ def main():
         args.out,
         title="Fine-tuning with bf16 weights",
         method=(
-            f"Measured on a CPU by `python benchmarks/rounding.py`, with one seed. "
+            "One seed. "
             f"{'A toy model' if args.quick else MODEL} takes {args.steps} AdamW steps of {ROWS} x "
             f"{length} tokens of Python's documentation, at a constant learning rate of {LR:g}. "
             f"The loss is over {len(val) - 1:,} held-out tokens of the same text."
