@@ -21,6 +21,7 @@ _MAX_CHUNK_ROWS = 2048
 _TILE_ELEMENTS = {"cpu": 1 << 20}
 # Chunks whose weight gradients may be summed in this type. fp16 could overflow.
 _CHUNKS_PER_SUM = {torch.bfloat16: 16, torch.float16: 1}
+_ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,16 @@ def _score(logits: Tensor, targets: Tensor, shape: LogitMap, with_grad: bool) ->
     return total
 
 
+def _aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Padded with rows of zeros, since GPUs' fastest 16-bit products need sizes that 8 divides."""
+    missing = -len(weight) % _ALIGNMENT
+    if not missing or dtype == torch.float32:
+        return weight.to(dtype)
+    matrix = weight.new_empty(len(weight) + missing, weight.shape[1], dtype=dtype)
+    matrix[: len(weight)], matrix[len(weight) :] = weight, 0
+    return matrix
+
+
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -69,26 +80,26 @@ class _FusedLoss(torch.autograd.Function):
         training: bool,
     ) -> Tensor:
         needs = [training and needed for needed in ctx.needs_input_grad[:3]]
-        matrix = weight.to(hidden.dtype)
-        rows = min(_MAX_CHUNK_ROWS, max(1, CHUNK_BYTES // (len(weight) * hidden.element_size())))
+        matrix, vocabulary = _aligned(weight, hidden.dtype), len(weight)
+        rows = min(_MAX_CHUNK_ROWS, max(1, CHUNK_BYTES // (vocabulary * hidden.element_size())))
         rows = rows - rows % 64 or rows
         starts = range(0, len(hidden), rows)
         per_sum = _CHUNKS_PER_SUM.get(hidden.dtype, len(starts))
 
         total = hidden.new_zeros((), dtype=torch.float32)
-        buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
+        buffer = hidden.new_empty(min(rows, len(hidden)), len(matrix))
         d_hidden = torch.empty_like(hidden) if needs[0] else None
         # The first chunk overwrites it, so it needs zeros only if there is none.
         allocate = matrix.new_empty if starts else matrix.new_zeros
         d_weight = allocate(matrix.shape) if needs[1] else None
-        d_bias = total.new_zeros(len(weight)) if needs[2] else None
-        wide = total.new_zeros(weight.shape) if needs[1] and len(starts) > per_sum else None
+        d_bias = total.new_zeros(len(matrix)) if needs[2] else None
+        wide = total.new_zeros(matrix.shape) if needs[1] and len(starts) > per_sum else None
         for number, start in enumerate(starts):
             x, wanted = hidden[start : start + rows], targets[start : start + rows]
             logits = torch.mm(x, matrix.T, out=buffer[: len(x)])
             if bias is not None:
-                logits += bias
-            total += _score(logits, wanted, shape, any(needs))
+                logits[:, :vocabulary] += bias
+            total += _score(logits[:, :vocabulary], wanted, shape, any(needs))
             # Ignored rows are masked on the narrow side of each product, where it is cheap.
             counted = (wanted != IGNORE).unsqueeze(1).to(x.dtype)
             if d_hidden is not None:
@@ -101,6 +112,9 @@ class _FusedLoss(torch.autograd.Function):
                     wide += d_weight
         # Not save_for_backward: these are scaled in place and handed on, to spare a copy.
         ctx.grads = (d_hidden, d_weight if wide is None else wide, d_bias)
+        for grad in ctx.grads[1:]:
+            if grad is not None:  # Not a slice, to which autograd would not add in place.
+                grad.resize_(vocabulary, *grad.shape[1:])
         return total
 
     @staticmethod
