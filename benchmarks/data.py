@@ -182,9 +182,9 @@ def main():
             f"behind tokenising. Start-up and resume run from opening the data to its first "
             f"batch, as the median of {repeats}; text tokenised includes the look-ahead. Memory "
             f"is the most resident memory after any of {STEPS} batches, less the idle process. "
-            f"Resume and prepare use {size // MB} MB of English. The prepare command is timed whole, "
-            f"loading {args.tokenizer} included, against that tokenizer's encode_batch_fast on "
-            f"texts already in memory; one run each."
+            f"Resume and prepare use {size // MB} MB of English. The prepare command is timed "
+            f"whole, loading {args.tokenizer} included, against that tokenizer's "
+            f"encode_batch_fast on texts already in memory; one run each."
         ),
         columns=["Measure", "First case", "Result", "Second case", "Result", "Second / first"],
         rows=rows,

@@ -37,7 +37,8 @@ COMPARED = ("Run", "Parameters", "Ranks", "Method", "Measured", "Predicted", "Er
 METHOD = (
     "Every run of our loop with 100M parameters or more in the other results, beside what plan "
     "predicts for its config and device. On a CPU, measured is the fullest rank's peak resident "
-    "memory less its idle process; on a GPU, the allocator's reserved peak."
+    "memory less its idle process; on a GPU, the allocator's reserved peak. Runs with a host "
+    "cache are left out, since plan gives only an upper bound for those."
 )
 _TABLE = re.compile(r"(?<=<!-- table -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
@@ -47,7 +48,8 @@ def real_runs(folder: Path, smallest: int) -> Iterator[tuple[str, Measured]]:
         results = read_results(path)
         for name, run in measured(results).items() if results["kind"] == "suite" else ():
             ours = run.status == "ok" and run.case.runner == "ours"
-            if ours and run.runs[0]["params"] >= smallest:
+            cached = ours and Config.model_validate(run.config).memory.host_cache_mib
+            if ours and not cached and run.runs[0]["params"] >= smallest:
                 yield f"{path.stem}: {name.removesuffix('/ours')}", run
 
 

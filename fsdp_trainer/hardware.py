@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import platform
 import resource
@@ -20,7 +19,6 @@ from torch import Tensor
 from fsdp_trainer.errors import UserError
 
 CPU = torch.device("cpu")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def count_gpus() -> int:
@@ -29,9 +27,6 @@ def count_gpus() -> int:
 
 def claim_device(wanted: str, local_rank: int, fraction: float) -> torch.device:
     """This rank's device, with its allocator set up."""
-    _return_freed_memory()
-    # Each large host tensor is then fresh memory, and huge pages make that cheaper to touch.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     if wanted == "cpu" or (wanted == "auto" and not count_gpus()):
         return CPU
@@ -47,14 +42,6 @@ def claim_device(wanted: str, local_rank: int, fraction: float) -> torch.device:
         # These cards have no peer-to-peer path, and NCCL can hang when it tries one.
         os.environ.setdefault("NCCL_P2P_DISABLE", "1")
     return device
-
-
-def _return_freed_memory() -> None:
-    """Stop glibc from raising its mmap threshold, after which freed tensors stay resident."""
-    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)  # Or each small tensor would move the heap's end.
 
 
 def device_name(device: torch.device) -> str:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fsdp_trainer import hardware, shutdown
+from fsdp_trainer import hardware, host_memory, shutdown
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.errors import UserError
 
@@ -125,6 +125,7 @@ def ensure_group(device: torch.device) -> None:
 def connect(config: Config) -> World:
     """Join the launcher's ranks, or the process group that the caller already has."""
     shutdown.watch()
+    host_memory.configure(config.memory.host_cache_mib)
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     device = hardware.claim_device(config.device, local_rank, config.memory.fraction)
     if world_size() == 1:

@@ -38,6 +38,7 @@ def _table(rows: Sequence[Row]) -> Table:
 def _settings(one: Measured) -> str:
     config, case = one.config, one.case
     backend, train = config["backend"], config["train"]
+    cache = config["memory"].get("host_cache_mib", 0)
     parts = [
         _RUNNERS[case.runner],
         # A reference's bf16 weights are rounded to the nearest, which `bf16_pure` does not mean.
@@ -48,6 +49,7 @@ def _settings(one: Measured) -> str:
         f"offload {backend['offload']}" * (backend["offload"] != "none"),
         "compiled" * (config["compile"] is True),
         f"{config['recompute']} recomputation" * (config["recompute"] != "none"),
+        f"{cache} MiB host cache" * (cache > 0),
         f"{train['global_batch']}×{config['data']['seq_len']} tokens a step",
         f"micro-batch {train['micro_batch']}",
     ]

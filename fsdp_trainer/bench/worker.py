@@ -51,7 +51,7 @@ def _libraries(case: Case, config: Config) -> list[str]:
 
 
 def _device(config: Config, rank: int) -> torch.device:
-    """Not `hardware.claim_device`, whose allocator settings are part of our tuning."""
+    """Not `runtime.connect`, whose allocator settings are part of our tuning."""
     if config.device == "cpu" or not hardware.count_gpus():
         return hardware.CPU
     device = torch.device(rank)

@@ -160,6 +160,7 @@ def _offload_shards(device: Phases, host: Phases, sizes: Sizes, ranks: int) -> N
 
 def _process(config: Config, target: Target) -> int:
     size = PROCESS + TOKENIZER * (config.data.tokenizer not in (None, "bytes"))
+    size += config.memory.host_cache_mib * MIB
     # torch's engines, recomputation and torchao import the compiler, unless transformers has.
     plain = config.backend.name == "ddp" and target.world_size == 1 and config.recompute == "none"
     imported = config.model.kind == "hf" or config.adapter.kind != "none"

@@ -4,7 +4,11 @@ method: >
   bare loop is a plain model handed straight to DDP, FSDP2 or DeepSpeed, with torch's fused AdamW
   (which both sides use under ZeRO offload too) and our backend's ZeRO bucket sizes.
   Neither side is compiled and the vocabulary is small, so what differs is the backend's own cost.
+  The bare loop leaves glibc to keep freed memory. Ours gives it back at once by default, and with
+  so few tokens for each weight, faulting it in again is a large share of a step on a CPU. The
+  ours-cached case keeps up to 512 MiB, about as much as the bare loop does.
 defaults:
+  repeats: 2
   ranks: 2
   set:
     compile: false
@@ -19,38 +23,40 @@ defaults:
 groups:
   ddp:
     set: {backend.name: ddp}
-    cases: &pair
+    cases: &cases
       ours: {}
       bare: {runner: plain}
+      ours-cached: {set: {memory.host_cache_mib: 512}}
   fsdp2:
     set: {backend.name: fsdp2}
-    cases: *pair
+    cases: *cases
   fsdp2-offload-all:
     set: {backend.name: fsdp2, backend.offload: all}
-    cases: *pair
+    cases: *cases
   zero1:
     set: {backend.name: zero1}
-    cases: *pair
+    cases: *cases
   zero1-offload-optimizer:
     set: {backend.name: zero1, backend.offload: optimizer}
-    cases: *pair
+    cases: *cases
   zero2:
     set: {backend.name: zero2}
-    cases: *pair
+    cases: *cases
   zero2-offload-optimizer:
     set: {backend.name: zero2, backend.offload: optimizer}
-    cases: *pair
+    cases: *cases
   zero3:
     set: {backend.name: zero3}
-    cases: *pair
+    cases: *cases
   zero3-offload-optimizer:
     set: {backend.name: zero3, backend.offload: optimizer}
-    cases: *pair
+    cases: *cases
   zero3-offload-all:
     set: {backend.name: zero3, backend.offload: all}
-    cases: *pair
+    cases: *cases
   stream:
     note: Shuffled JSON lines from a local file, tokenised by a BPE while the model trains.
     data: stream
     steps: 6
+    repeats: 1
     set: {backend.name: ddp}

@@ -8,7 +8,8 @@ groups:
     note: >
       Full size with random weights, 2,048 tokens a micro-batch, and the rate for 16 sequences a
       step. hf-original is the recipe that qwen3-1.7b-cpt replaces: bf16 weights under autocast,
-      gradient checkpointing and Adafactor. Ours is compiled and recomputes nothing.
+      gradient checkpointing and Adafactor. Ours is compiled and recomputes nothing, as --fit 16GB
+      chooses.
     recipe: qwen3-1.7b-cpt
     warmup: 0
     steps: 1
@@ -25,8 +26,8 @@ groups:
       weights, as ours does, and use fused AdamW. hf-default changes no argument of Trainer's that
       affects speed, so it trains the stored bf16 weights with no master copy and rounds small
       updates away; ours-pure is its like, but rounds stochastically to keep them.
+      ours-untuned is ours with its default memory settings.
     data: text
-    steps: 2
     tolerance: 5e-3
     set:
       model.path: HuggingFaceTB/SmolLM2-135M
@@ -36,9 +37,13 @@ groups:
       train.micro_batch: 4
       optim.lr: 5e-5
     cases:
-      ours: {repeats: 2, against: [hf-bf16, hf-compiled], set: {compile: true}}
-      hf-bf16: {runner: hf, repeats: 2}
-      hf-compiled: {runner: hf, steps: 3, set: {compile: true}}
+      ours:
+        repeats: 3
+        against: [hf-compiled, hf-bf16]
+        set: {compile: true, recompute: selective, memory.host_cache_mib: 384}
+      hf-compiled: {runner: hf, repeats: 3, set: {compile: true}}
+      ours-untuned: {repeats: 2, against: [hf-compiled], set: {compile: true}}
+      hf-bf16: {runner: hf}
       ours-pure: {against: [hf-default], set: {compile: true, precision: bf16_pure}}
       hf-default: {runner: hf, set: {precision: bf16_pure}}
 
@@ -50,10 +55,11 @@ groups:
     recipe: gpt-124m
     warmup: 0
     steps: 2
+    repeats: 2
     rate_for: 512
     set: {precision: bf16, train.global_batch: 4, train.micro_batch: 2}
     cases:
-      ours: {set: {compile: true}}
+      ours: {set: {compile: true, memory.host_cache_mib: 384}}
       plain-original: {runner: plain, fused: false, set: {precision: fp32}}
       plain-bf16: {runner: plain}
 
