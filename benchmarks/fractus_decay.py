@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 import fsdp_trainer
-from fsdp_trainer.bench.tables import count_cores, save_table
+from fsdp_trainer.bench.tables import save_table
+from fsdp_trainer.hardware import count_cores
 
 ROOT = Path(__file__).resolve().parents[1]
 DECAYS = (0.0, 0.5, 0.9, 1.0)

@@ -11,7 +11,8 @@ from pathlib import Path
 import torch
 
 import fsdp_trainer
-from fsdp_trainer.bench.tables import count_cores, save_table
+from fsdp_trainer.bench.tables import save_table
+from fsdp_trainer.hardware import count_cores
 
 SETTINGS = {
     "the original's SGD at 1e-3": ["optim.name=sgd", "optim.warmup=0", "optim.schedule=constant"],

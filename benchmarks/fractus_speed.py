@@ -57,7 +57,7 @@ def run_direct(config, steps):
     source = skeleton(config.model).initial_weights(config.seed)
     weights = {name: read_whole(source, name).clone().requires_grad_() for name in source.shapes}
     optimizer = torch.optim.SGD(
-        weights.values(), config.optim.lr, momentum=config.optim.momentum, fused=True
+        weights.values(), config.optim.lr, momentum=config.optim.effective_momentum, fused=True
     )
     tokens, rows = torch.from_numpy(np.load(config.data.train)).long(), config.train.global_batch
     lanes = tokens.unfold(0, config.train.steps * LENGTH + 1, config.train.steps * LENGTH)[:rows]

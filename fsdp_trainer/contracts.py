@@ -71,10 +71,6 @@ class Shard:
     def stop(self) -> int:
         return self.start + self.data.numel()
 
-    @property
-    def whole(self) -> bool:
-        return self.data.numel() == math.prod(self.shape)
-
 
 class TensorSource(Protocol):
     """Named tensors that can be read in ranges: a seed, a checkpoint, pretrained weights."""
@@ -172,7 +168,7 @@ class LanguageModel(nn.Module):
         """Turn a step's summed `Output.stats` into metrics: numbers, or lists of them."""
         return {}
 
-    def export(self, weights: TensorSource, *, packed: bool = False) -> Export:
+    def export(self, weights: TensorSource) -> Export:
         """One tensor at a time, so that nobody holds the whole model."""
         tensors = (
             (name, weights.read(name, 0, math.prod(shape)).view(shape))

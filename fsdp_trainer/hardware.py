@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from time import perf_counter
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -25,11 +26,18 @@ def count_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def claim_device(wanted: str, local_rank: int, fraction: float) -> torch.device:
-    """This rank's device, with its allocator set up."""
+def count_cores() -> int:
+    """Those that this process may use, which under Slurm are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def claim_device(wanted: str, local_rank: int | None, fraction: float) -> torch.device:
+    """This rank's device, with its allocator set up. With no launcher, the caller's current one."""
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     if wanted == "cpu" or (wanted == "auto" and not count_gpus()):
         return CPU
+    if local_rank is None:
+        local_rank = torch.cuda.current_device() if count_gpus() else 0
     if local_rank >= count_gpus():
         raise UserError(
             f"device: local rank {local_rank} has no GPU, for this machine shows {count_gpus()}. "
@@ -134,7 +142,7 @@ def peak_memory(device: torch.device) -> dict[str, int]:
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return psutil.virtual_memory().total
 
 
 def is_out_of_memory(error: BaseException) -> bool:

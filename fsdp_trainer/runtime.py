@@ -126,12 +126,12 @@ def connect(config: Config) -> World:
     """Join the launcher's ranks, or the process group that the caller already has."""
     shutdown.watch()
     host_memory.configure(config.memory.host_cache_mib)
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    local_rank = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
     device = hardware.claim_device(config.device, local_rank, config.memory.fraction)
     if world_size() == 1:
         return World(device)
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, (os.cpu_count() or 1) // _local_size()))
+        torch.set_num_threads(max(1, hardware.count_cores() // _local_size()))
     ensure_group(device)
     host = _host_group(dist.group.WORLD, "loop")
     return World(device, dist.get_rank(), dist.get_world_size(), _local_size(), host)

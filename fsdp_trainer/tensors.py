@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -40,6 +41,16 @@ def named_buffers(model: nn.Module) -> dict[str, Tensor]:
         for key, value in module.named_buffers(recurse=False)
         if key not in module._non_persistent_buffers_set
     }
+
+
+def self_contained(parts: Iterable[nn.Module], model: nn.Module) -> list[nn.Module]:
+    """Those that share no weight with the rest of the model."""
+
+    def uses(module: nn.Module) -> Counter[nn.Parameter]:
+        return Counter(value for _, value in module.named_parameters(remove_duplicate=False))
+
+    total = uses(model)
+    return [part for part in parts if all(total[p] == n for p, n in uses(part).items())]
 
 
 def weight_shapes(model: nn.Module) -> dict[str, Shape]:
@@ -150,10 +161,3 @@ def replace_parameters(model: nn.Module, make: Callable[[nn.Parameter], Tensor])
             if old not in made:
                 made[old] = nn.Parameter(make(old), old.requires_grad)
             setattr(module, key, made[old])
-
-
-def materialise(model: nn.Module, source: TensorSource) -> None:
-    """Turn a meta model into a plain fp32 one on the CPU, with no backend."""
-    replace_parameters(model, lambda old: torch.empty(old.shape))
-    weights: dict[str, Tensor] = {**named_parameters(model), **named_buffers(model)}
-    fill([whole_shard(name, value) for name, value in weights.items()], source)

@@ -1,7 +1,12 @@
 """A tiny recipe, and ways to read what a run wrote."""
 
+import itertools
 import json
+import os
+import signal
 import sys
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -53,3 +58,18 @@ def command(data, out, *words):
 
 def saved_steps(out):
     return sorted(path.name for path in Path(out, "checkpoints").iterdir())
+
+
+def signal_during_third_read(run):
+    """That read asks this process to stop after step 2, and then never returns."""
+    read, calls = run.data.read, itertools.count(1)
+
+    def hanging(*shape):
+        if next(calls) < 3:
+            return read(*shape)
+        while run.progress.step < 2:
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGUSR1)
+        return threading.Event().wait()
+
+    run.data.read = hanging

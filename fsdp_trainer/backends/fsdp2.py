@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -17,27 +16,23 @@ from fsdp_trainer.backends.native import NativeBackend
 from fsdp_trainer.backends.setup import Setup, UsageCheck, place_buffers
 from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, Shard, Stage
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.tensors import named_parameters, replace_parameters
+from fsdp_trainer.tensors import named_parameters, replace_parameters, self_contained
 
 
 def _mesh(setup: Setup) -> DeviceMesh:
     world, size = setup.world, setup.config.backend.shard_size
     runtime.ensure_group(world.device)
+    offloads = setup.config.backend.offload == "all" and world.device != hardware.CPU
+    if offloads and "cpu" not in torch.distributed.get_backend_config():
+        raise UserError(
+            "backend.offload: the process group cannot reduce tensors on the host. Create it "
+            f"with backend={hardware.collective_backend(world.device)!r}."
+        )
     shards = world.local_size if size == "node" else size or world.size
     if shards == world.size:
         return init_device_mesh(world.device.type, (shards,), mesh_dim_names=("shard",))
     shape = (world.size // shards, shards)
     return init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
-
-
-def _separable_blocks(model: LanguageModel) -> list[nn.Module]:
-    """A block that shares a weight with anything else has to stay in the root's group."""
-
-    def uses(module: nn.Module) -> Counter[nn.Parameter]:
-        return Counter(p for _, p in module.named_parameters(remove_duplicate=False))
-
-    total = uses(model)
-    return [b for b in model.blocks() if all(total[p] == n for p, n in uses(b).items())]
 
 
 def _own_rows(name: str, param: Tensor, mesh: DeviceMesh) -> Shard:
@@ -64,7 +59,7 @@ class FSDP2(NativeBackend):
             # With pinned memory, older torch calls our hook before a gradient has arrived.
             pinned = device != hardware.CPU and not setup.config.optim.in_backward
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=pinned)
-        blocks = _separable_blocks(model)
+        blocks = self_contained(model.blocks(), model)  # The others stay in the root's group.
         for block in blocks:
             fully_shard(block, reshard_after_forward=backend.reshard, **options)
         # The head's backward pass comes straight after its forward pass.

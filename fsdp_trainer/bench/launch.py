@@ -16,8 +16,9 @@ from typing import Any
 
 import psutil
 
+from fsdp_trainer import hardware
 from fsdp_trainer.bench.suite import Case
-from fsdp_trainer.bench.tables import count_cores, write_json
+from fsdp_trainer.bench.tables import write_json
 from fsdp_trainer.config.credentials import scrub_text
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.reporting.text import gib
@@ -31,15 +32,13 @@ _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 def _environments(case: Case, config: Config) -> list[dict[str, str]]:
     shared = {key: value for key, value in os.environ.items() if key not in _LAUNCHER_VARIABLES}
-    # Not our tuning alone: the original Qwen3 recipe sets it too.
-    shared.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     if case.ranks == 1 and config.backend.name in ("auto", "ddp"):
         return [shared]
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     limit = shared.get("OMP_NUM_THREADS", "")
-    threads = int(limit) if limit.isdecimal() else count_cores()
+    threads = int(limit) if limit.isdecimal() else hardware.count_cores()
     shared |= {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),

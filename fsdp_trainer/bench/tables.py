@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import platform
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -30,12 +29,7 @@ def current_commit() -> str | None:
     return None
 
 
-def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def environment() -> dict[str, Any]:
-    import psutil
     import torch
 
     from fsdp_trainer import hardware
@@ -47,8 +41,8 @@ def environment() -> dict[str, Any]:
     return {
         "hardware": {
             "cpu": hardware.device_name(hardware.CPU),
-            "cores": count_cores(),
-            "memory_bytes": psutil.virtual_memory().total,
+            "cores": hardware.count_cores(),
+            "memory_bytes": hardware.total_memory(hardware.CPU),
             "gpus": [hardware.device_name(torch.device(i)) for i in range(hardware.count_gpus())],
         },
         "versions": versions,

@@ -50,23 +50,14 @@ def _libraries(case: Case, config: Config) -> list[str]:
     return [name for name, used in wanted.items() if used]
 
 
-def _device(config: Config, rank: int) -> torch.device:
-    """Not `runtime.connect`, whose allocator settings are part of our tuning."""
-    if config.device == "cpu" or not hardware.count_gpus():
-        return hardware.CPU
-    device = torch.device(rank)
-    torch.accelerator.set_device_index(rank)
-    torch.get_device_module(device).set_per_process_memory_fraction(config.memory.fraction, rank)
-    return device
-
-
 def _measure(folder: Path, rank: int) -> dict[str, Any]:
     job = json.loads((folder / "job.json").read_text())
     case, config = Case(**job["case"]), Config(**job["config"])
     runner = import_module(f"fsdp_trainer.bench.{_RUNNERS[case.runner]}")
     for library in _libraries(case, config):
         import_module(library)
-    device = _device(config, rank)
+    # Not `runtime.connect`, since how we set up the host's allocator is part of our tuning.
+    device = hardware.claim_device(config.device, rank, config.memory.fraction)
     if "RANK" in os.environ:
         store = (folder / "store").resolve().as_uri()
         dist.init_process_group(

@@ -50,7 +50,7 @@ def settle_paths(config: Config) -> Config:
     return config.changed(changes)
 
 
-def _warn_of_idle_settings(config: Config) -> None:
+def warn_of_idle_settings(config: Config) -> None:
     stated = config.model_dump(exclude_defaults=True)
     for section, switch, values, idle in _IDLE:
         value = config.at(f"{section}.{switch}")
@@ -72,7 +72,6 @@ def settle_engine(config: Config, world_size: int, device: torch.device | None) 
             {"backend.name": support.choose_backend(config, world_size, on_gpu)}
         )
     support.check(config, world_size)
-    _warn_of_idle_settings(config)
     if config.compile is True and device is not None and not hardware.can_compile(device):
         raise UserError(
             "compile=true needs a C++ compiler and Python's headers, and on a GPU Triton. "

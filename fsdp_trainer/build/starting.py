@@ -218,6 +218,7 @@ def training(
         raise UserError("data.train is not set. Give a file, folder, glob or data set, or `pydoc`.")
     world = runtime.connect(config)
     config = settling.settle_engine(settling.settle_paths(config), world.size, world.device)
+    settling.warn_of_idle_settings(config)
     folder = RunFolder(world.first(lambda: resuming.choose_folder(config, resume, name)))
     with ExitStack() as stack:
         world.first(lambda: stack.enter_context(folder.locked()))

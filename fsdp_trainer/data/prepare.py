@@ -34,6 +34,7 @@ from fsdp_trainer.data.manifest import (
 from fsdp_trainer.data.stream import Chunk, Position, chunks, encode
 from fsdp_trainer.data.tokenizer import identity, load_tokenizer
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.hardware import count_cores
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ class _Writer:
 
 def _encoded(tokenizer: Tokenizer, source: Iterator[Chunk]) -> Iterator[tuple[Chunk, np.ndarray]]:
     """In order. The tokenizer releases the GIL, so threads keep every core busy while we read."""
-    workers = (os.cpu_count() or 1) + 1
+    workers = count_cores() + 1
     waiting: deque[tuple[Chunk, Future]] = deque()
     with ThreadPoolExecutor(workers) as pool:
         for chunk in source:

@@ -16,7 +16,5 @@ def make_method(
     if config.mode == "zbp":
         return ZBP(config, model, seed)
     if config.mode == "mezo":
-        method = MeZO(config, model, seed)
-        method.use_groups(groups)
-        return method
+        return MeZO(config, model, groups, seed)
     return Backprop()

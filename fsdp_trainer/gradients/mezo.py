@@ -47,17 +47,16 @@ def _midpoint(a: Totals, b: Totals) -> Totals:
 
 
 class MeZO:
-    def __init__(self, config: GradientConfig, model: LanguageModel, seed: int) -> None:
+    def __init__(
+        self, config: GradientConfig, model: LanguageModel, groups: Sequence[ParamGroup], seed: int
+    ) -> None:
+        """`groups` are in the order of `Stage.rates`."""
         self._model = model
         self._seed = seed
         self._eps = config.effective_eps
         # At eps = 1e-3, fp32 adds multiples of this grid exactly to any weight below 16.
         grid = 2.0 ** (math.floor(math.log2(self._eps)) - 10)
         self._noise = Noise((normal_table() * (self._eps / grid)).round() * grid)
-        self._groups: Sequence[ParamGroup] = ()
-
-    def use_groups(self, groups: Sequence[ParamGroup]) -> None:
-        """The trainable parameters, in the order of `Stage.rates`."""
         self._groups = groups
 
     def _moves(

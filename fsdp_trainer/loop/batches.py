@@ -7,6 +7,7 @@ it lets each rank count the step's targets without asking the others or the devi
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fsdp_trainer import hardware
+from fsdp_trainer.ahead import Ahead
 from fsdp_trainer.contracts import (
     IGNORE,
     Batch,
@@ -30,6 +32,8 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.runtime import World
 from fsdp_trainer.tensors import derive_seed
 
+BATCHES_AHEAD = 2
+
 T = TypeVar("T")
 
 
@@ -37,11 +41,29 @@ class BadData(UserError):
     """The next batch cannot be read. The steps before it are sound."""
 
 
-def read_batches(batches: Iterable[T]) -> Iterator[T]:
+def _as_bad_data(batches: Iterable[T]) -> Iterator[T]:
     try:
         yield from batches
     except UserError as error:
         raise BadData(str(error)) from error
+
+
+@contextmanager
+def reading_ahead(
+    batches: Iterable[T], world: World, stopping: Callable[[], bool]
+) -> Iterator[Iterator[T]]:
+    """The same batches, from a thread. Each must be given a `Pass`, in which ranks vote to stop."""
+
+    def stop_waiting() -> None:
+        # A read may be retried for minutes, which is longer than a launcher waits for a save.
+        if stopping():
+            world.any(True)
+            raise Interrupted
+
+    with closing(Ahead(_as_bad_data(batches), BATCHES_AHEAD, stop_waiting)) as ahead:
+        yield ahead
+    if world.any(False):  # Another rank stopped before it could see that no batch is left.
+        raise Interrupted
 
 
 def fetch(

@@ -17,7 +17,7 @@ from fsdp_trainer.contracts import (
     Tokenizer,
 )
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.loop.batches import BadData, Pass, count_targets, own_rows, read_batches
+from fsdp_trainer.loop.batches import BadData, Pass, count_targets, own_rows, reading_ahead
 from fsdp_trainer.runtime import World
 from fsdp_trainer.tensors import derive_seed
 
@@ -47,8 +47,8 @@ def evaluate(
     """The mean loss over all ranks, and the number of targets."""
     total, targets = torch.zeros((), dtype=torch.float64, device=world.device), 0
     carry, rows = None, 0
-    with _evaluating(backend.model):
-        for batch in read_batches(batches):
+    with _evaluating(backend.model), reading_ahead(batches, world, stopping) as ready:
+        for batch in ready:
             if len(batch.inputs) != rows:
                 rows = len(batch.inputs)
                 carry = zero_carry(backend.model, len(own_rows(rows, world)), world)

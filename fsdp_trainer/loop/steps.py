@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 
-from fsdp_trainer.ahead import Ahead
 from fsdp_trainer.contracts import Interrupted
-from fsdp_trainer.loop.batches import BadData, Pass, fetch, read_batches
+from fsdp_trainer.loop.batches import BadData, Pass, fetch, reading_ahead
 from fsdp_trainer.loop.duties import Duties, profiling
 from fsdp_trainer.loop.run import Result, Run
 from fsdp_trainer.shutdown import StopRequest
@@ -17,21 +15,13 @@ from fsdp_trainer.tensors import derive_seed
 
 logger = logging.getLogger(__name__)
 
-BATCHES_AHEAD = 2
-
 
 def _take_steps(run: Run, duties: Duties, stopping: Callable[[], bool]) -> None:
-    def stop_waiting() -> None:
-        """A read may be retried for minutes, which is longer than a launcher waits for a save."""
-        if stopping():
-            run.world.any(True)
-            raise Interrupted
-
     progress, schedule = run.progress, run.schedule
     stages = map(schedule.stage, range(progress.step + 1, schedule.last_step + 1))
-    batches = Ahead(fetch(run.data, stages, run.world.device), BATCHES_AHEAD, stop_waiting)
-    with closing(batches), profiling(run) as step_taken:
-        for stage, batch, cursor in duties.meter.waiting_for(read_batches(batches)):
+    source = fetch(run.data, stages, run.world.device)
+    with reading_ahead(source, run.world, stopping) as batches, profiling(run) as step_taken:
+        for stage, batch, cursor in duties.meter.waiting_for(batches):
             run.backend.model.begin_step(stage)
             seed = derive_seed(run.config.seed, "step", stage.step)
             sweep = Pass(run.world, batch, stage.micro_rows, run.carry, seed, stopping)
@@ -44,8 +34,6 @@ def _take_steps(run: Run, duties: Duties, stopping: Callable[[], bool]) -> None:
             duties.skips.add(update)
             duties.after_step(tokens_before)
             step_taken()
-    if run.world.any(False):  # Another rank stopped before it could see that no batch is left.
-        raise Interrupted
 
 
 def train(run: Run) -> Result:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from fsdp_trainer import hardware
+from fsdp_trainer.build import settling
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.memory import advice, fitting
@@ -49,6 +50,7 @@ def plan(
     config: Config, target: Target, size: int | None = None, stated: Collection[str] = ()
 ) -> Json:
     """With a `size`, for the settings that fit it; if none do, for those that come closest."""
+    settling.warn_of_idle_settings(config)
     config, changes, remedies = with_model(config), {}, []
     budget = int((size or _size_here(config, target)) * config.memory.fraction)
     choice = None

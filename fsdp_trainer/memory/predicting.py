@@ -17,7 +17,7 @@ from fsdp_trainer.build.stored import open_stored
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.loop.steps import BATCHES_AHEAD
+from fsdp_trainer.loop.batches import BATCHES_AHEAD
 from fsdp_trainer.memory.depth import extrapolate
 from fsdp_trainer.memory.formulas import Sizes, zero_memory
 from fsdp_trainer.memory.tracing import on_device

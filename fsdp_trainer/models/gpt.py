@@ -89,7 +89,7 @@ class GPT(LanguageModel):
         weights = (*self.model.layers.parameters(), self.lm_head.weight)
         return matrix_flops(weights) + causal_attention
 
-    def export(self, weights: TensorSource, *, packed: bool = False) -> Export:
+    def export(self, weights: TensorSource) -> Export:
         config = self.config
         llama = {
             "architectures": ["LlamaForCausalLM"],

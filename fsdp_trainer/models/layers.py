@@ -42,10 +42,14 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
 
 
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The type that autocast computes in if it is on, and else the tensor's own."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+
+
 def to_autocast(x: Tensor) -> Tensor:
-    """In the type that autocast computes in, if it is on."""
-    device = x.device.type
-    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+    return x.to(compute_dtype(x))
 
 
 class _CPUNorm(torch.autograd.Function):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from fsdp_trainer.contracts import IGNORE
+from fsdp_trainer.models.layers import compute_dtype
 
 CHUNK_BYTES = 128 << 20
 _MAX_CHUNK_ROWS = 2048
@@ -141,10 +142,8 @@ def head_loss(
     shape: LogitMap = LogitMap(),
 ) -> Tensor:
     """Cross-entropy of `shape(hidden @ weight.T + bias)`, summed over targets, in fp32."""
-    device = hidden.device.type
-    autocast = torch.is_autocast_enabled(device)
-    hidden = hidden.to(torch.get_autocast_dtype(device) if autocast else weight.dtype)
-    with torch.autocast(device, enabled=False):
+    hidden = hidden.to(compute_dtype(weight))
+    with torch.autocast(hidden.device.type, enabled=False):
         loss: Tensor = _FusedLoss.apply(
             hidden.reshape(-1, hidden.shape[-1]).contiguous(),
             weight,

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from fsdp_trainer.tensors import self_contained
+
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
-
-
-def _uses(module: nn.Module) -> Counter[nn.Parameter]:
-    return Counter(value for _, value in module.named_parameters(remove_duplicate=False))
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -29,14 +26,11 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
     if not lists:
         return []
     layers = max(lists, key=lambda module: sum(p.numel() for p in module.parameters()))
-    everywhere = _uses(model)
     # A block is gathered when it is called, so it must be callable and own its weights alone.
     return [
         layer
-        for layer in layers
-        if not isinstance(layer, _CONTAINERS)
-        and (own := _uses(layer))
-        and all(everywhere[value] == count for value, count in own.items())
+        for layer in self_contained(layers, model)
+        if not isinstance(layer, _CONTAINERS) and list(layer.parameters())
     ]
 
 

@@ -25,7 +25,6 @@ train:
 optim:
   name: sgd
   lr: 1.0e-3
-  momentum: 0.9
   clip: 1.0
   schedule: constant
 checkpoint:

@@ -24,7 +24,6 @@ gradient:
   mode: zbp
   n_probes: 4
   probe: rademacher
-  eps: 0.1
   probe_chunk: 8
 checkpoint:
   every: 500

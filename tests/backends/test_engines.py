@@ -14,9 +14,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from fsdp_trainer import UserError, build, load_recipe, loop
 from fsdp_trainer.contracts import Batch, MicroBatch
 from fsdp_trainer.models import build_model
-from fsdp_trainer.tensors import materialise, named_parameters
+from fsdp_trainer.tensors import named_parameters
 from tests import runs
 from tests.ranks import run_ranks
+from tests.weights import materialise
 
 LAYOUTS = {name: [f"backend.name={name}"] for name in runs.BACKENDS}
 LAYOUTS["zero2 offload"] = ["backend.name=zero2", "backend.offload=optimizer"]
@@ -182,3 +183,23 @@ def test_bf16_pure_accumulates_64_micro_batches_within_three_percent(tmp_path):
     exact = torch.cat([total.flatten() for total in sums.values()])
     assert ours.dtype == torch.bfloat16
     assert (ours - exact).norm() / exact.norm() < 0.03
+
+
+def _stop_while_rank_1_waits(data, folder):
+    """Rank 1's third read hangs, whether it would have given a batch or the end of the data."""
+    steps = []
+    for name, source in (("batch", data), ("end", f"{folder}/short.npy")):
+        config = load_recipe(runs.tiny(source), [f"out={folder}/{name}", "data.repeat=false"])
+        with build.training(config) as run:
+            if dist.get_rank() == 1:
+                runs.signal_during_third_read(run)
+            steps.append(loop.train(run).step)
+    return steps
+
+
+def test_a_rank_that_stops_while_waiting_for_data_takes_the_others_along(tmp_path):
+    runs.write_tokens(tmp_path / "short.npy", 2 * 80 + 20)
+    data = runs.write_tokens(tmp_path / "tokens.npy")
+    assert run_ranks(_stop_while_rank_1_waits, 2, data, str(tmp_path), timeout=200) == [[2, 2]] * 2
+    assert runs.saved_steps(tmp_path / "batch") == ["step-00000002"]
+    assert runs.saved_steps(tmp_path / "end") == ["step-00000002"]

@@ -24,6 +24,12 @@ def test_a_rate_for_a_larger_batch_counts_the_optimizer_once():
     assert one.warmup_seconds == 60
 
 
+def test_a_known_card_is_also_held_against_its_rated_peak():
+    run = made_run([9, 2]) | {"device": "NVIDIA H100 80GB HBM3", "flops_per_token": 989e12 / 200}
+    (row,) = rows("cases", ours=entry(run, set={"precision": "bf16"}))
+    assert row["MFU of rated peak"] == "25%"
+
+
 def test_ratios_budgets_and_one_ceiling_for_all():
     cases = {
         "ours": entry(made_run([9, 2], ceiling=6e4), budget_gib=2),

@@ -8,7 +8,7 @@ import torch
 from fsdp_trainer.config.fractus import FractusConfig
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.models.fractus.model import skeleton
-from fsdp_trainer.tensors import materialise
+from tests.weights import materialise
 
 VOCABULARY = 97
 SMALL = {

@@ -15,6 +15,8 @@ from fsdp_trainer.config.load import load_recipe
 from tests.gpu.scale import DEVICE, TOY
 
 pytestmark = pytest.mark.gpu
+QWEN = {"model_type": "qwen3", "vocab_size": 256, "hidden_size": 64, "intermediate_size": 128}
+QWEN |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 def test_check_passes_over_the_collective_library():
@@ -88,6 +90,8 @@ def apart():
         "demo precision=bf16_pure optim.name=adafactor",
         "demo precision=bf16_pure optim.name=adamw8bit",
         "demo optim.name=muon",
+        "demo model.kind=hf "
+        + " ".join(f"model.config.{key}={value}" for key, value in QWEN.items()),
         "ternary-tiny train.length_growth=false",
     ],
 )

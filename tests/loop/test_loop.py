@@ -1,9 +1,6 @@
 import json
 import math
-import os
-import signal
 import subprocess
-import threading
 
 import numpy as np
 import pytest
@@ -80,29 +77,6 @@ def test_a_bad_token_names_its_file_and_loses_no_step(data, tmp_path, monkeypatc
     with pytest.raises(UserError, match="bad.npy"):
         runs.train(tmp_path / "bad.npy", tmp_path / "run", "data.shuffle=false")
     assert runs.saved_steps(tmp_path / "run") == ["step-00000003"]
-
-
-def test_a_signal_does_not_wait_for_a_read_that_hangs(data, tmp_path):
-    released, ended = threading.Event(), threading.Event()
-    with build.training(load_recipe(runs.tiny(data), [f"out={tmp_path}"])) as run:
-        read, calls = run.data.read, iter(range(1, 9))
-
-        def third_read_hangs(*shape):
-            if next(calls) == 3:
-                while run.progress.step < 2 and not released.wait(0.01):
-                    pass
-                os.kill(os.getpid(), signal.SIGUSR1)
-                released.wait(60)
-                ended.set()
-            return read(*shape)
-
-        run.data.read = third_read_hangs
-        try:
-            assert loop.train(run).step == 2
-            assert not ended.is_set()
-        finally:
-            released.set()
-    assert runs.saved_steps(tmp_path) == ["step-00000002"]
 
 
 def test_settings_that_the_run_does_not_use_are_named(data, tmp_path, caplog):

@@ -5,7 +5,8 @@ import torch
 from fsdp_trainer.config.models import GPTConfig
 from fsdp_trainer.contracts import Batch, MicroBatch, Stage, Totals, Update
 from fsdp_trainer.models.gpt import GPT
-from fsdp_trainer.tensors import materialise, whole_shard
+from fsdp_trainer.tensors import whole_shard
+from tests.weights import materialise
 
 SHAPE = {"vocab_size": 32, "d_model": 16, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2}
 

@@ -20,8 +20,9 @@ def weights(model):
 
 
 def mezo_step(model, sweep, rates=(0.1,), step=1, **optim):
-    method = MeZO(GradientConfig(mode="mezo"), model, seed=0)
-    method.use_groups(make_groups(model, OptimConfig(**optim)))
+    method = MeZO(
+        GradientConfig(mode="mezo"), model, make_groups(model, OptimConfig(**optim)), seed=0
+    )
     return method.step(PlainBackend(model), stage(step, rates), sweep)
 
 

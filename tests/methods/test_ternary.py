@@ -12,8 +12,9 @@ from fsdp_trainer.models.gpt import GPT
 from fsdp_trainer.models.ternary import Ternary, unpack
 from fsdp_trainer.models.ternary.bitlinear import ternarise
 from fsdp_trainer.models.ternary.packing import pack
-from fsdp_trainer.tensors import InMemory, materialise, read_whole
+from fsdp_trainer.tensors import InMemory, read_whole
 from tests.methods.harness import build, flat, relative_error, stage, take_grads, tokens
+from tests.weights import materialise
 
 ternary = partial(build, Ternary, TernaryConfig, gain=10, n_layers=4)
 

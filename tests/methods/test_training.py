@@ -16,8 +16,8 @@ from fsdp_trainer.contracts import Batch
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import build_model
 from fsdp_trainer.models.ternary import bitlinear
-from fsdp_trainer.tensors import materialise
 from tests.ranks import run_ranks
+from tests.weights import materialise
 
 STEPS, SAVED = 6, 3
 TOKENS = np.random.default_rng(0).zipf(1.5, 2000).clip(max=60).astype(np.uint16)

@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_leaves
 from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.contracts import IGNORE, Batch
 from fsdp_trainer.models.hf import HFModel
-from fsdp_trainer.tensors import materialise, named_parameters
+from fsdp_trainer.tensors import named_parameters
+from tests.weights import materialise
 
 VOCAB = 67
 _SMALL = {

@@ -12,7 +12,7 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.adapters import adapter_weights, add_adapters, merged
 from fsdp_trainer.models.gpt import GPT
 from fsdp_trainer.models.hf import HFModel
-from fsdp_trainer.tensors import InMemory, materialise, named_parameters, replace_parameters
+from fsdp_trainer.tensors import InMemory, named_parameters, replace_parameters
 from tests.models.common import (
     VOCAB,
     assert_same_gradients,
@@ -25,6 +25,7 @@ from tests.models.common import (
     tiny_config,
     with_peft,
 )
+from tests.weights import materialise
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 

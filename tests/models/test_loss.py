@@ -61,6 +61,17 @@ def test_16_bits_stay_close_over_many_chunks(monkeypatch, rows, autocast, dtype,
     _assert_same(ours, _whole(*leaves, targets), leaves, tolerance)
 
 
+@pytest.mark.parametrize("vocabulary", [96, VOCAB])
+def test_padding_in_16_bits_takes_no_part_in_a_scaled_and_capped_softmax(vocabulary):
+    (hidden, weight, bias), targets = _inputs()
+    targets[targets >= vocabulary] = IGNORE
+    # So low that a padded logit of zero would take most of the probability.
+    head = (weight[:vocabulary], bias[:vocabulary] - 6)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = head_loss(hidden, head[0], targets, head[1], LogitMap(0.7, 9.0))
+    _assert_same(ours, _whole(hidden, *head, targets, 0.7, 9.0), (hidden, weight, bias), 0.015)
+
+
 def test_a_frozen_head_still_passes_the_gradient_down():
     (hidden, weight, bias), targets = _inputs()
     ours = head_loss(hidden, weight.detach(), targets, bias.detach())

@@ -1,1 +1,1 @@
-"""DeepSpeed's ZeRO stages: the only package that imports deepspeed."""
+"""DeepSpeed's ZeRO. Only the benchmarks' bare loop imports deepspeed from anywhere else."""

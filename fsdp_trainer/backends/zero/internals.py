@@ -26,7 +26,8 @@ from fsdp_trainer.tensors import whole_shard
 def start(world: World) -> Any:
     """The deepspeed module, set up to start without a compiler and without chatter."""
     os.environ.setdefault("DS_ACCELERATOR", world.device.type)
-    for name, value in (("RANK", world.rank), ("LOCAL_RANK", 0), ("WORLD_SIZE", world.size)):
+    place = {"RANK": world.rank, "LOCAL_RANK": world.device.index or 0, "WORLD_SIZE": world.size}
+    for name, value in place.items():
         os.environ.setdefault(name, str(value))
     import deepspeed
 

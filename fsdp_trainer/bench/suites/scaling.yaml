@@ -22,9 +22,18 @@ defaults:
     train.micro_batch: 2
 groups:
   gpt:
+    note: >
+      At length 256 most activations are under 1 MiB, so they lie in glibc's heap, and the holes
+      between them add to the memory that depth costs.
     cases:
       base: {steps: 10}
       length: {set: {data.seq_len: 2560}}
       depth: {set: {model.n_layers: 30}}
       tokens-a-step: {set: {train.global_batch: 40}}
       corpus: {steps: 10, corpus_tokens: 100M}
+  gpt-micro-batch-4:
+    note: The same depths with activations of 1 MiB or more, as real models have.
+    set: {train.micro_batch: 4}
+    cases:
+      base: {steps: 10}
+      depth: {set: {model.n_layers: 30}}

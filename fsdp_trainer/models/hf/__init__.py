@@ -184,7 +184,7 @@ class HFModel(LanguageModel):
         """`HFConfig(config=this, pretrained=False)` builds the same model, with no download."""
         return config_json(self.wrapped)
 
-    def export(self, weights: TensorSource, *, packed: bool = False) -> Export:
+    def export(self, weights: TensorSource) -> Export:
         return Export(self.describe(), saved_tensors(self.blank(), weights))
 
 

@@ -12,14 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_trainer.models.layers import RMSNorm
+from fsdp_trainer.models.layers import RMSNorm, compute_dtype
 
 FLOOR = 1e-5
-
-
-def compute_dtype(tensor: Tensor) -> torch.dtype:
-    device = tensor.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 
 
 def ternarise(weight: Tensor) -> tuple[Tensor, Tensor]:

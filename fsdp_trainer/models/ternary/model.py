@@ -17,10 +17,9 @@ from torch import Tensor, nn
 from fsdp_trainer.config.ternary import TernaryConfig
 from fsdp_trainer.contracts import IGNORE, Batch, Carry, Export, Output, Stage, TensorSource
 from fsdp_trainer.models.gpt import GPT
-from fsdp_trainer.models.layers import Block, plain_linear
-from fsdp_trainer.models.ternary.bitlinear import BitLinear, BitNorm, compute_dtype
+from fsdp_trainer.models.layers import Block, compute_dtype, plain_linear
+from fsdp_trainer.models.ternary.bitlinear import BitLinear, BitNorm
 from fsdp_trainer.models.ternary.packing import pack
-from fsdp_trainer.tensors import read_whole
 
 
 def _share_rounding(block: Block, config: TernaryConfig) -> None:
@@ -114,6 +113,6 @@ class Ternary(GPT):
         """`dtype` is the type that the run computed in, which decides codes on the threshold."""
         # No Llama config: transformers would load these weights and compute another function.
         if not packed:
-            return Export(None, ((name, read_whole(weights, name)) for name in weights.shapes))
+            return Export(None, super().export(weights).tensors)
         names = {f"{path}.weight" for path, m in self.named_modules() if isinstance(m, BitLinear)}
         return Export(None, pack(weights, names, dtype))
