@@ -13,6 +13,7 @@ import pytest
 from fsdp_trainer.cli.main import main, parse_arguments
 from fsdp_trainer.cli.options import recipe_from
 from tests.ranks import free_port
+from tests.runs import PROGRAM
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -43,7 +44,9 @@ def test_commands_run(block, tmp_path, monkeypatch):
             words += ["data.seq_len=16", "eval.tokens=64", "eval.sample_tokens=2"]
             if not any(word.startswith("train.steps=") for word in words):
                 words.append("train.steps=2")
-        if program == "fsdp-trainer":
+        if words[0] == "plan":  # Other tests may leave a process group, in which it cannot trace.
+            subprocess.run([*PROGRAM, *words], check=True)
+        elif program == "fsdp-trainer":
             assert main(words) == 0
         else:
             launcher = Path(sys.executable).with_name(program)
