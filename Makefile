@@ -6,14 +6,17 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test gpu install lint docs
+.PHONY: demo test test-slow gpu install lint docs
 
 demo: $(INSTALLED)
 	$(BIN)/fsdp-trainer train demo
 
 # Tests in one file share a launch of ranks, so a file stays with one worker.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(TESTS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(TESTS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pytest -m slow $(TESTS)
 
 # One process, since each test needs the card to itself.
 gpu: $(INSTALLED)

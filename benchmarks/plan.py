@@ -16,8 +16,8 @@ from fsdp_trainer.bench.results import Measured, measured, read_results
 from fsdp_trainer.bench.tables import save_table
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.memory.answers import USUAL_CARD, plan
-from fsdp_trainer.memory.usage import Target, gib
+from fsdp_trainer.planner.answers import USUAL_CARD, plan
+from fsdp_trainer.planner.usage import Target, gib
 from fsdp_trainer.reporting.document import Table, print_table
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -6,15 +6,16 @@ from pathlib import Path
 
 from torch import nn
 
-from fsdp_trainer import build, hardware, loop, shutdown
+from fsdp_trainer import build, hardware, loop
 from fsdp_trainer.build.stored import open_stored
 from fsdp_trainer.config.load import Recipe, load_recipe
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.config.settings import Overrides
+from fsdp_trainer.distributed import shutdown
 from fsdp_trainer.loop import Result
-from fsdp_trainer.memory.apart import out_of_memory
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.models.custom import copy_back
+from fsdp_trainer.planner.worker import out_of_memory
 
 
 def train(

@@ -8,6 +8,8 @@ import resource
 import shutil
 import sys
 import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,13 +19,40 @@ import psutil
 import torch
 from torch import Tensor
 
+from fsdp_trainer.cards import Card
 from fsdp_trainer.errors import UserError
 
 CPU = torch.device("cpu")
+_simulated: Card | None = None
 
 
 def count_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+@contextmanager
+def simulate(card: Card | None) -> Iterator[None]:
+    """Make `gpu` answer with this card for any device, while a run is traced on fake tensors."""
+    global _simulated
+    before, _simulated = _simulated, card
+    try:
+        yield
+    finally:
+        _simulated = before
+
+
+def gpu(device: torch.device) -> Card | None:
+    """None for a CPU. Code asks this, not a tensor's device, so that `plan` can simulate a card."""
+    if _simulated is not None or device.type != "cuda":
+        return _simulated
+    return _installed(device)
+
+
+@cache
+def _installed(device: torch.device) -> Card:
+    found = torch.cuda.get_device_properties(device)
+    capability, rocm = (found.major, found.minor), torch.version.hip is not None
+    return Card(found.name, found.total_memory, capability, 0.0, 0.0, 0.0, rocm)
 
 
 def count_cores() -> int:

@@ -23,6 +23,16 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The type that autocast computes in if it is on, and else the tensor's own."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+
+
+def to_autocast(x: Tensor) -> Tensor:
+    return x.to(compute_dtype(x))
+
+
 def stored_name(path: str) -> str:
     """A weight's name in checkpoints: its path without what wrappers and adapters add."""
     return path.removeprefix("wrapped.").replace(".base_layer.", ".")

@@ -1,8 +1,8 @@
 """The engines behind `contracts.Backend`. Each takes a meta model and gives it empty storage."""
 
-from fsdp_trainer.backends.blocks import tune_blocks
 from fsdp_trainer.backends.setup import Setup
 from fsdp_trainer.contracts import Backend, LanguageModel
+from fsdp_trainer.transforms.blocks import tune_blocks
 
 __all__ = ["Setup", "make_backend"]
 

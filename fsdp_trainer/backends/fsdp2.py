@@ -11,17 +11,18 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from fsdp_trainer import hardware, runtime
+from fsdp_trainer import hardware
 from fsdp_trainer.backends.native import NativeBackend
 from fsdp_trainer.backends.setup import Setup, UsageCheck, place_buffers
 from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, Shard, Stage
+from fsdp_trainer.distributed.world import ensure_group
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.tensors import named_parameters, replace_parameters, self_contained
 
 
 def _mesh(setup: Setup) -> DeviceMesh:
     world, size = setup.world, setup.config.backend.shard_size
-    runtime.ensure_group(world.device)
+    ensure_group(world.device)
     offloads = setup.config.backend.offload == "all" and world.device != hardware.CPU
     if offloads and "cpu" not in torch.distributed.get_backend_config():
         raise UserError(

@@ -20,8 +20,8 @@ from fsdp_trainer.contracts import (
     ParamGroup,
     Shard,
 )
+from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.runtime import World
 
 MakeOptimizer = Callable[
     [Mapping[str, Shard], ProcessGroup | None], tuple[Optimizer, GradientFilter | None]

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from fsdp_trainer.backends import Setup, make_backend
-from fsdp_trainer.config.deepspeed import check_run
+from fsdp_trainer.compat.deepspeed import check_run
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import (
     Backend,
@@ -19,9 +19,9 @@ from fsdp_trainer.contracts import (
     Optimizer,
     Shard,
 )
+from fsdp_trainer.distributed.world import World
 from fsdp_trainer.gradients import make_method
 from fsdp_trainer.optim import make_filter, make_groups, make_optimizer
-from fsdp_trainer.runtime import World
 from fsdp_trainer.schedule import Schedule
 
 

@@ -8,21 +8,21 @@ from pathlib import Path
 
 import torch
 
-from fsdp_trainer import hardware, runtime, support
+from fsdp_trainer import capabilities, hardware
 from fsdp_trainer.backends import Setup, make_backend
-from fsdp_trainer.build import settling
+from fsdp_trainer.build import resolve
+from fsdp_trainer.build.data import validation_data
 from fsdp_trainer.build.starting import check_length
 from fsdp_trainer.build.stored import check_fit, open_stored
 from fsdp_trainer.checkpoint.export import write_export
 from fsdp_trainer.config.load import apply_overrides
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import DTYPES, Backend, LanguageModel, TensorSource, Tokenizer
-from fsdp_trainer.data import open_validation
+from fsdp_trainer.distributed.world import World, connect
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.loop.inference import evaluate
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.models.ternary import Ternary
-from fsdp_trainer.runtime import World
 
 # How the model was trained has no bearing on how it is run.
 _TRAINING_ONLY = {
@@ -47,10 +47,10 @@ def _open(
             "with model.init_from."
         )
     config = apply_overrides(stored.config.changed(_TRAINING_ONLY), overrides)
-    settling.warn_of_other_meaning(stored.config, config)
+    resolve.warn_of_other_meaning(stored.config, config)
     if getattr(config.model, "vocab_size", 0) is None:
         config = config.changed({"model.vocab_size": stored.config.at("model.vocab_size")})
-    config, tokenizer = settling.settle_model(config)
+    config, tokenizer = resolve.settle_model(config)
     model = plain_model(config)
     if model.max_length and "seq_len" not in config.data.model_fields_set:
         config = config.changed({"data.seq_len": min(config.data.seq_len, model.max_length)})
@@ -66,13 +66,8 @@ class Loaded:
 
     def evaluate(self) -> tuple[float, int]:
         """The mean loss on the validation data, and its number of targets."""
-        config, model = self.config, self.backend.model
-        validation = open_validation(
-            config.data,
-            tokenizer=self.tokenizer,
-            vocab_size=model.vocab_size,
-            lanes=model.initial_carry(1) is not None,
-        )
+        config = self.config
+        validation = validation_data(config, self.backend.model, self.tokenizer)
         if validation is None:
             raise UserError("There is no validation data. Give some with data.val=PATH.")
         rows, length = config.train.global_batch, config.data.seq_len
@@ -83,11 +78,11 @@ class Loaded:
 def load(name: str, overrides: Sequence[str] = ()) -> Loaded:
     config, model, weights, tokenizer = _open(name, overrides)
     check_length(model, config)
-    world = runtime.connect(config)
+    world = connect(config)
     if config.precision == "auto" and world.device == hardware.CPU:
         config = config.changed({"precision": "fp32"})
-    config = settling.settle_engine(config, world.size, world.device)
-    if support.Ability.OWN_STEP not in support.BACKENDS[config.backend.name]:
+    config = resolve.settle_engine(config, world.size, world.device)
+    if capabilities.Ability.OWN_STEP not in capabilities.BACKENDS[config.backend.name]:
         raise UserError(f"backend.name={config.backend.name} only trains. Use ddp or fsdp2.")
     backend = make_backend(model, Setup(config, world))
     backend.load_weights(weights)

@@ -14,8 +14,8 @@ from fsdp_trainer.checkpoint.folder import RunFolder, is_checkpoint, writing
 from fsdp_trainer.checkpoint.format import Checkpoint
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json
+from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.runtime import World
 
 logger = logging.getLogger(__name__)
 
@@ -128,7 +128,9 @@ def same_run(config: Config, checkpoint: Checkpoint) -> Config:
         raise UserError(f"Cannot resume {checkpoint.folder}: {'; '.join(changed)}.\n{_REMEDY}")
     saved = Config.model_validate(checkpoint.manifest["config"])
     free = {k: v for k, v in dict(config.model).items() if k in _FREE_MODEL_KEYS and v is not None}
-    config = config.model_copy(update={"model": saved.model.model_copy(update=free)})
+    config = config.model_copy(
+        update={"model": saved.model.model_copy(update=free), "version": saved.version}
+    )
     if config.data.tokenizer is None and config.model.init_from:
         config = config.changed({"data.tokenizer": saved.data.tokenizer})
     return config

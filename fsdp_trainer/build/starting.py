@@ -10,9 +10,10 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from torch import nn
 
-from fsdp_trainer import runtime, support
-from fsdp_trainer.build import resuming, settling
+from fsdp_trainer import capabilities
+from fsdp_trainer.build import resolve, resuming
 from fsdp_trainer.build.assembly import assemble
+from fsdp_trainer.build.data import training_data, validation_data
 from fsdp_trainer.build.stored import (
     Stored,
     base_digest,
@@ -26,18 +27,17 @@ from fsdp_trainer.checkpoint.format import Checkpoint
 from fsdp_trainer.checkpoint.saver import Saver
 from fsdp_trainer.config.load import dump_recipe
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.contracts import Json, LanguageModel, Stage, TensorSource, Tokenizer
-from fsdp_trainer.data import open_training, open_validation
+from fsdp_trainer.contracts import LanguageModel, Stage, TensorSource, Tokenizer
+from fsdp_trainer.distributed.world import World, connect
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.loop.batches import own_rows
-from fsdp_trainer.loop.duties import carry_shards
+from fsdp_trainer.loop.callbacks import carry_shards
 from fsdp_trainer.loop.inference import zero_carry
 from fsdp_trainer.loop.run import Progress, Run
 from fsdp_trainer.models import build_model, describe, plain_model
-from fsdp_trainer.models.adapters import adapter_weights
 from fsdp_trainer.reporting import open_sinks
-from fsdp_trainer.runtime import World
 from fsdp_trainer.tensors import fill, named_parameters
+from fsdp_trainer.transforms.adapters import adapter_weights
 
 logger = logging.getLogger(__name__)
 
@@ -114,7 +114,7 @@ def _require_shared(folder: RunFolder) -> None:
 def _announce(run: Run, parameters: int) -> None:
     config, world = run.config, run.world
     offload = f" (offload {config.backend.offload})" if config.backend.offload != "none" else ""
-    accumulation = support.accumulation(config, world.size)
+    accumulation = capabilities.accumulation(config, world.size)
     logger.info(
         f"Training {parameters:,} parameters with {config.backend.name}{offload} on {world.size} x "
         f"{world.device.type} in {config.precision}{', compiled' if config.compile else ''}: "
@@ -136,7 +136,7 @@ def _make_run(
         requested = checkpoint.manifest["requested_model"]
     elif config.model.init_from:
         stored = open_stored(config.model.init_from)
-    config, tokenizer = settling.settle_model(config, stored.config if stored else None)
+    config, tokenizer = resolve.settle_model(config, stored.config if stored else None)
     # No backend takes `plain`, so it goes on answering for whole shapes.
     plain, model = plain_model(config, module), build_model(config, module)
     check_length(model, config)
@@ -146,14 +146,10 @@ def _make_run(
         logger.info("No samples will be shown: there is no tokenizer that fits the model.")
         config = config.changed({"eval.prompt": None})
 
-    evaluates, lanes = config.eval.every > 0, model.initial_carry(1) is not None
-    if not evaluates:
+    if not config.eval.every:
         config = config.changed({"data.holdout": 0})  # Or `eval` would score trained-on data.
-    reading: Json = {"tokenizer": tokenizer, "vocab_size": model.vocab_size, "lanes": lanes}
-    data = open_training(
-        config.data, seed=config.seed, epochs=config.train.epochs, hold_out=evaluates, **reading
-    )
-    validation = open_validation(config.data, **reading) if evaluates else None
+    data = training_data(config, model, tokenizer)
+    validation = validation_data(config, model, tokenizer) if config.eval.every else None
     fingerprint, hf_config = json.loads(json.dumps(data.fingerprint())), describe(plain)
     if checkpoint is not None:
         saved = checkpoint.manifest
@@ -161,10 +157,10 @@ def _make_run(
         resuming.require_same(
             checkpoint, "model", saved["hf_config"] or {}, hf_config or {}, "model.config."
         )
-    steps = settling.count_steps(config, data)
+    steps = resolve.count_steps(config, data)
     tokens = steps * config.train.global_batch * config.data.seq_len
     flops = tokens * plain.flops_per_token(config.data.seq_len)
-    config = settling.settle_compile(config, world.device, flops / world.size)
+    config = resolve.settle_compile(config, world.device, flops / world.size)
 
     weights = _weights(config, plain, model, stored, checkpoint)
     params = named_parameters(model)
@@ -216,9 +212,9 @@ def training(
     """`name` is for the run's folder, if `out` is not set."""
     if not config.data.train:  # Before a model or tokenizer is downloaded for nothing.
         raise UserError("data.train is not set. Give a file, folder, glob or data set, or `pydoc`.")
-    world = runtime.connect(config)
-    config = settling.settle_engine(settling.settle_paths(config), world.size, world.device)
-    settling.warn_of_idle_settings(config)
+    world = connect(config)
+    config = resolve.settle_engine(resolve.settle_paths(config), world.size, world.device)
+    resolve.warn_of_idle_settings(config)
     folder = RunFolder(world.first(lambda: resuming.choose_folder(config, resume, name)))
     with ExitStack() as stack:
         world.first(lambda: stack.enter_context(folder.locked()))

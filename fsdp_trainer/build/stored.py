@@ -20,10 +20,11 @@ from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel, TensorSource
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models import adapters, fractus, plain_model, ternary
+from fsdp_trainer.models import fractus, plain_model, ternary
 from fsdp_trainer.models.hf import read_folder
 from fsdp_trainer.tensor_files import TensorFiles, folder_tensors
 from fsdp_trainer.tensors import Layered, weight_shapes
+from fsdp_trainer.transforms import adapters
 
 logger = logging.getLogger(__name__)
 

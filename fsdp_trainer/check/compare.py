@@ -18,7 +18,7 @@ from fsdp_trainer.check import reference
 from fsdp_trainer.check.reference import Curve
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.contracts import Batch, Json, Record
-from fsdp_trainer.runtime import World
+from fsdp_trainer.distributed.world import World
 
 FAMILIES = {"gpt": "llama", "qwen3": "qwen3"}
 TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 5e-3}

@@ -13,15 +13,16 @@ from tempfile import mkdtemp
 
 import torch
 
-from fsdp_trainer import hardware, runtime
+from fsdp_trainer import hardware
 from fsdp_trainer.check.compare import CASES, TOLERANCES, Comparison, layouts
 from fsdp_trainer.check.reference import STEPS
 from fsdp_trainer.config.schema import Config
+from fsdp_trainer.distributed.world import connect
 
 
 def run_checks(config: Config, overrides: Sequence[str] = ()) -> bool:
     """Whether everything that could be run was right."""
-    world = runtime.connect(config)
+    world = connect(config)
     # transformers imports DeepSpeed before we do, and it would announce its guess.
     os.environ.setdefault("DS_ACCELERATOR", world.device.type)
 

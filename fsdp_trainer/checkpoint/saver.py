@@ -15,8 +15,8 @@ from fsdp_trainer.checkpoint.folder import RunFolder, write_file, writing
 from fsdp_trainer.checkpoint.format import MANIFEST, assign, file_name, manifest_text
 from fsdp_trainer.config.schema import CheckpointConfig
 from fsdp_trainer.contracts import Json, Shard
+from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.runtime import World
 from fsdp_trainer.tensor_files import write_tensors
 
 _REMEDY = "Earlier checkpoints are untouched. Make room, then carry on with --resume."

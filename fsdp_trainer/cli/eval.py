@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fsdp_trainer import build, shutdown
+    from fsdp_trainer import build
+    from fsdp_trainer.distributed import shutdown
     from fsdp_trainer.reporting.jsonl import strict
 
     with shutdown.failing_together():

@@ -6,7 +6,7 @@ import argparse
 import os
 from typing import TYPE_CHECKING, Any
 
-from fsdp_trainer.config.aliases import FLAGS, FLAT_FILES
+from fsdp_trainer.compat.aliases import FLAGS, FLAT_FILES
 
 if TYPE_CHECKING:
     from fsdp_trainer.config.schema import Config
@@ -59,8 +59,8 @@ def add_recipe_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def recipe_from(args: argparse.Namespace) -> Config:
+    from fsdp_trainer.compat.migrate import translate
     from fsdp_trainer.config.load import combine
-    from fsdp_trainer.config.migrate import translate
 
     flags = {
         name: value for name, value in vars(args).items() if name[0] == "-" and value is not None

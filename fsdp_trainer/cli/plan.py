@@ -4,9 +4,9 @@ import argparse
 import json
 
 from fsdp_trainer.cli.options import add_recipe_arguments, overrides_from, recipe_from
-from fsdp_trainer.config.aliases import FLAGS
+from fsdp_trainer.compat.aliases import FLAGS
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.memory.usage import parse_size
+from fsdp_trainer.planner.usage import parse_size
 
 _FITTED = ("train", "backend", "recompute")
 
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def stated_keys(args: argparse.Namespace) -> set[str]:
     """What the command line has set, which `--fit` leaves alone."""
-    from fsdp_trainer.config.fsdp import fsdp_settings
+    from fsdp_trainer.compat.fsdp import fsdp_settings
     from fsdp_trainer.config.settings import parse_overrides
 
     ours = [word for word in overrides_from(args) if word.startswith(_FITTED)]
@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"--world-size {args.world_size}: expected 1 or more.")
     size = None if args.fit is None else parse_size(args.fit)
     config = recipe_from(args)
-    from fsdp_trainer.memory.answers import plan
-    from fsdp_trainer.memory.predicting import choose_target
+    from fsdp_trainer.planner.answers import plan
+    from fsdp_trainer.planner.predicting import choose_target
 
     target = choose_target(config, args.world_size, fitting=size is not None)
     answer = plan(config, target, size, stated_keys(args))

@@ -20,8 +20,9 @@ def run(args: argparse.Namespace) -> None:
     for flag in ("tokens", "temperature", "top_k"):
         if not getattr(args, flag) >= 0:
             raise UserError(f"--{flag.replace('_', '-')} must be 0 or more.")
-    from fsdp_trainer import build, shutdown
-    from fsdp_trainer.loop.inference import sample
+    from fsdp_trainer import build
+    from fsdp_trainer.distributed import shutdown
+    from fsdp_trainer.loop.sampling import sample
     from fsdp_trainer.reporting.text import visible
 
     with shutdown.failing_together():

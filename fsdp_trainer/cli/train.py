@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from fsdp_trainer import launcher  # noqa: F401 (notes the launcher before the slow imports)
 from fsdp_trainer.cli.options import add_recipe_arguments, recipe_from
 from fsdp_trainer.cli.plan import stated_keys
-from fsdp_trainer.memory.usage import parse_size
+from fsdp_trainer.distributed import launcher  # noqa: F401 (notes the launcher before the slow imports)
+from fsdp_trainer.planner.usage import parse_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,9 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     size = None if args.fit is None else parse_size(args.fit)
     config = recipe_from(args)
-    from fsdp_trainer import shutdown
     from fsdp_trainer.api import run_config
-    from fsdp_trainer.memory.apart import fitted
+    from fsdp_trainer.distributed import shutdown
+    from fsdp_trainer.planner.worker import fitted
 
     if size is not None:
         with shutdown.failing_together():

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fsdp_trainer.compat.deepspeed import SOURCE, fold
+from fsdp_trainer.compat.fsdp import fsdp_settings
 from fsdp_trainer.config.credentials import scrub
-from fsdp_trainer.config.deepspeed import SOURCE, fold
 from fsdp_trainer.config.files import check_limits, read_json, read_yaml, typed, write_yaml
-from fsdp_trainer.config.fsdp import fsdp_settings
 from fsdp_trainer.config.keys import KINDS, all_keys, nearest
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.config.settings import (

@@ -101,8 +101,8 @@ class MemoryConfig(Section):
 
 
 class Config(Section):
-    version: Literal[1] = 1
-    """The format of this file."""
+    version: Literal[1, 2] = 2
+    """The format of this file. A resumed run keeps its own, and with it that version's rules."""
     out: str | None = None
     """The run folder. By default a new one under runs/."""
     seed: Count = 0

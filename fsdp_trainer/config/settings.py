@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fsdp_trainer.config.aliases import ALIASES
+from fsdp_trainer.compat.aliases import ALIASES
 from fsdp_trainer.config.credentials import scrub, scrub_text
 from fsdp_trainer.config.files import MAX_DEPTH, Bare, check_limits, parse_yaml, typed
 from fsdp_trainer.config.keys import KINDS, Key, all_keys, keys_of, nearest, sections

@@ -15,12 +15,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fsdp_trainer.ahead import Ahead
 from fsdp_trainer.contracts import Batch, Json
 from fsdp_trainer.data.permutation import Permutation
 from fsdp_trainer.data.stream import Position, Stream
 from fsdp_trainer.data.tokens import InMemory, Packer, Tokens
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.prefetch import Prefetcher
 
 logger = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ class Source:
             self._rounds = _rounds(self._data, reading, rows, self.cursor())
             if isinstance(self._data, Stream):
                 depth = -(-2 * sequences * reading.seq_len // reading.round_size(rows))
-                self._rounds = Ahead(self._rounds, depth)
+                self._rounds = Prefetcher(self._rounds, depth)
         if (new := next(self._rounds, None)) is None:
             return False
         inputs = max(len(new.tokens) - 1, 0)

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from fsdp_trainer import hardware
-from fsdp_trainer.ahead import Ahead
 from fsdp_trainer.contracts import (
     IGNORE,
     Batch,
@@ -28,8 +27,9 @@ from fsdp_trainer.contracts import (
     Stage,
     Totals,
 )
+from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.runtime import World
+from fsdp_trainer.prefetch import Prefetcher
 from fsdp_trainer.tensors import derive_seed
 
 BATCHES_AHEAD = 2
@@ -60,7 +60,7 @@ def reading_ahead(
             world.any(True)
             raise Interrupted
 
-    with closing(Ahead(_as_bad_data(batches), BATCHES_AHEAD, stop_waiting)) as ahead:
+    with closing(Prefetcher(_as_bad_data(batches), BATCHES_AHEAD, stop_waiting)) as ahead:
         yield ahead
     if world.any(False):  # Another rank stopped before it could see that no batch is left.
         raise Interrupted

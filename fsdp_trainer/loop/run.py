@@ -21,7 +21,7 @@ from fsdp_trainer.contracts import (
     Stage,
     Tokenizer,
 )
-from fsdp_trainer.runtime import World
+from fsdp_trainer.distributed.world import World
 from fsdp_trainer.schedule import Schedule
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fsdp_trainer.contracts import Interrupted
+from fsdp_trainer.distributed.shutdown import StopRequest
 from fsdp_trainer.loop.batches import BadData, Pass, fetch, reading_ahead
-from fsdp_trainer.loop.duties import Duties, profiling
+from fsdp_trainer.loop.callbacks import Duties, profiling
 from fsdp_trainer.loop.run import Result, Run
-from fsdp_trainer.shutdown import StopRequest
 from fsdp_trainer.tensors import derive_seed
 
 logger = logging.getLogger(__name__)

@@ -8,12 +8,12 @@ from torch import nn
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json, LanguageModel
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models.adapters import add_adapters
 from fsdp_trainer.models.custom import wrap
 from fsdp_trainer.models.fractus import Fractus
 from fsdp_trainer.models.gpt import GPT
 from fsdp_trainer.models.hf import HFModel
 from fsdp_trainer.models.ternary import Ternary
+from fsdp_trainer.transforms.adapters import add_adapters
 
 _BUILT_IN = {"gpt": GPT, "fractus": Fractus, "ternary": Ternary}
 

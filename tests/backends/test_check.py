@@ -4,11 +4,12 @@ import subprocess
 
 import pytest
 
-from fsdp_trainer import runtime, support
+from fsdp_trainer import capabilities
 from fsdp_trainer.backends import native
 from fsdp_trainer.check import reference
 from fsdp_trainer.check.compare import CASES, Case, Comparison, layouts
 from fsdp_trainer.config.schema import Config
+from fsdp_trainer.distributed.world import connect
 from tests.runs import PROGRAM
 
 ALLOWED = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 5e-3}
@@ -32,9 +33,11 @@ def test_two_ranks_match_plain_pytorch_in_loss_and_gradient_norm(table, layout):
 
 def test_the_matrix_has_every_offload_mode_that_is_allowed():
     covered = {(layout["name"], layout.get("offload", "none")) for layout in layouts(2).values()}
-    modes = [feature for feature in support.FEATURES if feature.key == "backend.offload"]
-    allowed = {(b, f.value) for b in support.BACKENDS for f in modes if support.allows(b, f, 2)}
-    assert covered == allowed | {(backend, "none") for backend in support.BACKENDS}
+    modes = [feature for feature in capabilities.FEATURES if feature.key == "backend.offload"]
+    allowed = {
+        (b, f.value) for b in capabilities.BACKENDS for f in modes if capabilities.allows(b, f, 2)
+    }
+    assert covered == allowed | {(backend, "none") for backend in capabilities.BACKENDS}
 
 
 def test_the_reference_clips_and_has_unequal_targets():
@@ -45,7 +48,7 @@ def test_the_reference_clips_and_has_unequal_targets():
 
 
 def test_a_gradient_that_is_one_percent_off_is_caught(tmp_path, monkeypatch):
-    comparison = Comparison(runtime.connect(Config(device="cpu")), tmp_path)
+    comparison = Comparison(connect(Config(device="cpu")), tmp_path)
     assert comparison.error({"name": "ddp"}, Case("gpt", "adamw")) < 1e-4
     right = native.objective
     monkeypatch.setattr(native, "objective", lambda *args: right(*args) * 1.01)

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from fsdp_trainer import UserError, runtime
+from fsdp_trainer import UserError
 from fsdp_trainer.check.compare import Case, Comparison
 from fsdp_trainer.config.schema import Config
+from fsdp_trainer.distributed.world import connect
 from tests import runs
 from tests.ranks import run_ranks
 
@@ -38,7 +39,7 @@ EARLY = ("optim.clip=0", "train.micro_batch=5")
 
 
 def _errors(folder, cases):
-    comparison = Comparison(runtime.connect(Config()), folder)
+    comparison = Comparison(connect(Config()), folder)
     return {
         name: comparison.error(backend, Case(model, "adamw"), overrides)
         for name, (backend, model, *overrides) in cases.items()

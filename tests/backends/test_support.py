@@ -3,14 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from fsdp_trainer import UserError, load_recipe, support
+from fsdp_trainer import UserError, capabilities, load_recipe
 from tests import runs
 
 REFUSED = [
     (backend, feature)
-    for backend in support.BACKENDS
-    for feature in support.FEATURES
-    if not support.allows(backend, feature, 2)
+    for backend in capabilities.BACKENDS
+    for feature in capabilities.FEATURES
+    if not capabilities.allows(backend, feature, 2)
 ]
 
 
@@ -20,10 +20,10 @@ REFUSED = [
 def test_a_refusal_names_the_setting_and_a_backend_that_takes_it(backend, feature):
     config = load_recipe(runs.tiny("x"), [f"backend.name={backend}", feature.setting])
     with pytest.raises(UserError, match=re.escape(feature.setting)) as refusal:
-        support.check(config, 2)
+        capabilities.check(config, 2)
     offered = re.findall(r"backend.name=(\w+)", str(refusal.value).splitlines()[0])
     assert offered[0] == backend
-    assert offered[1:] and all(support.allows(other, feature, 2) for other in offered[1:])
+    assert offered[1:] and all(capabilities.allows(other, feature, 2) for other in offered[1:])
 
 
 @pytest.mark.parametrize(
@@ -58,8 +58,8 @@ def test_a_run_is_refused_before_anything_is_written(tmp_path, overrides, named)
     ],
 )
 def test_auto_backend(overrides, ranks, gpu, chosen):
-    assert support.choose_backend(load_recipe({}, overrides), ranks, gpu) == chosen
+    assert capabilities.choose_backend(load_recipe({}, overrides), ranks, gpu) == chosen
 
 
 def test_the_docs_table_is_the_declared_one():
-    assert support.table() in (Path(__file__).parents[2] / "docs/backends.md").read_text()
+    assert capabilities.table() in (Path(__file__).parents[2] / "docs/backends.md").read_text()

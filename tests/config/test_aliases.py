@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fsdp_trainer.config.aliases import ALIASES
+from fsdp_trainer.compat.aliases import ALIASES
 from fsdp_trainer.config.keys import all_keys
 from tests.config.helpers import from_command, refusal
 

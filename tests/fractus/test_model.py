@@ -14,8 +14,8 @@ from fsdp_trainer import hardware
 from fsdp_trainer.config.fractus import FractusConfig
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.kernels.grouped import grouped_product
 from fsdp_trainer.models.fractus import Fractus
-from fsdp_trainer.models.fractus.grouped import grouped_product
 from fsdp_trainer.models.fractus.model import skeleton
 from tests.fractus.common import VOCABULARY, build, disturb, lanes, leak, logits_of, small, train
 

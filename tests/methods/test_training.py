@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fsdp_trainer
-from fsdp_trainer import build, loop, support
+from fsdp_trainer import build, capabilities, loop
 from fsdp_trainer.cli.main import main
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.contracts import Batch
@@ -72,7 +72,7 @@ TOLERANCES = {"adamw8bit": 1e-3, "muon": 1e-3, "ternary": 2e-3}
 TOLERANCES |= dict.fromkeys(["mezo", "mezo-recurrent", "muon-experts", "muon-bf16_pure"], 1e-2)
 FEATURES = [
     feature
-    for feature in support.FEATURES
+    for feature in capabilities.FEATURES
     if feature.key.startswith(("optim.", "gradient.", "train."))
     and feature.key != "optim.in_backward"
 ]
@@ -86,10 +86,10 @@ def uses(case, feature):
 
 
 def is_allowed(case, backend):
-    return all(support.allows(backend, f, 2) for f in support.FEATURES if uses(case, f))
+    return all(capabilities.allows(backend, f, 2) for f in capabilities.FEATURES if uses(case, f))
 
 
-PAIRS = [(case, backend) for case in CASES for backend in support.BACKENDS]
+PAIRS = [(case, backend) for case in CASES for backend in capabilities.BACKENDS]
 ALLOWED = [pair for pair in PAIRS if is_allowed(*pair)]
 
 
@@ -162,7 +162,9 @@ def assert_same_run(folder, case, name, other="alone", tolerance=None):
 def test_the_cases_cover_all_that_is_allowed():
     for feature in FEATURES:
         tested = {backend for case, backend in ALLOWED if uses(case, feature)}
-        assert tested == {b for b in support.BACKENDS if support.allows(b, feature, 2)}, feature
+        assert tested == {b for b in capabilities.BACKENDS if capabilities.allows(b, feature, 2)}, (
+            feature
+        )
 
 
 @pytest.mark.parametrize(("case", "backend"), ALLOWED)
@@ -212,7 +214,7 @@ def test_a_resume_across_every_kind_of_stage_is_exact(folder, ranks, backend):
     assert lengths == [2, 2, 4, 8, 8, 16]
 
 
-@pytest.mark.parametrize("backend", support.BACKENDS)
+@pytest.mark.parametrize("backend", capabilities.BACKENDS)
 def test_weights_are_quantised_once_a_step(ranks, backend):
     assert ranks[0]["ternary", backend]["quantised"] == STEPS * 3 * 7
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from fsdp_trainer import hardware, runtime, support
+from fsdp_trainer import capabilities, hardware
 from fsdp_trainer.backends import scaling
 from fsdp_trainer.backends.setup import Setup, UsageCheck, objective, place_buffers
 from fsdp_trainer.backends.zero import internals
 from fsdp_trainer.backends.zero.gathered import save_weights_by_reference
 from fsdp_trainer.backends.zero.optimizers import fresh_state, make_inner
-from fsdp_trainer.config.deepspeed import engine_settings
+from fsdp_trainer.compat.deepspeed import engine_settings
 from fsdp_trainer.contracts import (
     LanguageModel,
     MicroBatch,
@@ -22,6 +22,7 @@ from fsdp_trainer.contracts import (
     TensorSource,
     Update,
 )
+from fsdp_trainer.distributed.world import ensure_group
 from fsdp_trainer.tensors import (
     fill,
     named_buffers,
@@ -43,7 +44,7 @@ def _settings(model: LanguageModel, setup: Setup) -> dict[str, Any]:
     settings = engine_settings(
         config,
         world_size=world.size,
-        accumulation=support.accumulation(config, world.size),
+        accumulation=capabilities.accumulation(config, world.size),
         total_steps=setup.total_steps,
         warmup_steps=setup.warmup_steps,
         hidden_size=embedding.shape[1],
@@ -74,7 +75,7 @@ class Zero:
         self.model, self._world = model, setup.world
         device, dtype = setup.world.device, setup.dtype
         settings = _settings(model, setup)
-        runtime.ensure_group(device)
+        ensure_group(device)
         deepspeed = internals.start(setup.world)
         place_buffers(model, device)
         if settings["zero_optimization"]["stage"] == 3:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsdp_trainer.config.fractus import FractusConfig
-from fsdp_trainer.models.fractus.grouped import grouped_product
+from fsdp_trainer.kernels.grouped import grouped_product
 
 # With fewer tokens for each expert, a CPU takes longer to cast the weights than to use them.
 _TOKENS_TO_REPAY_A_CAST = 128

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsdp_trainer import hardware
-from fsdp_trainer.models.layers import RMSNorm, to_autocast
+from fsdp_trainer.models.common.layers import RMSNorm
+from fsdp_trainer.tensors import to_autocast
 
 
 def _is_plain_rms_norm(module: nn.Module) -> bool:

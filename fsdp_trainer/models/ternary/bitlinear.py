@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_trainer.models.layers import RMSNorm, compute_dtype
+from fsdp_trainer.models.common.layers import RMSNorm
+from fsdp_trainer.tensors import compute_dtype
 
 FLOOR = 1e-5
 

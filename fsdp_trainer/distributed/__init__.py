@@ -1,0 +1,1 @@
+"""Ranks: how they meet, the groups that they form, and how they stop together."""

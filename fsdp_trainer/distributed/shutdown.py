@@ -1,0 +1,149 @@
+"""How a run ends early: on a signal, on the launcher's death, or on another rank's failure.
+
+A failure travels through the rendezvous store, not through a collective, because the other ranks
+may be waiting in any collective at all. The first rank to post one is the one that shows it.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from types import FrameType
+from typing import TYPE_CHECKING, NoReturn
+
+from fsdp_trainer.config.credentials import scrub_text
+from fsdp_trainer.distributed import launcher
+from fsdp_trainer.errors import UserError
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+POLL_SECONDS = 0.25
+ORPHAN_SECONDS = 600.0
+"""How long ranks may take to save once their launcher is gone."""
+_FAILURE = "failure"
+
+_store: Store | None = None
+_ending = threading.Lock()
+_requests: list[StopRequest] = []
+
+
+class StopRequest:
+    """While this is entered, a signal asks the loop to stop instead of ending the process."""
+
+    SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+    def __init__(self) -> None:
+        self.made = False
+        self._interrupted_at: float | None = None
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        self.made = True
+        if number == signal.SIGINT:
+            # A launcher repeats the terminal's Ctrl-C at once; a later one is the user's own.
+            if self._interrupted_at is not None and time.monotonic() > self._interrupted_at + 2:
+                raise KeyboardInterrupt
+            self._interrupted_at = self._interrupted_at or time.monotonic()
+
+    def __enter__(self) -> StopRequest:
+        signals = self.SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        self._before = {number: signal.signal(number, self._handle) for number in signals}
+        _requests.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _requests.remove(self)
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+
+def share_failures(store: Store) -> None:
+    global _store
+    _store = store
+    watch()
+
+
+def watch() -> None:
+    if _store is not None or launcher.exists():
+        _start_watching()
+
+
+@cache
+def _start_watching() -> None:
+    threading.Thread(target=_keep_watch, name="watch", daemon=True).start()
+
+
+def _keep_watch() -> None:
+    orphaned_at = None
+    reachable = True
+    while threading.main_thread().is_alive():
+        if launcher.has_died():
+            orphaned_at = orphaned_at or time.monotonic()
+            if not _requests or time.monotonic() > orphaned_at + ORPHAN_SECONDS:
+                _exit(0 if any(r.made for r in _requests) else 1)
+            for request in _requests:
+                request.made = True
+        elif _store is not None and reachable:
+            try:
+                if _store.check([_FAILURE]):
+                    with _ending:
+                        _follow(_store.get(_FAILURE))
+            except RuntimeError:
+                reachable = False
+        time.sleep(POLL_SECONDS)
+
+
+def _exit(status: int, message: str | None = None) -> NoReturn:
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+        if message is not None:
+            print(message, file=sys.stderr, flush=True)
+    os._exit(status)
+
+
+def _node() -> str:
+    return f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
+
+
+def _follow(posted: bytes) -> NoReturn:
+    """End after another rank's failure, repeating it only on a terminal that has not seen it."""
+    failure = json.loads(posted)
+    unseen = failure["node"] != _node() and os.environ.get("LOCAL_RANK") == "0"
+    time.sleep(POLL_SECONDS)  # The cause comes before whatever the launcher says of this exit.
+    _exit(failure["status"], failure["message"] if unseen else None)
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """Among ranks that we connected, an error ends every process. Elsewhere it is just raised."""
+    try:
+        yield
+    except Exception as error:
+        if _store is None:
+            raise
+        rank = os.environ["RANK"]
+        if isinstance(error, UserError):
+            status, message = 2, f"error: {error}"
+        else:
+            status, message = 1, f"error on rank {rank}:\n{traceback.format_exc()}"
+        message = scrub_text(message)
+        mine = json.dumps({"rank": rank, "node": _node(), "status": status, "message": message})
+        with _ending:
+            with suppress(RuntimeError):
+                first = _store.compare_set(_FAILURE, "", mine)
+                if first != mine.encode():
+                    _follow(first)
+            signal.signal(signal.SIGTERM, lambda *_: os._exit(status))
+            print(message, file=sys.stderr, flush=True)
+            # Leaving at once would break the others' collectives, and maybe take the store along.
+            time.sleep(6 * POLL_SECONDS)
+            _exit(status)

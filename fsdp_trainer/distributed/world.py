@@ -1,0 +1,138 @@
+"""This process among its peers: its rank, its device, and what ranks agree on."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fsdp_trainer import hardware, host_memory
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.distributed import shutdown
+from fsdp_trainer.errors import UserError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1
+    """Ranks on this node."""
+    host: dist.ProcessGroup | None = None
+    """For host values, so that agreeing on one never waits for the device."""
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """In place."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def any(self, flag: bool) -> bool:
+        if self.size == 1:
+            return flag
+        votes = torch.tensor(int(flag))
+        dist.all_reduce(votes, group=self.host)
+        return bool(votes)
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.host)
+        return values
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. If any rank finds a user's mistake, all raise it."""
+        result: Any
+        try:
+            result = work()
+        except UserError as error:
+            result = error
+        results = self.gather(result)
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+        return results
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Like `each`, for work that rank 0 does on behalf of all."""
+        result: Any = self.each(work if self.rank == 0 else lambda: None)[0]
+        return result
+
+    def for_thread(self) -> World:
+        """The same ranks, for a background thread, whose calls must not mix with the loop's."""
+        return self if self.size == 1 else replace(self, host=_host_group(dist.group.WORLD, "side"))
+
+
+@cache
+def _host_group(default: dist.ProcessGroup, purpose: str) -> dist.ProcessGroup:
+    group: dist.ProcessGroup = dist.new_group(backend="gloo")
+    return group
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def _local_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or world_size())
+
+
+def _prefer_loopback() -> None:
+    """Ranks on one node need not listen on the network."""
+    address = os.environ.get("MASTER_ADDR", "127.0.0.1")
+    is_local = world_size() == 1 or address in ("127.0.0.1", "localhost")
+    if is_local and "lo" in dict(socket.if_nameindex()).values():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def ensure_group(device: torch.device) -> None:
+    """Meet the other ranks. Sharding engines want a process group even in one process."""
+    if dist.is_initialized():
+        return
+    _prefer_loopback()
+    store: dist.Store
+    if world_size() == 1:
+        store, rank, size = dist.HashStore(), 0, 1
+    else:
+        try:
+            store, rank, size = next(dist.rendezvous("env://"))
+        except ValueError as error:
+            raise UserError(f"WORLD_SIZE is set, but not by a launcher: {error}.") from error
+        # A restarted worker meets the same store, with the last attempt's addresses in it.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"fsdp-trainer/{attempt}", store)
+        shutdown.share_failures(store.clone())  # type: ignore[attr-defined]
+    backend = hardware.collective_backend(device)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    atexit.register(_leave)
+
+
+def connect(config: Config) -> World:
+    """Join the launcher's ranks, or the process group that the caller already has."""
+    shutdown.watch()
+    host_memory.configure(config.memory.host_cache_mib)
+    local_rank = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
+    device = hardware.claim_device(config.device, local_rank, config.memory.fraction)
+    if world_size() == 1:
+        return World(device)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, hardware.count_cores() // _local_size()))
+    ensure_group(device)
+    host = _host_group(dist.group.WORLD, "loop")
+    return World(device, dist.get_rank(), dist.get_world_size(), _local_size(), host)

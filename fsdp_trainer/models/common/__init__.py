@@ -1,0 +1,1 @@
+"""Layers and helpers that several kinds of model share."""

@@ -1,0 +1,85 @@
+"""What to try when nothing fits, or when a run has run out of memory."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.planner import fitting
+from fsdp_trainer.planner.fitting import MICRO, NAME, OFFLOAD, RECOMPUTE, Changes, as_overrides
+from fsdp_trainer.planner.predicting import predict, settle
+from fsdp_trainer.planner.usage import GIB, Target, gib
+
+_MORE_CARDS = (2, 4, 8)
+_WORTHWHILE = 0.95
+"""A setting is suggested if it brings the peak down to this share."""
+
+
+def _other_training(config: Config) -> Iterator[Changes]:
+    """Changes that save memory but alter the run, the mildest first."""
+    pure: Changes = {}
+    if config.precision != "bf16_pure":
+        yield (pure := {"precision": "bf16_pure"})
+    if config.optim.name not in ("adamw8bit", "adafactor"):
+        yield pure | {"optim.name": "adamw8bit"}
+    if config.optim.name != "adafactor":
+        yield pure | {"optim.name": "adafactor"}
+    if config.adapter.kind == "none" and config.model.kind == "hf":
+        yield pure | {"adapter.kind": "lora"}
+    if config.data.seq_len >= 256:
+        yield {"data.seq_len": config.data.seq_len // 4}
+
+
+def what_would_fit(
+    config: Config, target: Target, stated: Collection[str], budget: float, least: int
+) -> list[str]:
+    """`least` is the lowest peak that the search could reach."""
+
+    def peak(changes: Changes, target: Target, stated: Collection[str]) -> str | None:
+        choice = fitting.smallest(config.changed(changes), target, stated)
+        fits = choice is not None and choice.plan.device_peak <= budget
+        return gib(choice.plan.device_peak) if choice and fits else None
+
+    remedies = []
+    if (kept := [key for key in fitting.KEYS if key in stated]) and (size := peak({}, target, ())):
+        remedies.append(f"leaving {', '.join(kept)} to --fit ({size})")
+    if config.backend.name != "auto" and (size := peak({"backend": {}}, target, stated)):
+        remedies.append(f"backend.name=auto ({size})")
+    for ranks in (target.world_size * times for times in _MORE_CARDS if target.card):
+        if size := peak({}, replace(target, world_size=ranks), stated):
+            remedies.append(f"{ranks} cards ({size})")
+            break
+    for changes in _other_training(config):
+        if size := peak(changes, target, stated):
+            remedies.append(f"{' '.join(as_overrides(changes))} ({size})")
+    card = -(-least / config.memory.fraction * 100 // GIB) / 100
+    return [*remedies, f"a card of {card:g}GB ({gib(least)})"]
+
+
+def _smaller(config: Config, target: Target) -> Iterator[Changes]:
+    """Single steps towards less memory, the cheapest first."""
+    rows, name = (
+        min(config.train.micro_batch, fitting.own_rows(config, target)),
+        config.backend.name,
+    )
+    if rows > 1:
+        yield {MICRO: -(-rows // 2)}
+    costs = fitting.RECOMPUTE_COSTS
+    yield from ({RECOMPUTE: mode} for mode in costs if costs[mode] > costs[config.recompute])
+    if not config.backend.reshard:
+        yield {fitting.RESHARD: True}
+    if target.world_size > 1 and name not in ("fsdp2", "zero3"):
+        yield {NAME: "fsdp2" if name == "ddp" else "zero3"}
+    if target.card and config.backend.offload != "all":
+        yield {NAME: "zero3" if name.startswith("zero") else "fsdp2", OFFLOAD: "all"}
+    yield from _other_training(config)
+
+
+def next_setting(config: Config, target: Target, peak: int) -> str | None:
+    config = settle(config, target)
+    for changes in _smaller(config, target):
+        run = fitting.allowed(config, changes, target)
+        if run and (lower := predict(run, target).device_peak) <= _WORTHWHILE * peak:
+            return f"{' '.join(as_overrides(changes))} (predicted peak {gib(lower)})"
+    return None

@@ -1,0 +1,97 @@
+"""Plans on behalf of a real run, in a process of its own.
+
+A trace needs a fake process group, which cannot exist beside a real one, and a run that has just
+run out of memory has none to trace in. Importing this module costs a run nothing.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import traceback
+from collections.abc import Collection
+from contextlib import suppress
+
+from fsdp_trainer import hardware
+from fsdp_trainer.config.load import apply_overrides
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.contracts import Json
+from fsdp_trainer.distributed.world import connect, world_size
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.planner.usage import Target
+
+logger = logging.getLogger(__name__)
+
+_OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE")
+_SECONDS_TO_EXPLAIN = 180
+
+
+def _ask(question: Json, config: Config, timeout: float | None = None) -> Json:
+    recipe = config.model_dump(mode="json", exclude_unset=True)
+    recipe.setdefault("model", {})["kind"] = config.model.kind
+    card = config.device != "cpu" and hardware.count_gpus() > 0
+    done = subprocess.run(
+        [sys.executable, "-m", __name__],
+        input=json.dumps(question | {"config": recipe, "target": [world_size(), card]}),
+        env={key: value for key, value in os.environ.items() if key not in _OF_A_RANK},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    if done.returncode:
+        raise RuntimeError(f"Planning failed with status {done.returncode}:\n{done.stderr[-4000:]}")
+    answer: Json = json.loads(done.stdout.splitlines()[-1])
+    if "error" in answer:
+        raise UserError(answer["error"])
+    return answer
+
+
+def fitted(config: Config, size: int, stated: Collection[str]) -> Config:
+    """Rank 0 searches, for the device that the run is on, and all ranks take its settings."""
+    world = connect(config)
+    answer = world.first(lambda: _ask({"size": size, "stated": sorted(stated)}, config))
+    if not answer["fits"]:
+        raise UserError(f"--fit: {answer['verdict']}")
+    logger.info("%s", answer["verdict"])
+    return apply_overrides(config, answer["overrides"])
+
+
+def _release(error: BaseException | None) -> None:
+    """A traceback keeps alive every activation of the pass that failed."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
+def out_of_memory(config: Config, error: BaseException) -> UserError:
+    _release(error)
+    cause = ". ".join(str(error).partition("\n")[0].rpartition("Allocator: ")[2].split(". ")[:2])
+    lines = [f"Out of memory: {cause.rstrip('.')}." if cause else "Out of memory."]
+    setting = "a smaller train.micro_batch, then recompute=full"
+    # Whatever keeps the plan from being made, the user must still learn what happened.
+    with suppress(UserError, RuntimeError, OSError, MemoryError, subprocess.TimeoutExpired):
+        answer = _ask({}, config, _SECONDS_TO_EXPLAIN)
+        lines.append(answer["breakdown"])
+        setting = answer["next"] or "more devices or a smaller model"
+    lines.append(f"Try {setting}, or let --fit SIZE choose the settings.")
+    return UserError("\n".join(lines))
+
+
+def _answer() -> Json:
+    from fsdp_trainer.planner import answers
+
+    question = json.load(sys.stdin)
+    config, target = Config.model_validate(question["config"]), Target(*question["target"])
+    try:
+        if "size" in question:
+            return answers.plan(config, target, question["size"], question["stated"])
+        return answers.explain(config, target)
+    except UserError as error:
+        return {"error": str(error)}
+
+
+if __name__ == "__main__":
+    print("\n" + json.dumps(_answer()))

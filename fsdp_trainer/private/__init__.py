@@ -1,0 +1,1 @@
+"""Private names of other libraries, one file for each. pyproject.toml bounds their versions."""

@@ -1,0 +1,1 @@
+"""Changes to a model before a backend takes it."""

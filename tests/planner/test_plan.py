@@ -1,0 +1,179 @@
+"""Predictions against torch's real allocator and arithmetic, and what --fit makes of them."""
+
+import io
+import json
+from contextlib import redirect_stderr, redirect_stdout
+from unittest.mock import patch
+
+import pytest
+from torch.profiler import ProfilerActivity, profile
+
+import fsdp_trainer
+from fsdp_trainer import hardware
+from fsdp_trainer.cli.main import main
+from fsdp_trainer.config.load import load_recipe
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.planner import depth, fitting, predicting
+from fsdp_trainer.planner.usage import GIB, MIB, Plan, Target, Usage, parse_size
+
+SMALL = [
+    *("device=cpu", "compile=false", "precision=fp32", "eval.every=0", "train.steps=1"),
+    *("data.seq_len=64", "train.global_batch=4", "train.micro_batch=2", "model.vocab_size=4096"),
+]
+
+
+def tensors_predicted(config, ranks=1):
+    """Without the process's own growth, which no allocator sees."""
+    with patch.object(predicting, "_process", lambda *_: 0):
+        return predicting.predict(config, Target(ranks, card=False))
+
+
+def real_and_predicted(recipe, overrides):
+    config = load_recipe(recipe, [*SMALL, *overrides])
+    with (
+        patch.object(hardware, "matmul_ceiling", lambda *_: 1.0),
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler,
+    ):
+        fsdp_trainer.train(config)
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak, tensors_predicted(config).device_peak
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        "demo model.n_layers=6",
+        "demo precision=bf16_pure optim.name=adafactor recompute=full model.vocab_size=32768",
+        "demo model.n_layers=2 gradient.mode=zbp precision=bf16",
+        "demo model.n_layers=2 optim.in_backward=true optim.clip=0 train.micro_batch=4",
+        "fractus-tiny",
+        "ternary-tiny model.n_layers=3 model.loops=2 train.length_growth=false",
+    ],
+)
+def test_the_plan_matches_the_real_allocator(run, apart, tmp_path):
+    recipe, *overrides = run.split()
+    real, predicted = apart(real_and_predicted, recipe, [*overrides, f"out={tmp_path}"])
+    assert predicted == pytest.approx(real, rel=0.05)
+
+
+def extrapolated_and_whole(recipe, overrides, ranks):
+    config = load_recipe(recipe, [*SMALL, *overrides])
+    with patch.dict(depth._traces, clear=True):
+        short = tensors_predicted(config, ranks)
+    with patch.dict(depth._traces, clear=True), patch.object(depth, "_blend") as blend:
+        blend.side_effect = lambda config, _: [(1, config)]
+        whole = tensors_predicted(config, ranks)
+    return [{phase: u.total() for phase, u in each.device.items()} for each in (short, whole)]
+
+
+def test_a_few_sharded_blocks_stand_for_all(apart):
+    overrides = ["model.n_layers=8", "backend.name=fsdp2", "train.micro_batch=1"]
+    short, whole = apart(extrapolated_and_whole, "demo", overrides, 2)
+    assert short == pytest.approx(whole, rel=0.01)
+
+
+def _command(line):
+    printed, errors = io.StringIO(), io.StringIO()
+    with (
+        redirect_stdout(printed),
+        redirect_stderr(errors),
+        patch.object(hardware, "count_gpus", lambda: 0),
+    ):
+        assert main(["plan", *line.split(), "--json"]) == 0, errors.getvalue()
+    return json.loads(printed.getvalue().splitlines()[-1])
+
+
+def test_offload_moves_the_state_of_a_billion_weights_to_the_host(apart):
+    answer = apart(_command, "gpt-1b --world-size 4 backend.offload=all eval.every=0")
+    shard = 4 * answer["params"] / 4
+    assert (answer["params"], answer["target"], answer["method"]) == (1017186304, "card", "trace")
+    host, device = answer["host"]["training"], answer["device"]["training"]
+    expected = {"weights": shard, "gradients": shard, "optimizer": 2 * shard}
+    assert {kind: host[kind] for kind in expected} == pytest.approx(expected, rel=1e-3)
+    assert not any(device[kind] for kind in expected)
+    assert answer["host_peak_bytes"] > 4 * shard
+    # At least the gathered embedding, and the gate, up and product of each block.
+    assert device["buffers"] > 2 * 128000 * 2048
+    assert device["activations"] > 16 * 3 * 2 * 4096 * 5632
+    assert answer["device_peak_bytes"] == sum(device.values())
+
+
+def test_qwen3_is_planned_with_no_download(apart):
+    answer = apart(_command, "qwen3-1.7b-cpt eval.every=0")
+    assert (answer["params"], answer["target"]) == (1_720_574_976, "cpu")
+    assert 4 * answer["params"] < answer["device_peak_bytes"] < 9 * GIB
+    assert (answer["fits"], answer["overrides"], answer["host_peak_bytes"]) == (True, [], 0)
+
+
+TWO_BLOCKS = "demo eval.every=0 model.n_layers=2 model.d_model=2048 data.seq_len=16"
+
+
+def test_nothing_fits_and_it_says_what_would(apart):
+    stated = "backend.offload=none recompute=none train.micro_batch=1"
+    answer = apart(_command, f"{TWO_BLOCKS} {stated} backend.name=ddp --fit 1.5GB")
+    assert not answer["fits"] and answer["overrides"] == []
+    remedies = [remedy.partition(" (")[0] for remedy in answer["remedies"]]
+    assert "precision=bf16_pure" in remedies
+    assert not any(remedy.endswith("cards") for remedy in remedies), "DDP does not shard"
+    needed = parse_size(remedies[-1].removeprefix("a card of ")) * 0.85
+    assert 0 <= needed - answer["device_peak_bytes"] < 0.01 * GIB
+
+
+def made_up_plan(config, target):
+    backend = config.backend
+    state = 1000 // (1 if backend.name == "ddp" else target.world_size)
+    state = {"none": state, "optimizer": state // 3 + 100, "all": 0}[backend.offload]
+    rows = config.train.micro_batch * {"none": 90, "selective": 50, "full": 10}[config.recompute]
+    resting = Usage(weights=state + 120 * (not backend.reshard))
+    device = {"training": resting + Usage(activations=rows), "updating": resting}
+    return Plan(1, 1, True, device, {"training": Usage()})
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_the_search_finds_what_trying_everything_would(ranks, monkeypatch):
+    monkeypatch.setattr(fitting, "predict", made_up_plan)
+    monkeypatch.setattr(hardware, "count_gpus", lambda: 0)
+    config = load_recipe("gpt-124m", ["train.global_batch=48", "model.n_layers=1"])
+    target, chosen = Target(ranks, card=True), set()
+    every = [run for family in fitting.families(config, target, ()) for run in family]
+    for budget in (5, 40, 300, 460, 700, 1020, 1300, 9000):
+        fit = [run for run in every if made_up_plan(run, target).device_peak <= budget]
+        found = fitting.fastest(config, target, (), budget)
+        assert (found is None) == (not fit)
+        if found is not None:
+            assert found.config in fit
+            best = min(fitting.cost(run, target) for run in fit)
+            assert fitting.cost(found.config, target) == pytest.approx(best, abs=0.011)
+            assert set(fitting.differences(config, found.config, target)) <= set(fitting.KEYS)
+            chosen.add((found.config.backend.name, found.config.recompute))
+    assert len(chosen) >= 3
+
+
+def test_the_search_keeps_to_what_is_stated_and_supported(monkeypatch):
+    monkeypatch.setattr(hardware, "count_gpus", lambda: 0)
+
+    def tried(key, overrides, stated=(), card=True, **flags):
+        config = load_recipe("demo", ["model.vocab_size=256", *overrides], **flags)
+        found = fitting.families(config, Target(2, card), stated)
+        return {run.at(key) for family in found for run in family}
+
+    assert tried("backend.name", []) == {"ddp", "fsdp2", "zero2"}
+    assert tried("backend.name", ["optim.name=adafactor"]) == {"ddp", "fsdp2"}
+    assert tried("backend.offload", ["backend.name=zero2"]) == {"none", "optimizer"}
+    assert tried("backend.offload", [], card=False) == {"none"}
+    assert tried("train.micro_batch", []) == {1, 2, 4, 8}
+    assert tried("train.micro_batch", ["optim.in_backward=true", "optim.clip=0"]) == {8}
+    assert tried("train.micro_batch", ["train.micro_batch=3"], ["train.micro_batch"]) == {3}
+    assert tried("recompute", [], ["recompute"]) == {"none"}
+
+
+def test_sizes_are_binary():
+    assert parse_size("16GB") == parse_size("16 GiB") == parse_size("16g") == 16 * GIB
+    assert parse_size("0.5GB") == parse_size("512MB") == 512 * MIB
+    for text in ("16", "0GB", "-1GB", "big", ""):
+        with pytest.raises(UserError, match="such as 16GB"):
+            parse_size(text)
