@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _MIB, _GB, _TERA = 1 << 20, 1e9, 1e12
 
@@ -20,6 +20,14 @@ class Card:
     bandwidth: float
     """Bytes a second to its own memory."""
     rocm: bool = False
+    bus: float = 31.5 * _GB
+    """Bytes a second to the host, each way. By default 16 lanes of PCIe 4."""
+    nvlink: float = 0.0
+    """Bytes a second to the node's other GPUs, each way; 0 if they talk through the host."""
+
+    def peak_flops(self, itemsize: int) -> float:
+        """Of matrix products on numbers of that many bytes."""
+        return self.fp32_flops if itemsize > 2 else self.half_flops * 2 / itemsize
 
     @property
     def has_bf16(self) -> bool:
@@ -39,12 +47,39 @@ class Card:
         return not self.rocm and self.capability[0] in (9, 10)
 
 
-CARDS = {
-    card.name: card
-    for card in (
-        Card("t4", 14_913 * _MIB, (7, 5), 65 * _TERA, 8.1 * _TERA, 320 * _GB),
-        Card("rtx4080", 16_049 * _MIB, (8, 9), 97.5 * _TERA, 48.7 * _TERA, 717 * _GB),
-        Card("rx7900gre", 16_368 * _MIB, (11, 0), 92 * _TERA, 46 * _TERA, 576 * _GB, rocm=True),
-        Card("h100", 81_090 * _MIB, (9, 0), 989 * _TERA, 67 * _TERA, 3350 * _GB),
-    )
+# By the name that the driver gives, so that a laptop's or a PCIe variant is not mistaken for one.
+# Ours, MiB, capability, TFLOP/s in 16 and 32 bits, and GB/s of memory, PCIe and NVLink.
+_TABLE = {
+    "Tesla T4": ("t4", 14_913, (7, 5), 65, 8.1, 320, 15.8, 0),
+    "NVIDIA GeForce RTX 3090": ("rtx3090", 24_135, (8, 6), 71, 35.6, 936, 31.5, 0),
+    "NVIDIA GeForce RTX 4080": ("rtx4080", 16_049, (8, 9), 97.5, 48.7, 717, 31.5, 0),
+    "NVIDIA GeForce RTX 4090": ("rtx4090", 24_081, (8, 9), 165.2, 82.6, 1008, 31.5, 0),
+    "NVIDIA GeForce RTX 5060 Ti": ("rtx5060ti", 15_841, (12, 0), 47.4, 23.7, 448, 31.5, 0),
+    "NVIDIA GeForce RTX 5090": ("rtx5090", 32_110, (12, 0), 209.5, 104.8, 1792, 63, 0),
+    "Radeon RX 7900 GRE": ("rx7900gre", 16_368, (11, 0), 92, 46, 576, 31.5, 0),
+    "NVIDIA A100-SXM4-80GB": ("a100", 81_050, (8, 0), 312, 19.5, 2039, 31.5, 300),
+    "NVIDIA H100 80GB HBM3": ("h100", 81_090, (9, 0), 989, 67, 3350, 63, 450),
+    "NVIDIA H200": ("h200", 143_072, (9, 0), 989, 67, 4800, 63, 450),
 }
+_BY_PRODUCT = {
+    product: Card(
+        name,
+        mib * _MIB,
+        capability,
+        half * _TERA,
+        fp32 * _TERA,
+        bandwidth * _GB,
+        rocm=product.startswith("Radeon"),
+        bus=bus * _GB,
+        nvlink=nvlink * _GB,
+    )
+    for product, (name, mib, capability, half, fp32, bandwidth, bus, nvlink) in _TABLE.items()
+}
+CARDS = {card.name: card for card in _BY_PRODUCT.values()}
+
+
+def identify(product: str, memory: int, capability: tuple[int, int], rocm: bool) -> Card:
+    """An installed GPU. One that is not in the table has rates of 0, and is timed instead."""
+    if known := _BY_PRODUCT.get(product.removeprefix("AMD ")):
+        return replace(known, memory=memory)
+    return Card(product, memory, capability, 0.0, 0.0, 0.0, rocm)

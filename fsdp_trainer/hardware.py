@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import os
 import platform
+import re
 import resource
 import shutil
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from time import perf_counter
@@ -19,7 +21,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from fsdp_trainer.cards import Card
+from fsdp_trainer.cards import Card, identify
 from fsdp_trainer.errors import UserError
 
 CPU = torch.device("cpu")
@@ -52,7 +54,7 @@ def gpu(device: torch.device) -> Card | None:
 def _installed(device: torch.device) -> Card:
     found = torch.cuda.get_device_properties(device)
     capability, rocm = (found.major, found.minor), torch.version.hip is not None
-    return Card(found.name, found.total_memory, capability, 0.0, 0.0, 0.0, rocm)
+    return identify(found.name, found.total_memory, capability, rocm)
 
 
 def count_cores() -> int:
@@ -73,6 +75,11 @@ def claim_device(wanted: str, local_rank: int | None, fraction: float) -> torch.
             "Start one rank for each GPU, or set device=cpu."
         )
     device = torch.device("cuda", local_rank)
+    if _installed(device).rocm:
+        # Without it, Radeons take the attention kernel whose memory is quadratic in the length.
+        os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
+    else:
+        _check_build(device)
     torch.cuda.set_device(device)
     torch.cuda.set_per_process_memory_fraction(fraction, device)
     if "RTX 40" in device_name(device):
@@ -81,7 +88,27 @@ def claim_device(wanted: str, local_rank: int | None, fraction: float) -> torch.
     return device
 
 
+def _check_build(device: torch.device) -> None:
+    """Machine code runs on later GPUs of its own generation, and PTX on any later GPU."""
+    capability, built = _installed(device).capability, torch.cuda.get_arch_list()
+    targets = [
+        (kind, divmod(int(n), 10)) for kind, n in re.findall(r"(\w+)_(\d+)", " ".join(built))
+    ]
+    if targets and not any(
+        version <= capability and (kind == "compute" or version[0] == capability[0])
+        for kind, version in targets
+    ):
+        raise UserError(
+            f"device: torch {torch.__version__} has no code for the {device_name(device)}, whose "
+            f"compute capability is {capability[0]}.{capability[1]}; it was built for "
+            f"{', '.join(built)}. Install a build for this GPU from pytorch.org (for a V100, "
+            "the one for CUDA 12.6), or set device=cpu."
+        )
+
+
 def device_name(device: torch.device) -> str:
+    if _simulated is not None:
+        return _simulated.name
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     info = Path("/proc/cpuinfo")
@@ -97,28 +124,26 @@ def collective_backend(device: torch.device) -> str:
 
 def has_bf16(device: torch.device) -> bool:
     """In hardware: emulated bf16 is slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if card := gpu(device):
+        return card.has_bf16
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 def runs_bf16(device: torch.device) -> bool:
     """At any speed."""
-    return device == CPU or has_bf16(device)
-
-
-def _is_ampere_or_newer(tensor: Tensor) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_properties(tensor.device).major >= 8
+    return gpu(device) is None or has_bf16(device)
 
 
 def fuses_grouped_attention(query: Tensor) -> bool:
     """On a GPU only flash attention takes fewer key heads; the fallback is quadratic in memory."""
-    return not query.is_cuda or (query.dtype != torch.float32 and _is_ampere_or_newer(query))
+    card = gpu(query.device)
+    return card is None or (query.dtype != torch.float32 and card.has_flash_attention)
 
 
 def has_grouped_mm(tensor: Tensor) -> bool:
     """Before Hopper, and on consumer cards, torch itself loops over the groups."""
-    return not tensor.is_cuda or (tensor.dtype == torch.bfloat16 and _is_ampere_or_newer(tensor))
+    card = gpu(tensor.device)
+    return card is None or (tensor.dtype == torch.bfloat16 and card.has_flash_attention)
 
 
 def has_cxx_compiler() -> bool:
@@ -127,10 +152,12 @@ def has_cxx_compiler() -> bool:
 
 
 def can_compile(device: torch.device) -> bool:
-    if device.type == "cuda":
-        recent = torch.cuda.get_device_properties(device).major >= 7
-        return recent and find_spec("triton") is not None and has_cxx_compiler()
-    return has_cxx_compiler()
+    """A simulated card's machine is taken to have the tools."""
+    card = gpu(device)
+    if card is None:
+        return has_cxx_compiler()
+    has_tools = _simulated is not None or (find_spec("triton") is not None and has_cxx_compiler())
+    return has_tools and card.capability >= (7, 0)
 
 
 def synchronize(device: torch.device) -> None:
@@ -169,9 +196,8 @@ def peak_memory(device: torch.device) -> dict[str, int]:
 
 
 def total_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return psutil.virtual_memory().total
+    card = gpu(device)
+    return card.memory if card else psutil.virtual_memory().total
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -180,17 +206,37 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-@cache
-def matmul_ceiling(device: torch.device, dtype: torch.dtype, seconds: float = 0.1) -> float:
-    """The best FLOP/s seen for a square matrix product within about that long."""
-    side = 4096 if device.type == "cuda" else 256 if dtype == torch.float16 else 1024
-    # Not constants: a chip that multiplies equal bits draws less power and runs faster.
-    a = torch.arange(side * side, device=device).float().sin_().view(side, side).to(dtype)
-    out, best, deadline = a @ a, float("inf"), perf_counter() + seconds
+def best_time(work: Callable[[], object], device: torch.device, seconds: float) -> float:
+    """The shortest of the calls that fit in about that long, after one to warm up."""
+    work()
+    best, deadline = float("inf"), perf_counter() + seconds
     while best == float("inf") or perf_counter() < deadline:
         synchronize(device)
         began = perf_counter()
-        torch.mm(a, a.T, out=out)
+        work()
         synchronize(device)
         best = min(best, perf_counter() - began)
-    return 2 * side**3 / best
+    return best
+
+
+def noise(*shape: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """For timing, where constants draw less power and run faster. No generator is advanced."""
+    return torch.arange(math.prod(shape), device=device).float().sin_().view(shape).to(dtype)
+
+
+def matmul_ceiling(device: torch.device, dtype: torch.dtype, seconds: float = 0.1) -> float:
+    """The FLOP/s that MFU is a share of: a known GPU's data sheet, or else the best measured."""
+    card = gpu(device)
+    if card and card.half_flops:
+        return card.peak_flops(dtype.itemsize)
+    # A CPU emulates a type that it lacks in fp32, at a speed that varies 20-fold with the layout.
+    native = card is not None or (dtype == torch.bfloat16 and has_bf16(device))
+    return _measured_flops(device, dtype if native else torch.float32, seconds)
+
+
+@cache
+def _measured_flops(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
+    side = 4096 if device.type == "cuda" else 1024
+    a = noise(side, side, device=device, dtype=dtype)
+    product = partial(torch.mm, a, out=torch.empty_like(a))
+    return 2 * side**3 / min(best_time(partial(product, b), device, seconds / 2) for b in (a, a.T))
