@@ -8,8 +8,10 @@ and checkpoints all speak in such ranges, so none of them knows the layout.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -119,6 +121,11 @@ class Export:
     config: Json | None
     """transformers' config.json, or None for a model that only we can load."""
     tensors: Iterator[tuple[str, Tensor]]
+    files: Mapping[str, Path] = field(default_factory=dict)
+    """Other files to copy into the folder, by their path in it."""
+    layout: Mapping[str, Mapping[str, Tensor]] | None = None
+    """For each weight file, meta tensors that give its names, shapes and dtypes. Without a
+    layout, tensors keep their dtypes and fill files in the order in which they come."""
 
 
 class LanguageModel(nn.Module):
@@ -153,6 +160,19 @@ class LanguageModel(nn.Module):
     def is_matrix(self, name: str, shape: Shape) -> bool:
         """Whether a weight is a matrix or a stack of them, which is what decay and Muon take."""
         return len(shape) >= 2
+
+    def elementwise_weights(self) -> Collection[str]:
+        """Weights that have a matrix's shape but not its role, such as norms for each head."""
+        return ()
+
+    def bypassed_layers(self) -> Collection[str]:
+        """Linear layers that the forward pass never calls, so that an adapter would not train."""
+        return ()
+
+    def decoding(self) -> AbstractContextManager[bool]:
+        """Gives True if the model has a key-value cache. Inside the context, each forward pass
+        then continues the previous one, and takes only the new tokens."""
+        return nullcontext(False)
 
     def initial_carry(self, rows: int) -> Carry | None:
         """Recurrent models return their zero state, on the CPU, and are then fed lanes."""

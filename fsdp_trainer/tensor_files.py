@@ -1,24 +1,21 @@
 """safetensors files, read in ranges and written in pieces.
 
-safetensors' own reader maps a file, so every page read stays resident, and it slices by dimension
-rather than by flat range. Its writer first copies every tensor to the host. The format is a JSON
-header and raw bytes, which makes a seek enough.
+The library parses and validates headers. It does not move the data: its torch reader cannot map a
+file larger than the host's memory, and its writer needs all of a file's tensors on the host.
 """
 
 from __future__ import annotations
 
 import hashlib
 import json
-import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fsdp_trainer.contracts import Shape
 from fsdp_trainer.errors import UserError
 
 _DTYPES = {
@@ -34,101 +31,118 @@ _DTYPES = {
     "BOOL": torch.bool,
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-_MAX_HEADER = 100_000_000
 _WRITE_BYTES = 16 << 20
 INDEX = "model.safetensors.index.json"
 
 
-@dataclass(frozen=True)
-class _Entry:
-    path: Path
-    offset: int
-    dtype: torch.dtype
-    shape: Shape
-
-
-def _read_header(path: Path) -> dict[str, _Entry]:
-    entries = {}
+def _meta_tensors(path: Path) -> dict[str, Tensor]:
+    """In the order of their data, which has no gaps and ends with the file."""
     try:
-        with path.open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            if size > _MAX_HEADER:
-                raise ValueError("it has no valid header")
-            header = json.loads(file.read(size))
-        header.pop("__metadata__", None)
-        length = path.stat().st_size
-        for name, item in header.items():
-            if item["dtype"] not in _DTYPES:
-                raise ValueError(f"{name} has the type {item['dtype']}, which cannot be trained")
-            offset = 8 + size + item["data_offsets"][0]
-            entry = _Entry(path, offset, _DTYPES[item["dtype"]], tuple(item["shape"]))
-            if offset + math.prod(entry.shape) * entry.dtype.itemsize > length:
-                raise ValueError("it is cut short")
-            entries[name] = entry
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        with safe_open(path, "numpy") as file:
+            parts = {name: file.get_slice(name) for name in file.offset_keys()}
+            return {
+                name: torch.empty(part.get_shape(), dtype=_DTYPES[part.get_dtype()], device="meta")
+                for name, part in parts.items()
+            }
+    except KeyError as error:
+        raise UserError(f"{path}: has weights of type {error}, which cannot be trained.") from error
+    except (OSError, SafetensorError) as error:
         raise UserError(f"{path}: cannot be read as safetensors: {error}.") from error
-    return entries
 
 
 class TensorFiles:
     """A TensorSource over one or more files."""
 
     def __init__(self, paths: Iterable[Path | str]) -> None:
-        self._entries = {
-            name: entry for path in paths for name, entry in _read_header(Path(path)).items()
-        }
-        self.shapes = {name: entry.shape for name, entry in self._entries.items()}
+        self.layout = {Path(path): _meta_tensors(Path(path)) for path in paths}
+        self.shapes = {n: tuple(t.shape) for file in self.layout.values() for n, t in file.items()}
+        self._places: dict[str, tuple[Path, int]] = {}
+        for path, tensors in self.layout.items():
+            offset = path.stat().st_size
+            for name, tensor in reversed(tensors.items()):
+                offset -= tensor.nbytes
+                self._places[name] = path, offset
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        entry = self._entries[name]
-        out = torch.empty(stop - start, dtype=entry.dtype)
+        path, offset = self._places[name]
+        out = torch.empty(stop - start, dtype=self.layout[path][name].dtype)
         if stop > start:
-            with entry.path.open("rb") as file:
-                file.seek(entry.offset + start * entry.dtype.itemsize)
+            with path.open("rb") as file:
+                file.seek(offset + start * out.itemsize)
                 if file.readinto(out.view(torch.uint8).numpy().data) != out.nbytes:
-                    raise UserError(f"{entry.path}: was cut short while it was being read.")
+                    raise UserError(f"{path}: was truncated while it was being read.")
         return out
 
 
-def folder_tensors(folder: Path | str) -> TensorFiles:
-    """The weights of a Hugging Face folder, in one file or several."""
-    folder = Path(folder)
-    if not (folder / INDEX).exists():
-        return TensorFiles([folder / "model.safetensors"])
+def indexed_files(index: Path) -> list[str]:
+    """The weight files that a Hugging Face index lists."""
     try:
-        names = set(json.loads((folder / INDEX).read_text())["weight_map"].values())
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{folder / INDEX}: is not an index of weights: {error}.") from error
-    return TensorFiles(folder / name for name in sorted(names))
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{index}: is not an index of weights: {error}.") from error
 
 
-def _encode(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
-    # Widest first keeps every tensor aligned, which readers that map the file need.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
+def folder_tensors(folder: Path) -> TensorFiles:
+    """The weights of a Hugging Face folder, in one file or several."""
+    names = indexed_files(folder / INDEX) if (folder / INDEX).exists() else ["model.safetensors"]
+    return TensorFiles(folder / name for name in names)
+
+
+def _header(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
+    """A file's first bytes, and where each tensor starts after them."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, tensor in ordered:
-        offsets = [end, end := end + tensor.nbytes]
+    starts, end = {}, 0
+    # Widest first keeps every tensor aligned, which readers that map the file need.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        starts[name], end = end, end + tensor.nbytes
         header[name] = {
             "dtype": _NAMES[tensor.dtype],
             "shape": tensor.shape,
-            "data_offsets": offsets,
+            "data_offsets": [starts[name], end],
         }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
-    for _, tensor in ordered:
-        for piece in tensor.detach().reshape(-1).view(torch.uint8).split(_WRITE_BYTES):
-            yield piece.cpu().numpy().data
+    return len(text).to_bytes(8, "little") + text, starts
+
+
+def _pieces(tensor: Tensor) -> Iterator[memoryview]:
+    for piece in tensor.detach().reshape(-1).view(torch.uint8).split(_WRITE_BYTES):
+        yield piece.cpu().numpy().data
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> str:
     """Write through to the disk, and return the file's SHA-256."""
-    digest = hashlib.sha256()
+    header, starts = _header(tensors)
+    digest = hashlib.sha256(header)
     with path.open("wb") as file:
-        for piece in _encode(tensors):
-            file.write(piece)
-            digest.update(piece)
+        file.write(header)
+        for name in starts:
+            for piece in _pieces(tensors[name]):
+                file.write(piece)
+                digest.update(piece)
         file.flush()
         os.fsync(file.fileno())
     return digest.hexdigest()
+
+
+def write_layout(
+    layout: Mapping[Path, Mapping[str, Tensor]], tensors: Iterable[tuple[str, Tensor]]
+) -> None:
+    """Fill files whose contents are given as meta tensors, holding one real tensor at a time."""
+    places = {}
+    for path, planned in layout.items():
+        header, starts = _header(planned)
+        path.write_bytes(header)
+        places |= {name: (path, len(header) + start) for name, start in starts.items()}
+    for name, tensor in tensors:
+        path, offset = places.pop(name)
+        if (tensor.shape, tensor.dtype) != (layout[path][name].shape, layout[path][name].dtype):
+            raise RuntimeError(f"{name} differs from its planned shape or dtype.")
+        with path.open("r+b") as file:
+            file.seek(offset)
+            file.writelines(_pieces(tensor))
+    if places:
+        raise RuntimeError(f"Planned tensors were not written: {list(places)}")
+    for path in layout:
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())

@@ -66,6 +66,9 @@ def write_export(out: Path, export: Export, recipe: Json, tokenizer: Tokenizer |
         with writing(out):
             draft.mkdir(parents=True)
             dtype = _write_weights(draft, export.tensors)
+            for name, path in export.files.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, draft / name)
             if tokenizer is not None:
                 tokenizer.save(str(draft))
             if export.config is None:
@@ -74,6 +77,8 @@ def write_export(out: Path, export: Export, recipe: Json, tokenizer: Tokenizer |
                 config = {**export.config, "dtype": str(dtype).removeprefix("torch.")}
                 if tokenizer is not None and config.get("eos_token_id") is None:
                     config["eos_token_id"] = tokenizer.eos_id
+                if config.get("max_position_embeddings", 0) is None:
+                    config["max_position_embeddings"] = recipe["data"]["seq_len"]
                 _write_json(draft / "config.json", config)
                 _write_json(draft / SIDECAR, ours)
             draft.replace(out)
