@@ -4,54 +4,72 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from fsdp_trainer.bench import pictures
-from fsdp_trainer.bench.page import LEGEND, describe_file
+from fsdp_trainer.bench import page, pictures
 from fsdp_trainer.bench.results import comparisons, measured, read_results
 from fsdp_trainer.bench.suite import suite_names
-from fsdp_trainer.reporting.document import to_markdown
+from fsdp_trainer.reporting.document import Heading, Table, to_markdown
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS, PAGE = ROOT / "benchmarks" / "results", ROOT / "docs" / "benchmarks.md"
-FIRST = ("reference", "gpu", "fit", "sharding", "backends", "scaling")
+FIRST = ("speed", "gpu", "continuing", "reference", "fit", "sharding", "backends", "scaling")
 HEAD = """\
 # Benchmarks
 
-`python benchmarks/make_docs.py` generates this page from `benchmarks/results/`.
-[Benchmarking](benchmarking.md) explains the harness and the references.
+`make docs` writes this page from `benchmarks/results/`, where `fsdp-trainer report` finds more
+detail. [Benchmarking](benchmarking.md) explains the method and the references.
 """
+DETAIL = ("Less idle", "First loss differs by", "Last loss differs by", "MFU", "Loss", "Data wait")
+DETAIL += ("Warm-up", "Save", "Micro-batch", "Optimizer")
 
 
 def command(path: Path, kind: str) -> str:
     if kind == "suite":
         suite = path.stem if path.stem in suite_names() else f"benchmarks/{path.stem}.yaml"
-        return f"fsdp-trainer bench {suite} --out benchmarks/results"
+        return f"`fsdp-trainer bench {suite} --out benchmarks/results`. "
     script = f"benchmarks/{path.stem}.py"
-    return f"python {script}" if (ROOT / script).exists() else ""
+    return f"`python {script}`. " if (ROOT / script).exists() else ""
 
 
-def render(folder: Path, page: Path) -> str:
-    """The page's text. Its picture is written beside `page`."""
+def summary(results: dict) -> Table:
+    """A suite's comparisons, or if it has none its cases."""
+    tables = page.suite_tables(results)
+    table = tables.get("comparisons") or tables["cases"]
+    kept = [index for index, column in enumerate(table.columns) if column not in DETAIL]
+    columns, *rows = ([row[index] for index in kept] for row in (table.columns, *table.rows))
+    return Table(columns, rows)
+
+
+def section(path: Path, results: dict) -> str:
+    parts = [to_markdown([Heading(results["title"])])]
+    if results["kind"] == "suite":
+        cases = measured(results)
+        groups = dict.fromkeys(name.rpartition("/")[0] for name in cases)
+        notes = [f"{group}: {note}" for group in groups if (note := results["notes"].get(group))]
+        notes += [
+            f"{n}: {one.status}. {one.reason}" for n, one in cases.items() if one.status != "ok"
+        ]
+        table = summary(results)
+    else:
+        notes, table = [], page.stored_table(results)
+    method = to_markdown([results["method"]]).replace("\n", " ").lstrip()
+    source = command(path, results["kind"]) + to_markdown([page.provenance(results)])
+    parts += [method + source, "".join(f"- {to_markdown([note])}" for note in notes)]
+    return "\n".join(filter(None, [*parts, to_markdown([table])]))
+
+
+def render(folder: Path, out: Path) -> str:
+    """The page's text. Its picture is written beside `out`."""
     order = {name: index for index, name in enumerate(FIRST)}
     paths = sorted(folder.glob("*.json"), key=lambda p: (order.get(p.stem, len(order)), p.stem))
     files = {path: read_results(path) for path in paths}
     suites = [results for results in files.values() if results["kind"] == "suite"]
     parts = [HEAD]
     if not any(results["environment"]["hardware"]["gpus"] for results in files.values()):
-        parts.append("Nothing on this page was measured on a GPU.\n")
+        parts[0] += "**Nothing on this page was measured on a GPU.**\n"
     if suites:
-        headline = [results for results in suites if results["name"] in FIRST[:2]] or suites
-        pairs = [pair for results in headline for pair in comparisons(measured(results))]
-        parts.append(to_markdown([*pictures.ratios(pairs), LEGEND], page))
-    for path, results in files.items():
-        heading, *rest = describe_file(results)
-        parts.append(to_markdown([heading]))
-        if line := command(path, results["kind"]):
-            parts.append(f"```sh\n{line}\n```\n")
-        parts.append(to_markdown(rest))
-        # A script may have drawn a picture of its own beside its results.
-        if (drawn := path.with_suffix(".png")).exists():
-            parts.append(f"![{path.stem}](../benchmarks/results/{drawn.name})\n")
-    return "\n".join(parts)
+        picture = pictures.ratios(comparisons(measured(suites[0])))
+        parts.append(to_markdown([*picture, page.LEGEND], out))
+    return "\n".join(parts + [section(path, results) for path, results in files.items()])
 
 
 if __name__ == "__main__":

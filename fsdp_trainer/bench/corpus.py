@@ -88,7 +88,7 @@ def provide(case: Case, folder: Path) -> dict[str, Any]:
     if case.data == "recipe":
         return {}
     config = case.config()
-    needed = (case.warmup + case.steps) * config.train.global_batch * config.data.seq_len + 1
+    needed = ((case.warmup + case.steps) * config.data.seq_len + 1) * config.train.global_batch
     count = max(needed, case.corpus_tokens)
     # Token files need no tokenizer, but with none named an `hf` model would download its own.
     settings: dict[str, Any] = {"data.tokenizer": "bytes" if config.model.kind == "hf" else None}

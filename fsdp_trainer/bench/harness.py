@@ -6,12 +6,12 @@ import math
 import shutil
 import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -19,11 +19,10 @@ from fsdp_trainer import hardware
 from fsdp_trainer.bench import corpus, launch, references, tables
 from fsdp_trainer.bench.results import Measured, read_results
 from fsdp_trainer.bench.suite import Case, Suite, group_of
+from fsdp_trainer.bench.tables import Json
 from fsdp_trainer.config.credentials import scrub, scrub_text
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.reporting.text import duration, gib, rate
-
-Json = dict[str, Any]
 
 
 @contextmanager
@@ -62,7 +61,7 @@ def _starting_point(suite: Suite, names: Sequence[str], path: Path) -> Json:
         elif name in names:
             cases[name] = entry
     reused = any(entry["runs"] for entry in cases.values())
-    if reused and old["environment"]["hardware"] != environment["hardware"]:
+    if reused and not tables.same_hardware(old["environment"], environment):
         raise UserError(f"{path}: was measured on other hardware. Choose another --out.")
     return {
         "version": tables.VERSION,
@@ -77,37 +76,49 @@ def _starting_point(suite: Suite, names: Sequence[str], path: Path) -> Json:
     }
 
 
-def _run(case: Case, scratch: Path, log: Path) -> Json:
+def _job(case: Case, scratch: Path) -> launch.Job:
+    folder, cap = Path(tempfile.mkdtemp(dir=scratch)), (case.cap_gib or math.inf) * 2**30
     gpus = 0 if case.config().device == "cpu" else hardware.count_gpus()
-    if 0 < gpus < case.ranks:
-        return {"status": "skipped", "reason": f"needs {case.ranks} GPUs, and there are {gpus}"}
-    changes, cap = corpus.provide(case, scratch), (case.cap_gib or math.inf) * 2**30
+    if reason := references.reason_to_skip(case, gpus):
+        return launch.Job(case, {}, folder, cap, result={"status": "skipped", "reason": reason})
+    changes = corpus.provide(case, scratch) | {"out": str(folder / "run")}
     if gpus and case.cap_gib:
         changes["memory.fraction"] = min(1.0, cap / hardware.total_memory(torch.device(0)))
-    with tempfile.TemporaryDirectory(dir=scratch) as name:
-        folder = Path(name)
-        config = case.config(changes | {"out": str(folder / "run")})
-        result = launch.run_once(case, config, folder, math.inf if gpus else cap)
-        if result["status"] == "failed":
-            log.write_text(scrub_text((folder / launch.LOG).read_text(errors="replace")))
-        else:
-            log.unlink(missing_ok=True)
-    if "config" in result:
+    return launch.Job(case, changes, folder, math.inf if gpus else cap)
+
+
+def _record(job: launch.Job, entry: Json, stamp: Json, log: Path) -> str:
+    """Adds the job's run to its case's entry, and describes it."""
+    run = job.result | stamp
+    if config := run.pop("config", None):
         # Scratch paths mean nothing afterwards.
-        result["config"]["out"] = None
-        data = result["config"]["data"]
-        data |= {key: None for key, value in data.items() if str(value).startswith(str(scratch))}
-    return result
+        data, scratch = config["data"], str(job.folder.parent)
+        data |= {key: None for key, value in data.items() if str(value).startswith(scratch)}
+        entry["config"] = scrub(config | {"out": None})
+    entry["runs"].append(run)
+    if run["status"] == "failed":
+        log.write_text(scrub_text((job.folder / launch.LOG).read_text(errors="replace")))
+        return f"failed: {run['reason']} (see {log})"
+    log.unlink(missing_ok=True)
+    if run["status"] != "ok":
+        return f"{run['status']}: {run['reason']}"
+    latest = Measured("", entry | {"runs": [run]})
+    return f"{rate(latest.speed)} tok/s, {gib(latest.peak)}"
 
 
-def _interleaved(suite: Suite, names: Sequence[str], repeats: int | None) -> list[tuple[str, int]]:
-    """A group's cases take turns, so that a machine's slow minutes are shared among them."""
-    order = []
+def _launches(
+    suite: Suite, names: Sequence[str], repeats: int | None
+) -> Iterator[tuple[int, list[str]]]:
+    """Each repeat's number, with the cases that run at once. A group's cases alternate."""
     for _, members in groupby(names, group_of):
         counts = {name: repeats or suite.cases[name].repeats for name in members}
-        for turn in range(max(counts.values())):
-            order += [(name, turn) for name, count in counts.items() if turn < count]
-    return order
+        for repeat in range(max(counts.values())):
+            due = [name for name, count in counts.items() if repeat < count]
+            if together := [name for name in due if suite.cases[name].alternate == "steps"]:
+                yield repeat, together
+            for name in reversed(due) if repeat % 2 else due:
+                if name not in together:
+                    yield repeat, [name]
 
 
 def run_suite(
@@ -121,32 +132,36 @@ def run_suite(
     check_cases(suite, names)
     path, scratch = out / f"{suite.name}.json", out.resolve() / f".{suite.name}.scratch"
     results = _starting_point(suite, names, path)
-    order = _interleaved(suite, names, repeats)
+    launches, cases = list(_launches(suite, names, repeats)), results["cases"]
     tables.write_json(path, results)
     # Not the system's temporary folder: that may be in memory, and a checkpoint is large.
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
     try:
-        for number, (name, turn) in enumerate(order, 1):
-            entry, head = results["cases"][name], f"[{number}/{len(order)}] {name}"
-            if turn < len(entry["runs"]) or any(run["status"] != "ok" for run in entry["runs"]):
-                say(f"{head}: done earlier")
+        for number, (repeat, planned) in enumerate(launches, 1):
+            head, began = f"[{number}/{len(launches)}]", time.monotonic()
+            members = [
+                name
+                for name in planned
+                if all(run["status"] == "ok" for run in cases[name]["runs"][:repeat])
+            ]
+            if all(repeat < len(cases[name]["runs"]) for name in members):
+                say(f"{head} {', '.join(planned)}: done earlier")
                 continue
-            began, started = time.monotonic(), datetime.now(UTC).isoformat(timespec="seconds")
-            log = out / f"{suite.name}.{name.replace('/', '.')}.log"
-            with _naming(name):
-                run = _run(suite.cases[name], scratch, log)
-            if "config" in run:
-                entry["config"] = scrub(run.pop("config"))
-            entry["runs"].append(run | {"started": started, "commit": tables.current_commit()})
+            stamp: Json = {"started": datetime.now(UTC).isoformat(timespec="seconds")}
+            stamp["commit"] = tables.current_commit()
+            if len(members) > 1:
+                stamp["turns"] = uuid.uuid4().hex[:8]
+            with _naming(", ".join(members)):
+                jobs = [_job(suite.cases[name], scratch) for name in members]
+                launch.run([job for job in jobs if not job.result])
+            for name, job in zip(members, jobs, strict=True):
+                del cases[name]["runs"][repeat:]  # It runs again beside a case that had failed.
+                log = out / f"{suite.name}.{name.replace('/', '.')}.log"
+                outcome = _record(job, cases[name], stamp, log)
+                say(f"{head} {name}: {outcome}, after {duration(time.monotonic() - began)}")
+                shutil.rmtree(job.folder)
             tables.write_json(path, results)
-            if run["status"] == "ok":
-                latest = Measured(name, entry | {"runs": [run]})
-                outcome = f"{rate(latest.speed)} tok/s, {gib(latest.peak)}"
-            else:
-                outcome = f"{run['status']}: {run['reason']}"
-                outcome += f" (see {log})" if run["status"] == "failed" else ""
-            say(f"{head}: {outcome}, after {duration(time.monotonic() - began)}")
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     results["unfinished"] = [name for name in results["unfinished"] if name not in names]

@@ -1,26 +1,30 @@
-"""Runs a case once in fresh processes, and ends them before the machine runs out of memory."""
+"""Runs cases in fresh processes, and ends them before the machine runs out of memory."""
 
 from __future__ import annotations
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from fsdp_trainer import hardware
+from fsdp_trainer.bench import references, worker
 from fsdp_trainer.bench.suite import Case
-from fsdp_trainer.bench.tables import write_json
+from fsdp_trainer.bench.tables import ROOT, Json, write_json
 from fsdp_trainer.config.credentials import scrub_text
 from fsdp_trainer.config.schema import Config
+from fsdp_trainer.errors import UserError
 from fsdp_trainer.reporting.text import gib
 
 LOG = "log.txt"
@@ -51,29 +55,108 @@ def _environments(case: Case, config: Config) -> list[dict[str, str]]:
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(case.ranks)]
 
 
-def _watch(ranks: Sequence[psutil.Popen], cap: float, timeout: float) -> dict[str, Any] | None:
-    """Waits until all ranks end or one fails. Returns a result only if they must be stopped."""
-    deadline = time.monotonic() + timeout
-    while True:
-        codes = [rank.poll() for rank in ranks]
+def _libraries(case: Case, config: Config) -> list[str]:
+    """Imported before the idle process is measured, since they are no cost of the model's."""
+    wanted = {
+        "torch._dynamo": config.compile is True or case.runner not in ("ours", "release"),
+        "torch.distributed.fsdp": config.backend.name == "fsdp2",
+        "deepspeed": config.backend.name.startswith("zero"),
+        "transformers.modeling_utils": config.model.kind == "hf",
+        "peft": config.adapter.kind != "none",
+    }
+    return [name for name, used in wanted.items() if used]
+
+
+def _check_out(revision: str, folder: Path) -> None:
+    archive = folder / "release.zip"
+    command = ["git", "archive", f"--output={archive}", "--end-of-options", revision]
+    done = subprocess.run([*command, "fsdp_trainer"], cwd=ROOT, capture_output=True, text=True)
+    if done.returncode:
+        raise UserError(f"revision: {revision} cannot be read from {ROOT}: {done.stderr.strip()}")
+    shutil.unpack_archive(archive, folder)
+
+
+@dataclass
+class Job:
+    """One run of a case. `changes` are the settings that the harness adds to it."""
+
+    case: Case
+    changes: Json
+    folder: Path
+    resident_cap: float
+    result: Json = field(default_factory=dict)
+    ranks: list[psutil.Popen] = field(default_factory=list)
+    began: float = field(default_factory=time.monotonic)
+
+    def start(self, *, take_turns: bool) -> None:
+        case, config = self.case, self.case.config(self.changes)
+        # An earlier release knows only the fields and the runners that it had.
+        unknown = {"alternate", "revision", "runner"} if case.revision else set()
+        job = {
+            "case": case.model_dump(mode="json", exclude=unknown, exclude_defaults=True),
+            "changes": self.changes,
+            "runner": references.RUNNERS[case.runner].module,
+            "libraries": _libraries(case, config),
+            "take_turns": take_turns,
+        }
+        write_json(self.folder / "job.json", job)
+        program, paths = ["-m", worker.__name__], {}
+        if case.revision:
+            _check_out(case.revision, self.folder)
+            search = [str(self.folder), *filter(None, [os.environ.get("PYTHONPATH")])]
+            program, paths = ["-P", worker.__file__], {"PYTHONPATH": os.pathsep.join(search)}
+        command = [sys.executable, *program, str(self.folder)]
+        with (self.folder / LOG).open("ab") as log:
+            options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
+            # A session of its own, so that its compilers end with it.
+            options |= {"start_new_session": True, "bufsize": 0}
+            for environment in _environments(case, config):
+                self.ranks.append(psutil.Popen(command, env=environment | paths, **options))
+
+    def give_turn(self) -> None:
+        (self.folder / worker.WAITING).unlink()
+        with suppress(BrokenPipeError):  # It has died, which the next poll finds.
+            self.ranks[0].stdin.write(b"\n")
+
+    def is_busy(self) -> bool:
+        """False once it waits for its turn, or has its result."""
+        if self.result or (self.folder / worker.WAITING).exists():
+            return False
+        self.result = self._outcome()
+        if self.result:
+            self.stop()
+        return not self.result
+
+    def stop(self) -> None:
+        while self.ranks:
+            rank = self.ranks.pop()
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(rank.pid, signal.SIGKILL)
+            rank.communicate()
+
+    def _outcome(self) -> Json:
+        """Empty while the ranks may carry on."""
+        codes = [rank.poll() for rank in self.ranks]
         if -signal.SIGKILL in codes:
-            reason = "ended by SIGKILL, as the kernel does when memory runs out"
-            return {"status": "out of memory", "reason": reason}
+            return _out_of_memory("ended by SIGKILL, as the kernel does when memory runs out")
         if any(codes) or None not in codes:
-            return None
+            return _collect(self.folder, len(codes))
         with suppress(psutil.Error):
-            resident = max(rank.memory_info().rss for rank in ranks if rank.returncode is None)
-            if resident > cap:
-                return {"status": "out of memory", "reason": f"over the cap of {gib(cap)}"}
+            resident = max(rank.memory_info().rss for rank in self.ranks if rank.returncode is None)
+            if resident > self.resident_cap:
+                return _out_of_memory(f"over the cap of {gib(self.resident_cap)}")
             if psutil.virtual_memory().available < _RESERVE_BYTES:
-                reason = f"the machine was nearly full when a rank held {gib(resident)}"
-                return {"status": "out of memory", "reason": reason}
-        if time.monotonic() > deadline:
+                return _out_of_memory(f"the machine was nearly full at {gib(resident)} a rank")
+        if time.monotonic() > self.began + (timeout := self.case.timeout_s):
             return {"status": "failed", "reason": f"still running after timeout_s: {timeout:g}"}
-        time.sleep(_POLL_SECONDS)
+        return {}
 
 
-def _collect(folder: Path, count: int) -> dict[str, Any]:
+def _out_of_memory(reason: str) -> Json:
+    return {"status": "out of memory", "reason": reason}
+
+
+def _collect(folder: Path, count: int) -> Json:
     files = [path for rank in range(count) if (path := folder / f"{rank}.json").exists()]
     # The first rank to fail has the cause; the others only lose their connection to it.
     for path in sorted(files, key=lambda path: path.stat().st_mtime_ns):
@@ -89,23 +172,21 @@ def _collect(folder: Path, count: int) -> dict[str, Any]:
     )
 
 
-def run_once(case: Case, config: Config, folder: Path, resident_cap: float) -> dict[str, Any]:
-    job = {"case": case.model_dump(mode="json"), "config": config.model_dump(mode="json")}
-    write_json(folder / "job.json", job)
-    command = [sys.executable, "-m", "fsdp_trainer.bench.worker", str(folder)]
-    ranks = []
-    try:
-        with (folder / LOG).open("ab") as log:
-            streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
-            for environment in _environments(case, config):
-                # A session of its own, so that its compilers end with it.
-                ranks.append(
-                    psutil.Popen(command, env=environment, start_new_session=True, **streams)
-                )
-        stopped = _watch(ranks, resident_cap, case.timeout_s)
-    finally:
-        for rank in ranks:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(rank.pid, signal.SIGKILL)
-            rank.communicate()
-    return stopped or _collect(folder, case.ranks)
+def _wait(jobs: Sequence[Job]) -> None:
+    while [job for job in jobs if job.is_busy()]:
+        time.sleep(_POLL_SECONDS)
+
+
+def run(jobs: Sequence[Job]) -> None:
+    """Gives each job its result. Several warm up at once, and then only one runs at a time."""
+    with ExitStack() as stack:
+        for job in jobs:
+            stack.callback(job.stop)
+            job.start(take_turns=len(jobs) > 1)
+        _wait(jobs)
+        order = list(jobs)
+        while order := [job for job in order if not job.result]:
+            for job in order:
+                job.give_turn()
+                _wait([job])
+            order.reverse()  # A B B A, so that a steady drift favours nobody.

@@ -8,8 +8,10 @@ from statistics import median
 from typing import Any
 
 from fsdp_trainer.bench import pictures
-from fsdp_trainer.bench.results import Comparison, Json, Measured, comparisons, measured
+from fsdp_trainer.bench.references import RUNNERS
+from fsdp_trainer.bench.results import Comparison, Measured, comparisons, measured
 from fsdp_trainer.bench.suite import group_of
+from fsdp_trainer.bench.tables import Json
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.reporting.document import Block, Heading, Table
 from fsdp_trainer.reporting.text import MISSING, gib, is_number, rate
@@ -17,13 +19,12 @@ from fsdp_trainer.reporting.text import MISSING, gib, is_number, rate
 Row = dict[str, str]
 
 LEGEND = (
-    "Speed is the median over timed steps, ± half their range, with the count of samples in "
-    "brackets. Warm-up, which includes compiling, is not timed. MFU is against the best matrix "
-    "product measured in the same type on the same ranks. Peak memory is the largest rank's, from "
-    "start-up on: resident on a CPU, reserved on a GPU. The idle process is measured after imports "
-    "and before anything is built. A ratio counts only if the first losses agree."
+    "tok/s is the median of the timed steps; ± is half their range, and brackets count them. "
+    "A speed ratio is the geometric mean over pairs of neighbouring steps or runs, with its 95% "
+    "confidence interval. With under three pairs it is a ratio of medians, and only a rough guide. "
+    "Compiling is not timed. Peak memory is the largest rank's: resident on a CPU, reserved on a "
+    "GPU."
 )
-_RUNNERS = {"ours": "fsdp-trainer", "plain": "plain loop", "hf": "HF Trainer"}
 
 
 def _shown(value: float, form: str) -> str:
@@ -35,14 +36,25 @@ def _table(rows: Sequence[Row]) -> Table:
     return Table(columns, [[row.get(key) or MISSING for key in columns] for row in rows]).compact()
 
 
+def _multiple(pair: Comparison, scale: float = 1, power: int = 1) -> str:
+    """`scale` × the speed ratio to this power, with its interval."""
+    text = _shown(scale * pair.speed**power, "{:.2f}×")
+    if pair.interval:
+        low, high = sorted(scale * end**power for end in pair.interval)
+        text += f" ({low:.2f}–{high:.2f})"
+    return text
+
+
 def _settings(one: Measured) -> str:
     config, case = one.config, one.case
     backend, train = config["backend"], config["train"]
+    runner = RUNNERS[case.runner]
     cache = config["memory"].get("host_cache_mib", 0)
     parts = [
-        _RUNNERS[case.runner],
+        runner.label,
+        case.revision,
         # A reference's bf16 weights are rounded to the nearest, which `bf16_pure` does not mean.
-        config["precision"].replace("_pure", "_pure" if case.runner == "ours" else " weights"),
+        config["precision"].replace("_pure", " weights" if runner.implements else "_pure"),
         config["optim"]["name"],
         f"{case.ranks} ranks" * (case.ranks > 1),
         backend["name"] * (case.ranks > 1 or backend["name"] not in ("auto", "ddp")),
@@ -101,7 +113,7 @@ def _cost_row(pair: Comparison) -> Row:
     flops = big.runs[0]["flops_per_token"] / base.runs[0]["flops_per_token"]
     extra, predicted = big.peak - base.peak, _predicted_bytes(big) - _predicted_bytes(base)
     return {
-        "Time of a step": f"{tokens / pair.speed:.2f}× ±{pair.noise:.0%}",
+        "Time of a step": _multiple(pair, tokens, -1),
         "FLOPs of a step": f"{tokens * flops:.2f}×",
         "Added memory": f"{round(extra / 2**20):+,} MiB",
         "Added bytes, predicted": _shown(predicted / 2**20, "{:+,.0f} MiB"),
@@ -115,8 +127,11 @@ def _ratio_row(pair: Comparison) -> Row:
         return {"Speed": "does not count", "First loss differs by": gap}
     same_length = len(subject.losses) == len(base.losses) > 1
     return {
-        "Speed": _shown(pair.speed, "{:.2f}×") + _shown(pair.noise or math.nan, " ±{:.0%}"),
+        "Speed": _multiple(pair),
+        "Pairs": str(len(pair.ratios)),
+        "tok/s": f"{rate(subject.speed)} / {rate(base.speed)}",
         "Peak memory": f"{pair.peak:.0%}",
+        "Peak GiB": f"{subject.peak / 2**30:.2f} / {base.peak / 2**30:.2f}",
         "Less idle": f"{subject.peak_less_idle / max(1, base.peak_less_idle):.0%}",
         "First loss differs by": gap,
         "Last loss differs by": f"{pair.loss_gap(-1):.1e}" if same_length else "",
@@ -134,7 +149,7 @@ def suite_tables(results: Json, group: str | None = None) -> dict[str, Table]:
     rows = {
         "cases": [_case_row(one, cases, short(one)) for one in chosen],
         "comparisons": [
-            {"Case": short(pair.subject), "Against": short(pair.base)}
+            {"Case": short(pair.subject), "Against": pair.base.name.rpartition("/")[2]}
             | (_cost_row(pair) if pair.subject.case.predict else _ratio_row(pair))
             for pair in comparisons(cases)
             if pair.subject in chosen
@@ -143,15 +158,17 @@ def suite_tables(results: Json, group: str | None = None) -> dict[str, Table]:
     return {key: _table(content) for key, content in rows.items() if content}
 
 
-def _provenance(results: Json) -> str:
+def provenance(results: Json) -> str:
     environment = results["environment"]
     machine = environment["hardware"]
     runs = [run for entry in results.get("cases", {}).values() for run in entry["runs"]]
     commits = dict.fromkeys([run["commit"] for run in runs] or [environment["commit"]])
     gpus = ", ".join(f"{machine['gpus'].count(g)} × {g}" for g in dict.fromkeys(machine["gpus"]))
+    bf16 = {True: ", with bf16 instructions", False: ", no bf16 instructions", None: ""}
+    cpu = machine["cpu"] + bf16[environment.get("cpu_has_bf16")]
     software = [f"{name} {version}" for name, version in environment["versions"].items()]
     return (
-        f"Measured on {environment['date']} on {machine['cores']} CPU cores ({machine['cpu']}) "
+        f"Measured on {environment['date']} on {machine['cores']} CPU cores ({cpu}) "
         f"with {machine['memory_bytes'] / 2**30:.0f} GiB of memory and {gpus or 'no GPU'}: "
         f"{', '.join(software)}, commit {', '.join(commit or 'unknown' for commit in commits)}."
     )
@@ -163,13 +180,17 @@ def _cell(value: Any) -> str:
     return MISSING if value is None else str(value)
 
 
+def stored_table(results: Json) -> Table:
+    rows = [list(map(_cell, row)) for row in results["rows"]]
+    return Table(list(map(str, results["columns"])), rows)
+
+
 def describe_file(results: Json) -> list[Block]:
     """One file's method, hardware and tables."""
     blocks: list[Block] = [Heading(results["title"])]
-    blocks += filter(None, (results["method"], _provenance(results)))
+    blocks += filter(None, (results["method"], provenance(results)))
     if results["kind"] == "table":
-        rows = [list(map(_cell, row)) for row in results["rows"]]
-        return [*blocks, Table(list(map(str, results["columns"])), rows)]
+        return [*blocks, stored_table(results)]
     if results["unfinished"]:
         blocks.append("This suite was interrupted, so some of its runs are missing.")
     for group in dict.fromkeys(map(group_of, results["cases"])):

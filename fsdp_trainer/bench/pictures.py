@@ -21,11 +21,13 @@ def _short(one: Measured) -> str:
 
 def _bars(pairs: Sequence[Comparison], speed: bool, axes: Any) -> None:
     values = [pair.speed if speed else pair.peak for pair in pairs]
+    ends = [(pair.speed, *(pair.interval or (pair.speed, pair.speed))) for pair in pairs]
+    errors = [[mid - low for mid, low, _ in ends], [high - mid for mid, _, high in ends]]
     bars = axes.barh(
         range(len(pairs)),
         values,
         height=0.6,
-        xerr=[pair.speed * pair.noise for pair in pairs] if speed else None,
+        xerr=errors if speed else None,
         color=[_BETTER if (value >= 1) == speed else _WORSE for value in values],
         error_kw={"lw": 1},
     )

@@ -1,4 +1,4 @@
-"""From stored samples to figures: medians, spreads, ratios and regressions."""
+"""From stored samples to figures: medians, paired ratios with their intervals, and regressions."""
 
 from __future__ import annotations
 
@@ -7,15 +7,13 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import fmean, geometric_mean, median, stdev
 from typing import Any
 
 from fsdp_trainer.bench.suite import Case, group_of
-from fsdp_trainer.bench.tables import VERSION
+from fsdp_trainer.bench.tables import VERSION, Json
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.reporting.text import gib, is_number, rate
-
-Json = dict[str, Any]
 
 SPEED_NOISE = 0.05
 """The least that counts as slower: a few samples can agree by chance."""
@@ -24,6 +22,9 @@ _NEEDED = {
     "suite": {"name", "title", "method", "environment", "notes", "unfinished", "cases"},
     "table": {"title", "method", "environment", "columns", "rows"},
 }
+_LEAST_PAIRS = 3
+# Student's t at 97.5%, by degrees of freedom. A count between two takes the wider interval.
+_T = {2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 9: 2.262, 15: 2.131, 30: 2.042}
 # The makers' dense 16-bit TFLOP/s with fp32 accumulation. The first match wins.
 _RATED = {
     "H100 PCIe": 756,
@@ -67,8 +68,11 @@ class Measured:
         self.reason: str = bad[0]["reason"] if bad else ""
 
     @property
-    def step_tokens(self) -> int:
-        return int(self.config["train"]["global_batch"] * self.config["data"]["seq_len"])
+    def step_tokens(self) -> float:
+        """For conversations, the trained tokens of a mean step."""
+        if self.case.data == "chat":
+            return fmean(step["trained"] for run in self.runs for step in run["steps"])
+        return float(self.config["train"]["global_batch"] * self.config["data"]["seq_len"])
 
     def parts(self, run: Json) -> tuple[list[float], float]:
         """Seconds for each timed micro-batch, and for the rest of a step."""
@@ -78,7 +82,7 @@ class Measured:
         rest = median(step["seconds"] - sum(step.get("micro_seconds", ())) for step in later)
         return micro if warmup else micro[1:], rest
 
-    def _rates(self, run: Json) -> list[float]:
+    def rates_of(self, run: Json) -> list[float]:
         if not self.case.rate_for:
             return [self.step_tokens / step["seconds"] for step in run["steps"][self.case.warmup :]]
         scale = self.case.rate_for / self.config["train"]["global_batch"]
@@ -88,7 +92,7 @@ class Measured:
 
     @property
     def rates(self) -> list[float]:
-        return [sample for run in self.runs for sample in self._rates(run)]
+        return [sample for run in self.runs for sample in self.rates_of(run)]
 
     @property
     def speed(self) -> float:
@@ -143,7 +147,9 @@ class Measured:
 
     @property
     def flops_per_second(self) -> float:
-        return float(self.speed * self.runs[0]["flops_per_token"])
+        """Unknown for conversations, whose speed leaves out the prompts' tokens."""
+        flops = math.nan if self.case.data == "chat" else self.runs[0]["flops_per_token"]
+        return float(self.speed * flops)
 
     @property
     def rated_flops(self) -> float:
@@ -167,10 +173,6 @@ def measured(results: Json) -> dict[str, Measured]:
     return {name: Measured(name, entry) for name, entry in results["cases"].items()}
 
 
-def _noise(*cases: Measured) -> float:
-    return sum(one.spread for one in cases if is_number(one.spread))
-
-
 @dataclass(frozen=True)
 class Comparison:
     subject: Measured
@@ -186,12 +188,32 @@ class Comparison:
         return self.loss_gap(0) <= self.subject.case.tolerance
 
     @property
-    def speed(self) -> float:
-        return self.subject.speed / self.base.speed
+    def ratios(self) -> list[float]:
+        """Of neighbouring steps, where the two took turns, and otherwise of neighbouring runs."""
+        found = []
+        for mine, theirs in zip(self.subject.runs, self.base.runs, strict=False):
+            a, b = self.subject.rates_of(mine), self.base.rates_of(theirs)
+            if "turns" in mine and mine["turns"] == theirs.get("turns"):
+                found += [x / y for x, y in zip(a, b, strict=False)]
+            elif a and b:
+                found.append(median(a) / median(b))
+        return found
 
     @property
-    def noise(self) -> float:
-        return _noise(self.subject, self.base)
+    def speed(self) -> float:
+        if len(ratios := self.ratios) < _LEAST_PAIRS:
+            return self.subject.speed / self.base.speed
+        return geometric_mean(ratios)
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Student's 95% interval on the ratios' logarithms."""
+        logs = [math.log(ratio) for ratio in self.ratios]
+        if len(logs) < _LEAST_PAIRS:
+            return None
+        t = _T[max(freedom for freedom in _T if freedom < len(logs))]
+        margin = math.exp(t * stdev(logs) / math.sqrt(len(logs)))
+        return self.speed / margin, self.speed * margin
 
     @property
     def peak(self) -> float:
@@ -216,7 +238,7 @@ def regressions(new: Measured, old: Measured) -> Iterator[str]:
     if new.status != "ok":
         yield f"{new.name}: ran before, and is now {new.status}"
         return
-    noise = max(SPEED_NOISE, _noise(new, old))
+    noise = max(SPEED_NOISE, sum(one.spread for one in (new, old) if is_number(one.spread)))
     if new.speed < old.speed * (1 - noise):
         yield (
             f"{new.name}: {rate(new.speed)} tok/s, down from {rate(old.speed)}, "

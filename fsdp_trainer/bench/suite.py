@@ -33,15 +33,17 @@ _COMMON = {
 class Case(Section):
     """docs/benchmarking.md explains each field."""
 
-    runner: Literal["ours", "plain", "hf"] = "ours"
+    runner: Literal["ours", "release", "plain", "direct", "hf", "liger", "litgpt", "trl"] = "ours"
+    revision: str | None = None
     recipe: str | None = None
     set: dict[str, Any] = {}
-    data: Literal["synthetic", "text", "stream", "recipe"] = "synthetic"
+    data: Literal["synthetic", "text", "stream", "chat", "recipe"] = "synthetic"
     corpus_tokens: Size = 1_000_000
     ranks: Size = 1
     warmup: Count = 1
     steps: Size = 3
     repeats: Size = 1
+    alternate: Literal["runs", "steps"] = "runs"
     rate_for: Size | None = None
     save: bool = False
     budget_gib: Positive | None = None
@@ -59,9 +61,13 @@ class Case(Section):
             raise ValueError("warmup: 0 would time the start-up, unless rate_for is set")
         if self.rate_for and self.ranks > 1:
             raise ValueError("rate_for needs ranks: 1, since micro-batches also communicate")
-        if self.runner != "ours" and self.data not in ("synthetic", "text"):
-            raise ValueError("a reference reads token files, so data must be synthetic or text")
-        if self.runner != "ours" and self.save:
+        if self.rate_for and (self.data == "chat" or self.runner == "direct"):
+            raise ValueError("rate_for works with neither data: chat nor runner: direct")
+        if self.alternate == "steps" and self.ranks > 1:
+            raise ValueError("alternate: steps needs ranks: 1")
+        if (self.runner == "release") != bool(self.revision):
+            raise ValueError("runner: release and a revision need each other")
+        if self.save and self.runner not in ("ours", "release"):
             raise ValueError("save needs runner: ours")
         return self
 

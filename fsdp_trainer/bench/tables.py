@@ -15,21 +15,24 @@ from typing import Any
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.reporting.jsonl import strict
 
-VERSION = 1
-_PACKAGES = ("fsdp-trainer", "torch", "transformers", "deepspeed")
+Json = dict[str, Any]
+
+VERSION = 2
+"""Version 1 lacks only fields that have defaults, so it is read as it is."""
+ROOT = Path(__file__).resolve().parents[2]
+_PACKAGES = ("fsdp-trainer", "torch", "transformers", "deepspeed", "litgpt", "trl", "liger-kernel")
 
 
 def current_commit() -> str | None:
-    root = Path(__file__).resolve().parents[2]
     # An installed package may lie inside somebody else's repository.
-    if (root / ".git").exists():
+    if (ROOT / ".git").exists():
         with suppress(OSError, subprocess.SubprocessError):
             command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-            return subprocess.check_output(command, cwd=root, text=True).strip()
+            return subprocess.check_output(command, cwd=ROOT, text=True).strip()
     return None
 
 
-def environment() -> dict[str, Any]:
+def environment() -> Json:
     import torch
 
     from fsdp_trainer import hardware
@@ -45,10 +48,17 @@ def environment() -> dict[str, Any]:
             "memory_bytes": hardware.total_memory(hardware.CPU),
             "gpus": [hardware.device_name(torch.device(i)) for i in range(hardware.count_gpus())],
         },
+        "cpu_has_bf16": hardware.has_bf16(hardware.CPU),
         "versions": versions,
         "commit": current_commit(),
         "date": datetime.now(UTC).date().isoformat(),
     }
+
+
+def same_hardware(old: Json, new: Json) -> bool:
+    """Virtual machines give CPUs of several generations one name."""
+    bf16 = new["cpu_has_bf16"]
+    return bool(old["hardware"] == new["hardware"] and old.get("cpu_has_bf16", bf16) == bf16)
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The one clock for ours and the references. Every second of a run falls in exactly one lap."""
+"""The one clock for ours and the references. Laps follow each other with no gap."""
 
 from __future__ import annotations
 

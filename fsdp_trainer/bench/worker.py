@@ -1,6 +1,7 @@
 """One rank of one run of a case: `python -m fsdp_trainer.bench.worker FOLDER`.
 
-It reads FOLDER/job.json and writes FOLDER/<rank>.json.
+It reads FOLDER/job.json and writes FOLDER/<rank>.json. For `runner: release` this file runs with
+an earlier revision of the package on its path, so it may use only names that every release has.
 """
 
 from __future__ import annotations
@@ -24,39 +25,52 @@ from fsdp_trainer import hardware
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.tables import write_json
 from fsdp_trainer.bench.timeline import Timeline
-from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import DTYPES
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import build_model
 
-_RUNNERS = {"ours": "ours", "plain": "references.plain", "hf": "references.hf"}
+WAITING = "waiting"
+"""A file that exists while the worker waits for its turn."""
+_turns = threading.Semaphore(0)
 
 
-def _end_with_harness() -> None:
-    """The harness holds the other end of stdin, so this returns only if it has died."""
-    os.read(0, 1)
+def _listen() -> None:
+    """The harness writes a byte to stdin for each turn, and stdin ends only if it has died."""
+    while os.read(0, 1):
+        _turns.release()
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _libraries(case: Case, config: Config) -> list[str]:
-    """Imported before the idle process is measured, since they are no cost of the model's."""
-    wanted = {
-        "torch._dynamo": config.compile is True or case.runner != "ours",
-        "torch.distributed.fsdp": config.backend.name == "fsdp2",
-        "deepspeed": config.backend.name.startswith("zero"),
-        "transformers.modeling_utils": config.model.kind == "hf",
-        "peft": config.adapter.kind != "none",
-    }
-    return [name for name, used in wanted.items() if used]
+class _TakingTurns(Timeline):
+    """After the warm-up, it waits for the harness before each part that is timed."""
+
+    def __init__(self, device: torch.device, case: Case, folder: Path) -> None:
+        super().__init__(device, split=case.rate_for is not None)
+        self._case, self._folder = case, folder
+
+    def micro_batch(self) -> None:
+        super().micro_batch()
+        if self._case.rate_for:
+            self._wait()
+
+    def step(self, loss: float, **values: Any) -> None:
+        super().step(loss, **values)
+        self._wait()
+
+    def _wait(self) -> None:
+        if len(self.steps) >= self._case.warmup:
+            (self._folder / WAITING).touch()
+            _turns.acquire()
+            self.lap()
 
 
 def _measure(folder: Path, rank: int) -> dict[str, Any]:
     job = json.loads((folder / "job.json").read_text())
-    case, config = Case(**job["case"]), Config(**job["config"])
-    runner = import_module(f"fsdp_trainer.bench.{_RUNNERS[case.runner]}")
-    for library in _libraries(case, config):
+    case = Case(**job["case"])
+    config, runner = case.config(job["changes"]), import_module(job["runner"])
+    for library in job["libraries"]:
         import_module(library)
-    # Not `runtime.connect`, since how we set up the host's allocator is part of our tuning.
+    # Not `connect`, since how we set up the host's allocator is part of our tuning.
     device = hardware.claim_device(config.device, rank, config.memory.fraction)
     if "RANK" in os.environ:
         store = (folder / "store").resolve().as_uri()
@@ -65,6 +79,8 @@ def _measure(folder: Path, rank: int) -> dict[str, Any]:
         )
     idle = psutil.Process().memory_info().rss
     timeline = Timeline(device, split=case.rate_for is not None)
+    if job["take_turns"]:
+        timeline = _TakingTurns(device, case, folder)
     config = runner.train(case, config, timeline)
     ending, memory = timeline.lap(), hardware.peak_memory(device)
     if not rank and len(timeline.steps) != case.warmup + case.steps:
@@ -98,7 +114,7 @@ def _ran_out_of_memory(error: BaseException | None) -> bool:
 
 def main() -> None:
     folder, rank = Path(sys.argv[1]), int(os.environ.get("RANK", 0))
-    threading.Thread(target=_end_with_harness, daemon=True).start()
+    threading.Thread(target=_listen, daemon=True).start()
     with suppress(OSError):
         # If the harness is too slow, the kernel should end this process rather than another.
         Path("/proc/self/oom_score_adj").write_text("1000")

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "suite",
         metavar="SUITE",
-        help="smoke, reference, fit, sharding, backends, scaling, gpu, or a YAML file",
+        help="smoke, speed, reference, fit, sharding, backends, scaling, gpu, or a YAML file",
     )
     parser.add_argument(
         "--out",
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _baseline(path: Path, suite: Suite, names: Sequence[str]) -> dict[str, Measured]:
     """Our cases that the earlier results also hold."""
     from fsdp_trainer.bench.results import measured, read_results
-    from fsdp_trainer.bench.tables import environment
+    from fsdp_trainer.bench.tables import environment, same_hardware
 
     results = read_results(path / f"{suite.name}.json" if path.is_dir() else path)
     earlier = measured(results) if results["kind"] == "suite" else {}
@@ -69,7 +69,7 @@ def _baseline(path: Path, suite: Suite, names: Sequence[str]) -> dict[str, Measu
         )
     if missing := [name for name in ours if name not in shared]:
         log.warning("--against %s has nothing to compare with %s.", path, ", ".join(missing))
-    if results["environment"]["hardware"] != environment()["hardware"]:
+    if not same_hardware(results["environment"], environment()):
         log.warning("--against %s was measured on other hardware.", path)
     return shared
 
@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
     from fsdp_trainer import hardware
     from fsdp_trainer.bench.harness import run_suite
     from fsdp_trainer.bench.page import suite_tables
-    from fsdp_trainer.bench.results import comparisons, measured, regressions
+    from fsdp_trainer.bench.results import SPEED_NOISE, comparisons, measured, regressions
     from fsdp_trainer.reporting.document import print_table
     from fsdp_trainer.reporting.wandb_sink import log_tables
 
@@ -116,6 +116,11 @@ def run(args: argparse.Namespace) -> int:
         f"{pair.subject.name}: its first loss is not that of {pair.base.name}"
         for pair in comparisons(cases)
         if not (pair.counts or pair.subject.case.predict)
+    ]
+    problems += [
+        f"regression: {pair.subject.name}: {pair.speed:.2f}× the speed of {pair.base.case.revision}"
+        for pair in comparisons(cases)
+        if pair.base.case.revision and pair.interval and pair.interval[1] < 1 - SPEED_NOISE
     ]
     for name, old in baseline.items():
         problems += [f"regression: {text}" for text in regressions(cases[name], old)]

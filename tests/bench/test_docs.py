@@ -9,7 +9,7 @@ from fsdp_trainer.bench.tables import save_table
 def test_the_benchmark_page_is_current(tmp_path):
     text = make_docs.PAGE.read_text(encoding="utf-8")
     fresh = make_docs.render(make_docs.RESULTS, tmp_path / make_docs.PAGE.name)
-    assert text == fresh, "run python benchmarks/make_docs.py"
+    assert text == fresh, "run make docs"
     for picture in re.findall(r"^!\[.*\]\((.*)\)$", text, re.MULTILINE):
         assert (make_docs.PAGE.parent / picture).exists()
 
@@ -20,7 +20,7 @@ def test_a_scripts_table_comes_with_its_method_and_hardware(tmp_path):
         tmp_path / "t.json", title="Title", method="How.", columns=["x", "y", "z"], rows=rows
     )
     text = make_docs.render(tmp_path, tmp_path / "page.md")
-    assert re.search(r"## Title\n\nHow\.\n\nMeasured on .* CPU cores .* torch \d", text)
+    assert re.search(r"## Title\n\nHow\. Measured on .* CPU cores .* torch \d", text)
     assert "| a\\|b | 0.3333 | - |" in text
 
 

@@ -5,7 +5,8 @@ import json
 import pytest
 import yaml
 
-from fsdp_trainer.bench import launch
+from fsdp_trainer.bench import launch, references
+from fsdp_trainer.bench.results import comparisons, measured, read_results
 from fsdp_trainer.cli.main import main
 from tests.bench.made_up import TINY, made_run
 
@@ -14,19 +15,27 @@ class Bench:
     def __init__(self, folder):
         self.folder, self.path = folder, folder / "out" / "mine.json"
         self.seconds, self.plain_loss, self.stop_at = 1.0, 4.0, None
+        self.reference_seconds, self.reference_fails = 1.0, False
         self.write()
 
-    def write(self, **defaults):
-        groups = {"a": {"cases": {"ours": {}, "plain": {"runner": "plain"}}}, "b": {"repeats": 1}}
+    def write(self, reference=None, **defaults):
+        reference = reference or {"runner": "plain"}
+        groups = {"a": {"cases": {"ours": {}, "plain": reference}}, "b": {"repeats": 1}}
         shared = {"set": TINY, "repeats": 2, "corpus_tokens": 10, **defaults}
         (self.folder / "mine.yaml").write_text(yaml.dump({"defaults": shared, "groups": groups}))
 
-    def run_once(self, case, config, folder, cap):
+    def run(self, jobs):
         if len(self.ran) == self.stop_at:
             raise KeyboardInterrupt
-        self.ran.append(case.runner)
-        loss = 4.0 if case.runner == "ours" else self.plain_loss
-        return made_run([9, self.seconds], loss=loss) | {"config": config.model_dump(mode="json")}
+        self.ran.append("+".join(job.case.runner for job in jobs))
+        for job in jobs:
+            ours, config = job.case.runner == "ours", job.case.config().model_dump(mode="json")
+            seconds = [9, *[self.seconds if ours else self.reference_seconds] * 3]
+            job.result = made_run(seconds, loss=4.0 if ours else self.plain_loss)
+            job.result["config"] = config
+            if not ours and self.reference_fails:
+                job.result = {"status": "failed", "reason": "a rank crashed"}
+                (job.folder / launch.LOG).write_text("Traceback")
 
     def __call__(self, *flags):
         self.ran = []
@@ -40,16 +49,16 @@ class Bench:
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     made = Bench(tmp_path)
-    monkeypatch.setattr(launch, "run_once", made.run_once)
+    monkeypatch.setattr(launch, "run", made.run)
     return made
 
 
 def test_cases_take_turns_and_an_interrupted_suite_carries_on(bench):
     bench.stop_at = 3
-    assert (bench(), bench.ran) == (130, ["ours", "plain", "ours"])
+    assert (bench(), bench.ran) == (130, ["ours", "plain", "plain"])
     assert list(bench.path.parent.iterdir()) == [bench.path]
     bench.stop_at = None
-    assert (bench(), bench.ran) == (0, ["plain", "ours"])
+    assert (bench(), bench.ran) == (0, ["ours", "ours"])
     assert bench.counts() == {"a/ours": 2, "a/plain": 2, "b/ours": 1}
     assert (bench(), len(bench.ran)) == (0, 5), "a finished suite is measured anew"
 
@@ -88,3 +97,38 @@ def test_a_reference_with_another_first_loss_fails_the_suite(bench, capsys):
     bench.plain_loss = 4.1
     assert bench() == 1
     assert "its first loss is not that of a/plain" in capsys.readouterr().out
+
+
+def test_cases_that_alternate_steps_run_again_together_if_one_failed(bench):
+    bench.write(alternate="steps", repeats=1)
+    bench.reference_fails, bench.stop_at = True, 1
+    assert (bench(), bench.ran) == (130, ["ours+plain"])
+    bench.reference_fails, bench.stop_at = False, None
+    assert (bench(), bench.ran) == (0, ["ours+plain", "ours"])
+    (pair,) = comparisons(measured(read_results(bench.path)))
+    assert len(pair.ratios) == 3
+    bench("--only", "a/ours")
+    (pair,) = comparisons(measured(read_results(bench.path)))
+    assert pair.interval is None, "steps that were measured apart are no pairs"
+
+
+def test_being_slower_than_a_release_is_a_regression(bench, capsys, monkeypatch):
+    monkeypatch.setattr(references, "current_commit", lambda: "def")
+    bench.write({"runner": "release", "revision": "abc"}, alternate="steps")
+    assert bench() == 0
+    bench.seconds = 1.25
+    assert bench() == 1
+    assert "regression: a/ours: 0.80× the speed of abc" in capsys.readouterr().out
+
+
+def test_results_of_format_1_are_compared_with(bench, capsys):
+    bench()
+    results = json.loads(bench.path.read_text()) | {"version": 1}
+    del results["environment"]["cpu_has_bf16"]
+    for entry in results["cases"].values():
+        del entry["spec"]["alternate"], entry["spec"]["revision"]
+    (bench.folder / "old.json").write_text(json.dumps(results))
+    bench.seconds = 2.0
+    assert bench("--against", str(bench.folder / "old.json")) == 1
+    printed = capsys.readouterr()
+    assert "down from 100" in printed.out and "other hardware" not in printed.err

@@ -8,7 +8,10 @@ import psutil
 import pytest
 import yaml
 
-from fsdp_trainer.bench.results import measured, read_results
+from fsdp_trainer.bench import launch
+from fsdp_trainer.bench.results import comparisons, measured, read_results
+from fsdp_trainer.bench.tables import ROOT
+from fsdp_trainer.bench.worker import WAITING
 from fsdp_trainer.cli.main import main
 from fsdp_trainer.config.schema import Config
 from tests.bench.made_up import TINY
@@ -41,6 +44,29 @@ def test_the_smoke_suite_and_its_report(tmp_path):
     assert main(["report", str(tmp_path), "--out", str(tmp_path / "report.html")]) == 0
     page = (tmp_path / "report.html").read_text()
     assert page.count("<img") == 2 and "<td>plain</td>" in page
+
+
+RELEASE = "b657748"
+
+
+def test_a_release_and_this_tree_take_turns(tmp_path, monkeypatch):
+    if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=ROOT, capture_output=True).returncode:
+        pytest.skip("needs the project's git history")
+    turns, give_turn = [], launch.Job.give_turn
+
+    def watched(job):
+        assert all(other.result or (other.folder / WAITING).exists() for other in turns)
+        turns.append(job)
+        give_turn(job)
+
+    monkeypatch.setattr(launch.Job, "give_turn", watched)
+    ours = {"alternate": "steps"}
+    main(suite(tmp_path, ours=ours, release=ours | {"runner": "release", "revision": RELEASE}))
+    assert "".join(job.case.runner[0] for job in turns) == "orroorro"
+    (pair,) = comparisons(measured(read_results(tmp_path / "out" / "mine.json")))
+    assert len(pair.ratios) == 3
+    assert pair.subject.losses == pytest.approx(pair.base.losses, rel=1e-4)
+    assert (pair.subject.config["version"], pair.base.config["version"]) == (2, 1)
 
 
 def test_running_out_of_memory_is_a_result(tmp_path):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from fsdp_trainer import hardware
 from fsdp_trainer.bench import corpus, ours, references
-from fsdp_trainer.bench.references import plain
+from fsdp_trainer.bench.references import fractus, plain
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
 from tests.bench.made_up import TINY
@@ -76,6 +76,26 @@ def test_hf_trainer(changes, tmp_path):
     for step in mine + theirs:
         assert len(step["micro_seconds"]) == 2
         assert sum(step["micro_seconds"]) < step["seconds"]
+
+
+def test_the_direct_form_of_fractus(tmp_path):
+    settings = TINY | COMMON | {"model.kind": "fractus", "optim.weight_decay": 0}
+    settings |= {"optim.name": "sgd", "train.micro_batch": 4}
+    mine = numbers(steps(ours.train, tmp_path / "a", settings))
+    theirs = numbers(steps(fractus.train, tmp_path / "b", settings, runner="direct"))
+    assert theirs == pytest.approx(mine, rel=1e-4)
+
+
+def test_litgpt(tmp_path):
+    pytest.importorskip("litgpt")
+    from fsdp_trainer.bench.references import litgpt
+
+    llama = QWEN["model.config"] | {"model_type": "llama", "tie_word_embeddings": True}
+    settings = QWEN | {"model.kind": "hf", "model.path": None, "model.config": llama}
+    settings |= {"optim.weight_decay": 0}
+    mine = numbers(steps(ours.train, tmp_path / "a", settings))
+    theirs = numbers(steps(litgpt.train, tmp_path / "b", settings, runner="litgpt"))
+    assert theirs == pytest.approx(mine, rel=1e-4)
 
 
 def bare_loops(folder):

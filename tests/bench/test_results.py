@@ -1,7 +1,10 @@
+import math
+import random
+
 import pytest
 
 from fsdp_trainer.bench.page import suite_tables
-from fsdp_trainer.bench.results import regressions
+from fsdp_trainer.bench.results import Comparison, regressions
 from tests.bench.made_up import GIB, case, entry, made_run
 
 FULL = {"status": "out of memory", "reason": "over the cap"}
@@ -15,6 +18,49 @@ def rows(table, **cases):
 def test_speed_is_the_median_over_all_runs_without_warm_up():
     one = case(made_run([60, 1, 2]), made_run([9, 4]))
     assert (one.speed, one.spread, one.warmup_seconds) == (50, 0.75, 60)
+
+
+def took_turns(mine, theirs):
+    runs = (made_run([9, *seconds]) | {"turns": "a"} for seconds in (mine, theirs))
+    return Comparison(*map(case, runs))
+
+
+def test_pairing_cancels_a_slowdown_that_both_sides_share():
+    pair = took_turns([1, 2, 4, 1], [1.15, 2.3, 4.6, 1.15])
+    assert pair.subject.spread == 0.5
+    assert (pair.speed, *pair.interval) == pytest.approx([1.15] * 3)
+
+
+def test_the_interval_is_students_on_the_logarithms():
+    pair = took_turns([1, 1, 1], [math.exp(x) for x in (0.1, 0.2, 0.3)])
+    margin = 4.303 * 0.1 / math.sqrt(3)
+    assert pair.interval == pytest.approx((math.exp(0.2 - margin), math.exp(0.2 + margin)))
+
+
+@pytest.mark.parametrize("pairs", [3, 6, 12])
+def test_the_interval_holds_the_true_ratio_95_times_in_100(pairs):
+    noise, held, pair = random.Random(0), 0, took_turns([1] * pairs, [1] * pairs)
+    for _ in range(1000):
+        for side, seconds in ((pair.subject, 1), (pair.base, 1.3)):
+            for step in side.runs[0]["steps"]:
+                step["seconds"] = seconds * noise.lognormvariate(0, 0.1)
+        low, high = pair.interval
+        held += low < 1.3 < high
+    assert 930 < held < 975
+
+
+def test_cases_that_alternate_runs_give_one_pair_a_run():
+    mine = case(*(made_run([9, 1, 1, 50]) for _ in range(3)))
+    theirs = case(*(made_run([9, seconds]) for seconds in (1, 2, 4)))
+    assert Comparison(mine, theirs).ratios == [1, 2, 4]
+    assert Comparison(mine, theirs).speed == pytest.approx(2)
+
+
+def test_conversations_count_their_trained_tokens():
+    run = made_run([9, 2, 2])
+    for step, trained in zip(run["steps"], (50, 30, 40), strict=True):
+        step["trained"] = trained
+    assert case(run, data="chat").speed == 20
 
 
 def test_a_rate_for_a_larger_batch_counts_the_optimizer_once():

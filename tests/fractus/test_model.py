@@ -9,8 +9,8 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import fractus_direct as direct
 from fsdp_trainer import hardware
+from fsdp_trainer.bench.references import fractus_direct as direct
 from fsdp_trainer.config.fractus import FractusConfig
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.errors import UserError

@@ -16,6 +16,7 @@ from fsdp_trainer.bench.references import Sequences, resolved
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
 from fsdp_trainer.config.schema import Config
+from fsdp_trainer.contracts import IGNORE
 from fsdp_trainer.models import build_model
 from fsdp_trainer.models.hf.configs import load_config
 from fsdp_trainer.tensors import fill, whole_shard
@@ -32,7 +33,7 @@ class _Rows(IterableDataset[dict[str, Tensor]]):
             yield {"input_ids": inputs[0], "labels": targets[0], "shift_labels": targets[0]}
 
 
-def _model(config: Config) -> Any:
+def load_model(config: Config) -> Any:
     spec = config.model
     assert spec.kind == "hf"
     dtype = torch.bfloat16 if config.precision == "bf16_pure" else torch.float32
@@ -61,11 +62,11 @@ def _model(config: Config) -> Any:
     return peft.get_peft_model(model, settings)
 
 
-def _arguments(case: Case, config: Config, device: torch.device) -> Any:
+def arguments(case: Case, config: Config, device: torch.device) -> dict[str, Any]:
     optim = config.optim
     newer = hasattr(TrainingArguments, "activation_checkpointing")
     adamw = "adamw_torch_fused" if case.fused else "adamw_torch"
-    arguments = {
+    return {
         "output_dir": config.out,
         "max_steps": config.train.steps,
         "per_device_train_batch_size": config.train.micro_batch,
@@ -81,6 +82,7 @@ def _arguments(case: Case, config: Config, device: torch.device) -> Any:
         "bf16": config.precision == "bf16",
         f"{'activation' if newer else 'gradient'}_checkpointing": config.recompute == "full",
         "torch_compile": config.compile,
+        "use_liger_kernel": case.runner == "liger",
         "use_cpu": device.type == "cpu",
         "logging_steps": 1,
         "logging_nan_inf_filter": False,
@@ -89,18 +91,17 @@ def _arguments(case: Case, config: Config, device: torch.device) -> Any:
         "disable_tqdm": True,
         "remove_unused_columns": False,
     }
-    made = TrainingArguments(**arguments | case.trainer)
-    # Given several cards, Trainer would spread a larger batch over all of them.
-    made._n_gpu = min(made.n_gpu, 1)
-    return made
 
 
-def train(case: Case, config: Config, timeline: Timeline) -> Config:
-    config = resolved(config, timeline.device)
+def fit(trainer: Any, args: Any, timeline: Timeline, *, count_labels: bool, **parts: Any) -> None:
+    """Runs a Trainer class on the timeline's clock."""
+    trained: list[Tensor] = []
 
-    class Timed(Trainer):
-        def training_step(self, *args: Any, **kwargs: Any) -> Any:
-            loss = super().training_step(*args, **kwargs)
+    class Timed(trainer):
+        def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            if count_labels:
+                trained.append((inputs["labels"][:, 1:] != IGNORE).sum())
+            loss = super().training_step(model, inputs, *args, **kwargs)
             timeline.micro_batch()
             return loss
 
@@ -110,12 +111,18 @@ def train(case: Case, config: Config, timeline: Timeline) -> Config:
 
         def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
             if "loss" in logs:
-                timeline.step(logs["loss"], grad_norm=logs.get("grad_norm"))
+                counted = {"trained": int(sum(trained))} if count_labels else {}
+                trained.clear()
+                timeline.step(logs["loss"], grad_norm=logs.get("grad_norm"), **counted)
 
-    Timed(
-        model=_model(config),
-        args=_arguments(case, config, timeline.device),
-        train_dataset=_Rows(config, (case.warmup + case.steps) * config.train.global_batch),
-        callbacks=[Steps()],
-    ).train()
+    # Given several cards, Trainer would spread a larger batch over all of them.
+    args._n_gpu = min(args.n_gpu, 1)
+    Timed(args=args, callbacks=[Steps()], **parts).train()
+
+
+def train(case: Case, config: Config, timeline: Timeline) -> Config:
+    config = resolved(config, timeline.device)
+    args = TrainingArguments(**arguments(case, config, timeline.device) | case.trainer)
+    rows = _Rows(config, (case.warmup + case.steps) * config.train.global_batch)
+    fit(Trainer, args, timeline, count_labels=False, model=load_model(config), train_dataset=rows)
     return config

@@ -8,17 +8,18 @@ groups:
     note: >
       Full size with random weights, 2,048 tokens a micro-batch, and the rate for 16 sequences a
       step. hf-original is the recipe that qwen3-1.7b-cpt replaces: bf16 weights under autocast,
-      gradient checkpointing and Adafactor. Ours is compiled and recomputes nothing, as --fit 16GB
-      chooses.
+      gradient checkpointing and Adafactor. Ours is compiled and recomputes nothing, and nor does
+      hf-liger, which runs only on a GPU.
     recipe: qwen3-1.7b-cpt
     warmup: 0
-    steps: 1
+    steps: 2
     rate_for: 16
     budget_gib: 13.6
     set: {model.pretrained: false, train.global_batch: 3, train.micro_batch: 1}
     cases:
       ours: {set: {compile: true, recompute: none}}
       hf-original: {runner: hf, set: {recompute: full}, trainer: {bf16: true}}
+      hf-liger: {runner: liger, set: {recompute: none}}
 
   smollm2-135m:
     note: >
@@ -39,11 +40,13 @@ groups:
     cases:
       ours:
         repeats: 3
-        against: [hf-compiled, hf-bf16]
+        against: [hf-compiled, hf-bf16, hf-liger, litgpt]
         set: {compile: true, recompute: selective, memory.host_cache_mib: 384}
       hf-compiled: {runner: hf, repeats: 3, set: {compile: true}}
       ours-untuned: {repeats: 2, against: [hf-compiled], set: {compile: true}}
       hf-bf16: {runner: hf}
+      hf-liger: {runner: liger}
+      litgpt: {runner: litgpt, repeats: 3, set: {compile: true}}
       ours-pure: {against: [hf-default], set: {compile: true, precision: bf16_pure}}
       hf-default: {runner: hf, set: {precision: bf16_pure}}
 
@@ -74,3 +77,16 @@ groups:
     cases:
       ours: {set: {compile: true}}
       plain-original: {runner: plain, set: {recompute: full}}
+
+  fractus-1b:
+    note: >
+      12 of the 16 blocks, for which the direct form takes 14 GiB. It gathers expert weights for each
+      token, and materialises the attention state at each position.
+    recipe: fractus-1b
+    steps: 2
+    repeats: 3
+    tolerance: 2e-3
+    set: {model.n_layers: 12}
+    cases:
+      ours: {}
+      direct: {runner: direct}

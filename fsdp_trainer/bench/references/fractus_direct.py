@@ -4,32 +4,41 @@ It has the original's two costs and no others. Each token gathers a copy of its 
 and the attention state S is materialised at every position. It shares no code with the package.
 """
 
+from __future__ import annotations
+
 import functools
 import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+
+Weights = Mapping[str, Tensor]
+State = tuple[Tensor, list[tuple[Tensor, Tensor]]]
+"""The last position's output, and each block's S and z."""
 
 GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 @functools.cache
-def expert_angles(count):
+def expert_angles(count: int) -> list[float]:
     order = 2 * count
     farey = sorted(a / b for b in range(1, order + 1) for a in range(b + 1) if math.gcd(a, b) == 1)
     return [2 * math.pi * farey[e * len(farey) // count] for e in range(count)]
 
 
-def norm(w, name, h, config):
+def norm(w: Weights, name: str, h: Tensor, config: Any) -> Tensor:
     return F.layer_norm(h, h.shape[-1:], w[f"{name}.weight"], w[f"{name}.bias"], config.norm_eps)
 
 
-def attention(w, x, s0, z0, config):
+def attention(w: Weights, x: Tensor, s0: Tensor, z0: Tensor, config: Any) -> tuple[Tensor, ...]:
     q, k, v = (
         (x @ weight + bias).unflatten(-1, (config.n_heads, -1))
         for weight, bias in zip(w["attn.w_qkv"], w["attn.b_qkv"], strict=True)
     )
-    mix, last_s, last_z = 0, 0, 0
+    mix = last_s = last_z = x.new_zeros(())
     for level, share in enumerate(w["attn.level_logits"].softmax(0)):
         offset = GOLDEN_RATIO ** (-2 * level)
         queries, keys = F.elu(q + offset) + 1, F.elu(k + offset) + 1
@@ -42,11 +51,11 @@ def attention(w, x, s0, z0, config):
     return mix.flatten(2) @ w["attn.w_out"] + w["attn.b_out"], last_s, last_z
 
 
-def angle(w, x, config):
+def angle(w: Weights, x: Tensor, config: Any) -> Tensor:
     n, u = config.n_oscillators, w["kuramoto.coupling_u"]
     coupling = u @ w["kuramoto.coupling_lambda"].diag() @ u.T
 
-    def slope(theta):
+    def slope(theta: Tensor) -> Tensor:
         pull = (coupling * (theta[..., None, :] - theta[..., :, None]).sin()).sum(-1)
         return w["kuramoto.omega"] - 0.01 * theta + pull
 
@@ -63,13 +72,13 @@ def angle(w, x, config):
     return torch.atan2(theta.sin().sum(-1), theta.cos().sum(-1))
 
 
-def experts(w, x, chosen, config):
+def experts(w: Weights, x: Tensor, chosen: Tensor, config: Any) -> Tensor:
     """[rows, length, top_k, d_model]: what each chosen expert makes of its token."""
 
-    def own(name):
+    def own(name: str) -> Tensor:
         return w[f"moe.{name}"].index_select(0, chosen.flatten())
 
-    def layer(x, n):
+    def layer(x: Tensor, n: int) -> Tensor:
         if config.expert_rank:
             x = own(f"scale{n}") * (x @ own(f"V{n}")) @ own(f"U{n}").mT
         else:
@@ -80,7 +89,7 @@ def experts(w, x, chosen, config):
     return layer(F.gelu(layer(x, 1), approximate="tanh"), 2).view(*chosen.shape, -1)
 
 
-def block(w, h, s, z, config):
+def block(w: Weights, h: Tensor, s: Tensor, z: Tensor, config: Any) -> tuple[Tensor, ...]:
     attended, s, z = attention(w, norm(w, "norm_attn", h, config), s, z, config)
     h = h + attended
     count = config.n_experts
@@ -96,7 +105,9 @@ def block(w, h, s, z, config):
     return h + (outputs * (top / top.sum(-1, keepdim=True))[..., None]).sum(2), s, z, balance
 
 
-def forward(weights, config, tokens, carry=None):
+def forward(
+    weights: Weights, config: Any, tokens: Tensor, carry: State | None = None
+) -> tuple[Tensor, Tensor, State]:
     """Logits, the balance loss (a mean over rows, without its weight) and the next carry."""
     h = F.embedding(tokens, weights["observe.weight"])
     if carry is None:
@@ -105,7 +116,7 @@ def forward(weights, config, tokens, carry=None):
         carry = h.new_zeros(len(h), config.d_model), [(s, z)] * config.n_layers
     thought, states = carry
     h = torch.cat((h[:, :1] + thought[:, None], h[:, 1:]), 1)
-    balance, following = 0, []
+    balance, following = h.new_zeros(()), []
     for index, (s, z) in enumerate(states):
         prefix = f"layers.{index}."
         own = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
@@ -115,7 +126,15 @@ def forward(weights, config, tokens, carry=None):
     return h @ weights["observe.weight"].T, balance, (h[:, -1].detach(), following)
 
 
-def train(weights, config, batches, optimizer, *, clip=1.0, autocast=None):
+def train(
+    weights: Weights,
+    config: Any,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    optimizer: torch.optim.Optimizer,
+    *,
+    clip: float = 1.0,
+    autocast: torch.dtype | None = None,
+) -> Iterator[tuple[float, float, float]]:
     """A plain loop over (inputs, targets). Yields each step's loss, auxiliary loss and norm."""
     carry = None
     for inputs, targets in batches:

@@ -1,0 +1,81 @@
+title: Speed beside other trainers
+method: >
+  A group's cases start from the same weights, stay in memory together and take turns, one step or
+  micro-batch each. All compute in fp32, the fastest type on a CPU with no bf16 instructions.
+  Sizes are cut, as stated below, so that two cores finish in under half an hour.
+defaults:
+  alternate: steps
+  warmup: 2
+  steps: 5
+  set: {precision: fp32, compile: true, train.global_batch: 1, train.micro_batch: 1}
+groups:
+  smollm2-135m:
+    note: >
+      The whole pretrained model, 1 × 1,024 tokens a step. Ours has its default settings. All are
+      compiled, and both references use fused AdamW.
+    data: text
+    set: {model.path: HuggingFaceTB/SmolLM2-135M, data.seq_len: 1024, optim.lr: 5e-5}
+    cases:
+      ours: {}
+      hf-compiled: {runner: hf}
+      litgpt: {runner: litgpt}
+
+  qwen3-1.7b:
+    note: >
+      A fourteenth of the model (2 blocks, 10,880 words) under Adafactor, at length 1,024, with the
+      rate for the recipe's 32,768 tokens a step. hf-original is uncompiled and checkpoints its
+      activations, as the script that the recipe replaces does; hf-compiled and ours keep them.
+    recipe: qwen3-1.7b-cpt
+    warmup: 1
+    steps: 2
+    rate_for: 32
+    set: &qwen
+      model.pretrained: false
+      model.config: {num_hidden_layers: 2, vocab_size: 10880, bos_token_id: 0, eos_token_id: 0}
+      data.seq_len: 1024
+      train.global_batch: 2
+    cases:
+      ours: {set: {recompute: none}}
+      hf-original: {runner: hf, set: {compile: false}}
+      hf-compiled: {runner: hf, set: {recompute: none}}
+
+  dora:
+    note: The same model under qwen3-1.7b-dora and qwen3-1.7b-cpt, compiled and checkpointed.
+    warmup: 1
+    steps: 2
+    rate_for: 32
+    set: *qwen
+    cases:
+      ours: {recipe: qwen3-1.7b-dora, against: [all-weights]}
+      all-weights: {recipe: qwen3-1.7b-cpt}
+
+  fractus-1b:
+    note: 12 of the 16 blocks, so that both cases fit in memory, at 2 × 128 tokens a step, compiled.
+    recipe: fractus-1b
+    steps: 6
+    set: {model.n_layers: 12, train.global_batch: 2, train.micro_batch: 2}
+    cases: &beside_release
+      ours: {}
+      b657748: {runner: release, revision: b657748}
+
+  gpt-124m:
+    note: A quarter of the model (3 blocks, 12,564 words) at 1 × 1,024 tokens a step, compiled.
+    recipe: gpt-124m
+    set: {model.n_layers: 3, model.vocab_size: 12564}
+    cases: *beside_release
+
+  ternary-227m:
+    note: >
+      A tenth of the model (2 blocks, 20,007 words) at 16 × 128 tokens a step, compiled, under AdamW,
+      because Muon's bf16 products would be most of b657748's step on such a CPU.
+    recipe: ternary-227m
+    set:
+      model.n_layers: 2
+      model.vocab_size: 20007
+      train.global_batch: 16
+      train.micro_batch: 16
+      train.length_growth: false
+      optim.name: adamw
+      optim.lr: 3e-4
+      optim.unfreeze_stages: 1
+    cases: *beside_release
