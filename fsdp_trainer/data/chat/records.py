@@ -1,0 +1,165 @@
+"""Records in the usual layouts, turned into the messages that chat templates take."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fsdp_trainer.contracts import Json
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+}
+_READ_HERE = {"role", "from", "content", "value", "tool_calls", "function_call", "weight"}
+
+
+class BadConversation(ValueError):
+    """Says what is wrong with one record. The reader adds the file and the line."""
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Json]
+    """Each has a `role` (system, user, assistant or tool) and a string as `content`."""
+    trained: list[bool]
+    """For each message, whether it is an answer to learn from."""
+    tools: list[Json] | None = None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives a record every field that any record has, as None. pandas writes NaN."""
+    if isinstance(value, Mapping):
+        return {k: _without_nulls(v) for k, v in value.items() if v is not None and v == v}
+    return [_without_nulls(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _expect(value: Any, kind: type, where: str) -> Any:
+    if not isinstance(value, kind):
+        wanted = {str: "text", list: "a list", dict: "an object"}[kind]
+        found = "nothing" if value is None else reprlib.repr(value)
+        raise BadConversation(f"has {found} as {where}, which should be {wanted}")
+    return value
+
+
+def _decoded(value: Any, where: str) -> Any:
+    """CSV files and OpenAI's API hold nested values as JSON text."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise BadConversation(f"has text that is not JSON as {where} ({error.msg})") from error
+
+
+def _text(content: Any, where: str) -> str:
+    if not isinstance(content, list):
+        return _expect(content, str, where)
+    texts = []
+    for part in content:
+        if isinstance(part, dict) and not str(part.get("type", "text")).endswith("text"):
+            raise BadConversation(f"has a part of type {part['type']!r} in {where}, not text")
+        text = part.get("text") if isinstance(part, dict) else part
+        texts.append(_expect(text, str, f"a part of {where}"))
+    return "".join(texts)
+
+
+def _tool_call(call: Any, where: str) -> Json:
+    function = _expect(_expect(call, dict, where).get("function", call), dict, where)
+    name = _expect(function.get("name"), str, f"the name of {where}")
+    of = f"the arguments of {where}"
+    arguments = _expect(_decoded(function.get("arguments") or {}, of), dict, of)
+    identifier = {"id": call["id"]} if "id" in call else {}
+    return {**identifier, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _message(turn: Any, where: str) -> tuple[Json, bool]:
+    speaker = _expect(turn, dict, where).get("role", turn.get("from"))
+    speaker = _expect(speaker, str, f"the role of {where}").strip().lower()
+    if speaker not in _ROLES:
+        raise BadConversation(
+            f"has the role {reprlib.repr(speaker)} in {where}, not system, user, assistant or tool"
+        )
+    content = turn.get("content", turn.get("value"))
+    calls = turn.get("tool_calls") or turn.get("function_call")
+    if speaker == "function_call":
+        content, calls = None, content
+    role = _ROLES[speaker]
+    message = {"role": role, "content": ""} | {k: v for k, v in turn.items() if k not in _READ_HERE}
+    if calls := _decoded(calls or None, f"the tool calls of {where}"):
+        if role != "assistant":
+            raise BadConversation(f"has a tool call in {where}, which is not the assistant's")
+        calls = calls if isinstance(calls, list) else [calls]
+        message["tool_calls"] = [_tool_call(call, f"a tool call of {where}") for call in calls]
+    if role == "tool" and isinstance(content, dict | int | float):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    if content is not None or not calls:
+        message["content"] = _text(content, f"the content of {where}")
+    if (weight := turn.get("weight", 1)) not in (0, 1):
+        raise BadConversation(f"has a weight other than 0 or 1 in {where}")
+    return message, role == "assistant" and weight == 1
+
+
+Turns = list[tuple[Json, bool]]
+
+
+def _turns(record: Json, field: str) -> Turns:
+    turns = _expect(_without_nulls(_decoded(record[field], f"`{field}`")), list, f"`{field}`")
+    return [_message(turn, f"message {n} of `{field}`") for n, turn in enumerate(turns, 1)]
+
+
+def _turn(role: str, content: Any, field: str) -> Turns:
+    return [({"role": role, "content": _expect(content, str, f"`{field}`")}, role == "assistant")]
+
+
+def _alpaca(record: Json) -> Turns:
+    turns: Turns = []
+    for pair in _expect(_decoded(record.get("history") or [], "`history`"), list, "`history`"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise BadConversation("has an entry in `history` that is not [question, answer]")
+        turns += _turn("user", pair[0], "history") + _turn("assistant", pair[1], "history")
+    parts = [_expect(record.get(key, ""), str, f"`{key}`") for key in ("instruction", "input")]
+    turns += _turn("user", "\n\n".join(part for part in parts if part.strip()), "instruction")
+    return turns + _turn("assistant", record.get("output"), "output")
+
+
+def _prompt_and_completion(record: Json) -> Turns:
+    """The prompt is context, even where the assistant speaks in it."""
+    prompt, completion = (
+        _turns(record, field)
+        if isinstance(record.get(field), list)
+        else _turn(role, record.get(field), field)
+        for field, role in (("prompt", "user"), ("completion", "assistant"))
+    )
+    return [(message, False) for message, _ in prompt] + completion
+
+
+_LAYOUTS: dict[tuple[str, ...], Callable[[Json], Turns]] = {
+    ("messages",): lambda record: _turns(record, "messages"),
+    ("conversations",): lambda record: _turns(record, "conversations"),
+    ("instruction", "output"): _alpaca,
+    ("prompt", "completion"): _prompt_and_completion,
+}
+
+
+def is_conversation(record: object) -> bool:
+    """Whether a record has the fields of one of the layouts, whatever they hold."""
+    return isinstance(record, Mapping) and any(set(fields) <= set(record) for fields in _LAYOUTS)
+
+
+def parse(record: object) -> Conversation:
+    fields = _expect(_without_nulls(record), dict, "a record")
+    # A layout that is only half there is read too, so that the error names what it lacks.
+    names = max(_LAYOUTS, key=lambda names: sum(name in fields for name in names) / len(names))
+    if fields.keys().isdisjoint(names):
+        layouts = ", ".join(" with ".join(f"`{name}`" for name in names) for names in _LAYOUTS)
+        raise BadConversation(f"is not a conversation: it has none of {layouts}")
+    turns = _LAYOUTS[names](fields)
+    if fields.get("system") and not any(message["role"] == "system" for message, _ in turns):
+        turns = _turn("system", fields["system"], "system") + turns
+    tools = _expect(_decoded(fields.get("tools") or [], "`tools`") or [], list, "`tools`")
+    tools = [_expect(_decoded(tool, "a tool"), dict, "a tool") for tool in tools]
+    return Conversation([turn[0] for turn in turns], [turn[1] for turn in turns], tools or None)

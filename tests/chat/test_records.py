@@ -1,0 +1,88 @@
+"""Every layout of a conversation gives the same messages, and a malformed one says why."""
+
+import json
+
+import pyarrow as pa
+import pytest
+
+from fsdp_trainer.data.chat.records import BadConversation, Conversation, parse
+from tests.chat.helpers import assistant, call, system, tool, user
+
+MESSAGES = [system("s"), user("a\n\nb"), assistant("c")]
+SHAREGPT = [{"from": "human", "value": "a\n\nb"}, {"from": "gpt", "value": "c"}]
+PARTS = [{"type": "text", "text": "a\n"}, {"type": "text", "text": "\nb"}]
+LAYOUTS = [
+    {"messages": MESSAGES, "id": 7},
+    {"messages": json.dumps(MESSAGES), "tools": ""},
+    {"messages": [{"role": "developer", "content": "s"}, user(PARTS), assistant("c")]},
+    {"conversations": [{"from": "system", "value": "s"}, *SHAREGPT]},
+    {"conversations": SHAREGPT, "system": "s"},
+    {"instruction": "a", "input": "b", "output": "c", "system": "s"},
+    {"instruction": "a\n\nb", "input": float("nan"), "output": "c", "system": "s"},
+    {"prompt": "a\n\nb", "completion": "c", "system": "s"},
+    {"prompt": MESSAGES[:2], "completion": MESSAGES[2:], "messages": None},
+]
+CALLS = [user("q"), assistant("", tool_calls=[call("f", x=1)]), tool('{"y": 2}'), assistant("a")]
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+
+
+@pytest.mark.parametrize("record", LAYOUTS)
+def test_every_layout_gives_the_same_conversation(record):
+    assert parse(record) == Conversation(MESSAGES, [False, False, True])
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        assistant(None, tool_calls=[{"function": {"name": "f", "arguments": '{"x": 1}'}}]),
+        assistant(None, function_call={"name": "f", "arguments": '{"x": 1}'}),
+        {"from": "function_call", "value": '{"name": "f", "arguments": {"x": 1}}'},
+    ],
+)
+def test_tool_calls_as_openai_and_sharegpt_write_them(turn):
+    turns = [CALLS[0], turn, {"from": "observation", "value": {"y": 2}}, CALLS[3]]
+    record = {"conversations": turns, "tools": json.dumps(TOOLS)}
+    assert parse(record) == Conversation(CALLS, [False, True, False, True], TOOLS)
+
+
+def test_the_nulls_that_arrow_adds_change_nothing():
+    other = [user("q"), assistant("", tool_calls=[call("g", z="w")], name="n")]
+    records = [{"messages": CALLS, "tools": TOOLS}, {"messages": other}, {"messages": MESSAGES}]
+    filled = pa.Table.from_pylist(records).to_pylist()
+    assert filled[0]["messages"][1]["tool_calls"][0]["function"]["arguments"] == {"x": 1, "z": None}
+    assert [parse(record) for record in filled] == [parse(record) for record in records]
+
+
+def test_answers_in_a_prompt_are_context_and_those_in_alpacas_history_are_trained_on():
+    earlier = [user("a"), assistant("b"), user("c")]
+    prompted = parse({"prompt": earlier, "completion": [assistant("d")]})
+    alpaca = parse({"history": [["a", "b"]], "instruction": "c", "output": "d"})
+    assert prompted.messages == alpaca.messages == [*earlier, assistant("d")]
+    assert prompted.trained == [False, False, False, True]
+    assert alpaca.trained == [False, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ([1], r"has \[1\] as a record"),
+        ({"text": "a"}, "is not a conversation: it has none of `messages`"),
+        ({"messages": 3}, "has 3 as `messages`, which should be a list"),
+        ({"messages": "hello"}, "not JSON as `messages`"),
+        ({"messages": ["hello"]}, "'hello' as message 1 of `messages`"),
+        ({"messages": [user("a"), {"content": "b"}]}, "nothing as the role of message 2"),
+        ({"messages": [{"role": "narrator", "content": "b"}]}, "the role 'narrator' in message 1"),
+        ({"messages": [user("a"), assistant(None)]}, "nothing as the content of message 2"),
+        ({"messages": [user([{"type": "image_url"}])]}, "a part of type 'image_url'"),
+        ({"messages": [assistant("", tool_calls=[{}])]}, "nothing as the name of a tool call"),
+        ({"messages": [{**CALLS[1], "role": "user"}]}, "not the assistant's"),
+        ({"messages": [assistant("a", weight=0.5)]}, "a weight other than 0 or 1"),
+        ({"messages": MESSAGES, "tools": {"name": "f"}}, "as `tools`, which should be a list"),
+        ({"instruction": "a", "output": None}, "nothing as `output`"),
+        ({"instruction": "a", "output": "b", "history": ["a"]}, r"not \[question, answer\]"),
+        ({"prompt": "a", "completion": 4}, "4 as `completion`"),
+    ],
+)
+def test_a_malformed_record_says_what_is_wrong(record, cause):
+    with pytest.raises(BadConversation, match=cause):
+        parse(record)
