@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from fsdp_trainer import hardware
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Shard
+from fsdp_trainer.kernels.base import Cost, operator
+from fsdp_trainer.kernels.updates.pieces import multi_tensor_cost
 from fsdp_trainer.tensors import whole_shard
 
 GROWTH_INTERVAL = 1000
@@ -18,15 +22,32 @@ _CPU_PIECE = 1 << 18
 
 
 def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
-    flat = [tensor.reshape(-1) for tensor in tensors if tensor.numel()]
-    if not flat:
-        return torch.zeros((), device=device)
-    if device.type != "cpu":
-        return torch.stack(torch._foreach_norm(flat, 2, torch.float32)).square().sum()
+    filled = [tensor for tensor in tensors if tensor.numel()]
+    return sum_of_squares(filled) if filled else torch.zeros((), device=device)
+
+
+def _cost(tensors: list[Tensor]) -> Cost:
+    cost = multi_tensor_cost(tensors, passes=1)
+    if hardware.gpu(tensors[0].device):
+        return replace(cost, launches=cost.launches + 5)
+    launches = traffic = scratch = 0
+    for tensor in tensors:
+        size, narrow = tensor.numel(), tensor.dtype != torch.float32
+        launches += (2 + narrow) * -(-size // _CPU_PIECE)
+        traffic += size * (4 + narrow * (4 + tensor.itemsize))
+        scratch = max(scratch, 4 * narrow * min(size, _CPU_PIECE))
+    return Cost(launches, traffic, scratch=scratch)
+
+
+@operator(fake=lambda tensors: tensors[0].new_empty((), dtype=torch.float32), cost=_cost)
+def sum_of_squares(tensors: list[Tensor]) -> Tensor:
+    if hardware.gpu(tensors[0].device):
+        return torch.stack(torch._foreach_norm(tensors, 2, torch.float32)).square().sum()
     # One buffer and one sum: small results kept between freed copies would fragment the heap.
-    total, buffer = torch.zeros((), dtype=torch.float64), torch.empty(_CPU_PIECE)
-    for tensor in flat:
-        for piece in tensor.split(_CPU_PIECE):
+    total = torch.zeros((), dtype=torch.float64)
+    buffer = torch.empty(_cost(tensors).scratch // 4)
+    for tensor in tensors:
+        for piece in tensor.reshape(-1).split(_CPU_PIECE):
             wide = piece if piece.dtype == torch.float32 else buffer[: len(piece)].copy_(piece)
             total += wide.dot(wide)
     return total.float()

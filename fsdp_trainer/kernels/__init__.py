@@ -1,1 +1,19 @@
 """Fused kernels, each beside its plain PyTorch form."""
+
+from __future__ import annotations
+
+import pkgutil
+from importlib import import_module
+
+from fsdp_trainer.kernels.base import KERNELS, Kernel
+
+
+def all_kernels() -> list[Kernel]:
+    """Every kernel of this package, so that each can be checked on a device."""
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        try:
+            import_module(module.name)
+        except ModuleNotFoundError as error:
+            if error.name != "triton":  # torch's CPU build comes without it.
+                raise
+    return list(KERNELS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
@@ -29,6 +29,8 @@ class Cost:
     """Of matrix products."""
     scratch: int = 0
     """Bytes held during the call, besides its inputs and outputs."""
+    waits: int = 0
+    """Times that the host stops for the GPU."""
 
 
 COSTS: dict[str, Callable[..., Cost]] = {}
@@ -64,7 +66,7 @@ def fuses(device: torch.device) -> bool:
     return hardware.gpu(device) is not None or _fused_on_cpu
 
 
-@dataclass
+@dataclass(eq=False)
 class Kernel:
     """Two forms of one function. The first argument is a tensor on the device that runs it."""
 
@@ -74,7 +76,7 @@ class Kernel:
     example: Callable[[torch.device], tuple[Any, ...]]
     """Small arguments, equal on every call. They may be changed in place."""
     tolerance: float = 1e-2
-    _verdicts: dict[torch.device, bool] = field(default_factory=dict)
+    _verdicts: dict[Hashable, bool] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         KERNELS.append(self)
@@ -84,22 +86,34 @@ class Kernel:
         return (self.fused if fused else self.plain)(first, *rest)
 
     def is_right(self, device: torch.device) -> bool:
-        if device not in self._verdicts:
-            try:
-                torch.testing.assert_close(
-                    self._results(self.fused, device),
-                    self._results(self.plain, device),
-                    rtol=self.tolerance,
-                    atol=self.tolerance,
-                )
-                self._verdicts[device] = True
-            except Exception as error:  # Compilers raise types of their own.
-                cause = str(error).strip().partition("\n")[0]
-                message = "The fused %s kernel failed its check on %s (%s). Using the plain one."
-                logger.warning(message, self.name, hardware.device_name(device), cause)
-                self._verdicts[device] = False
-        return self._verdicts[device]
+        """Checks once for each device, and warns if the plain form has to stand in."""
+        return self._passes(device, device, lambda: self.check(device))
 
-    def _results(self, form: Callable[..., Any], device: torch.device) -> list[Tensor]:
-        arguments = self.example(device)
-        return [t for t in tree_leaves((form(*arguments), arguments)) if isinstance(t, Tensor)]
+    def check(self, device: torch.device) -> None:
+        """Raises if the fused form cannot run there, or differs from the plain one."""
+        torch.testing.assert_close(
+            results(self.fused, self.example(device)),
+            results(self.plain, self.example(device)),
+            rtol=self.tolerance,
+            atol=self.tolerance,
+        )
+
+    def _passes(self, key: Hashable, device: torch.device, check: Callable[[], None]) -> bool:
+        if key not in self._verdicts:
+            try:
+                check()
+                self._verdicts[key] = True
+            except Exception as error:  # Compilers raise types of their own.
+                self._reject(key, device, error)
+        return self._verdicts[key]
+
+    def _reject(self, key: Hashable, device: torch.device, error: Exception) -> None:
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        message = "The fused %s kernel failed its check on %s (%s). Using the plain one."
+        logger.warning(message, self.name, hardware.device_name(device), cause)
+        self._verdicts[key] = False
+
+
+def results(form: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Tensor]:
+    """What a call returns, and its arguments afterwards."""
+    return [t for t in tree_leaves((form(*arguments), arguments)) if isinstance(t, Tensor)]

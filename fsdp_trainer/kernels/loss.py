@@ -11,15 +11,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd.function import once_differentiable
 
+from fsdp_trainer import hardware
 from fsdp_trainer.contracts import IGNORE
+from fsdp_trainer.kernels.cross_entropy import chunk_loss, map_logits, scale_gradient
 from fsdp_trainer.tensors import compute_dtype
 
-CHUNK_BYTES = 128 << 20
+CPU_CHUNK_BYTES = 128 << 20
+GPU_CHUNK_BYTES = 384 << 20
+"""Each chunk reads the head twice and rewrites its gradient, which takes about 1,000 rows to
+hide behind an H100's arithmetic."""
 _MAX_CHUNK_ROWS = 2048
-# The fp32 softmax goes in tiles that stay in a CPU's cache; a GPU prefers fewer launches.
-_TILE_ELEMENTS = {"cpu": 1 << 20}
+_ROW_MULTIPLE = 64
 # Chunks whose weight gradients may be summed in this type. fp16 could overflow.
 _CHUNKS_PER_SUM = {torch.bfloat16: 16, torch.float16: 1}
 _ALIGNMENT = 8
@@ -27,46 +32,34 @@ _ALIGNMENT = 8
 
 @dataclass(frozen=True)
 class LogitMap:
-    """What a model does to its head's output: scale it, then bound it softly."""
+    """What a model does to its head's output: scale it, then apply a soft cap."""
 
     scale: float = 1.0
     cap: float | None = None
 
     def __call__(self, logits: Tensor) -> Tensor:
-        if self.scale != 1.0:
-            logits = logits * self.scale
-        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+        return map_logits(logits, self.scale, self.cap)
 
 
-def _score(logits: Tensor, targets: Tensor, shape: LogitMap, with_grad: bool) -> Tensor:
-    """The summed loss. `with_grad` overwrites `logits` with the gradient for counted rows."""
-    total = logits.new_zeros((), dtype=torch.float32)
-    rows = max(1, _TILE_ELEMENTS.get(logits.device.type, 1 << 25) // logits.shape[1])
-    size = (min(rows, len(logits)), logits.shape[1])
-    wide = None if logits.dtype == torch.float32 else total.new_empty(size)
-    scores = total.new_empty(size)
-    for tile, wanted in zip(logits.split(rows), targets.split(rows), strict=True):
-        index = wanted.clamp(min=0).unsqueeze(1)
-        mapped = shape(tile if wide is None else wide[: len(tile)].copy_(tile))
-        log_p = torch.log_softmax(mapped, -1, out=scores[: len(tile)])
-        picked = log_p.gather(1, index)
-        total -= torch.where(wanted != IGNORE, picked.squeeze(1), 0.0).sum()
-        if with_grad:
-            grad = log_p.exp_().scatter_(1, index, picked.expm1())
-            if shape.cap is not None:
-                grad *= 1 - (mapped / shape.cap).square_()
-            tile.copy_(grad if shape.scale == 1.0 else grad.mul_(shape.scale))
-    return total
+def _chunk_rows(hidden: Tensor, vocabulary: int) -> int:
+    """As few chunks as the budget allows, of about equal size."""
+    budget = GPU_CHUNK_BYTES if hardware.gpu(hidden.device) else CPU_CHUNK_BYTES
+    most = min(_MAX_CHUNK_ROWS, max(1, budget // (vocabulary * hidden.itemsize)))
+    most = most - most % _ROW_MULTIPLE or most
+    chunks = max(1, -(-len(hidden) // most))
+    rows = max(1, -(-len(hidden) // chunks))
+    return min(most, rows + -rows % _ROW_MULTIPLE)
 
 
 def _aligned(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Padded with rows of zeros, since GPUs' fastest 16-bit products need sizes that 8 divides."""
     missing = -len(weight) % _ALIGNMENT
-    if not missing or dtype == torch.float32:
+    if not missing or dtype == torch.float32 or hardware.gpu(weight.device) is None:
         return weight.to(dtype)
-    matrix = weight.new_empty(len(weight) + missing, weight.shape[1], dtype=dtype)
-    matrix[: len(weight)], matrix[len(weight) :] = weight, 0
-    return matrix
+    padded = weight.new_empty(len(weight) + missing, *weight.shape[1:], dtype=dtype)
+    padded[: len(weight)].copy_(weight)
+    padded[len(weight) :].zero_()
+    return padded
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -78,12 +71,13 @@ class _FusedLoss(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         shape: LogitMap,
+        rows: int,
         training: bool,
     ) -> Tensor:
         needs = [training and needed for needed in ctx.needs_input_grad[:3]]
         matrix, vocabulary = _aligned(weight, hidden.dtype), len(weight)
-        rows = min(_MAX_CHUNK_ROWS, max(1, CHUNK_BYTES // (vocabulary * hidden.element_size())))
-        rows = rows - rows % 64 or rows
+        offsets = None if bias is None else _aligned(bias, hidden.dtype)
+        unpadded = vocabulary if vocabulary < len(matrix) else None
         starts = range(0, len(hidden), rows)
         per_sum = _CHUNKS_PER_SUM.get(hidden.dtype, len(starts))
 
@@ -97,22 +91,22 @@ class _FusedLoss(torch.autograd.Function):
         wide = total.new_zeros(matrix.shape) if needs[1] and len(starts) > per_sum else None
         for number, start in enumerate(starts):
             x, wanted = hidden[start : start + rows], targets[start : start + rows]
-            logits = torch.mm(x, matrix.T, out=buffer[: len(x)])
-            if bias is not None:
-                logits[:, :vocabulary] += bias
-            total += _score(logits[:, :vocabulary], wanted, shape, any(needs))
-            # Ignored rows are masked on the narrow side of each product, where it is cheap.
-            counted = (wanted != IGNORE).unsqueeze(1).to(x.dtype)
+            if offsets is None:
+                logits = torch.mm(x, matrix.T, out=buffer[: len(x)])
+            else:
+                logits = torch.addmm(offsets, x, matrix.T, out=buffer[: len(x)])
+            total += chunk_loss(logits, wanted, unpadded, shape.scale, shape.cap, any(needs))
             if d_hidden is not None:
-                torch.mm(logits, matrix, out=d_hidden[start : start + rows]).mul_(counted)
+                torch.mm(logits, matrix, out=d_hidden[start : start + rows])
             if d_bias is not None:
-                d_bias += (counted.T @ logits).squeeze(0)
+                d_bias += x.new_ones(len(x)) @ logits
             if d_weight is not None:
-                d_weight.addmm_(logits.T, x * counted, beta=1 if number % per_sum else 0)
+                d_weight.addmm_(logits.T, x, beta=1 if number % per_sum else 0)
                 if wide is not None and ((number + 1) % per_sum == 0 or start == starts[-1]):
                     wide += d_weight
         # Not save_for_backward: these are scaled in place and handed on, to spare a copy.
         ctx.grads = (d_hidden, d_weight if wide is None else wide, d_bias)
+        ctx.dtypes = (hidden.dtype, weight.dtype, torch.float32)
         for grad in ctx.grads[1:]:
             if grad is not None:  # Not a slice, to which autograd would not add in place.
                 grad.resize_(vocabulary, *grad.shape[1:])
@@ -121,17 +115,13 @@ class _FusedLoss(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None
-        return (*(g if g is None else _scaled(g, scale) for g in grads), None, None, None)
-
-
-def _scaled(grad: Tensor, scale: Tensor) -> Tensor:
-    if grad.dtype == torch.float32:
-        return grad.mul_(scale)
-    # A 16-bit product would first round the scale, which biases every gradient alike.
-    for piece in grad.view(-1).split(_TILE_ELEMENTS.get(grad.device.type, 1 << 25)):
-        piece.copy_(piece.float().mul_(scale))
-    return grad
+        grads, ctx.grads = list(ctx.grads), None
+        for at, (grad, dtype) in enumerate(zip(grads, ctx.dtypes, strict=True)):
+            if grad is not None:
+                # Cast in the same pass, which autograd would otherwise do in another.
+                grads[at] = grad if grad.dtype == dtype else torch.empty_like(grad, dtype=dtype)
+                scale_gradient(grads[at], None if grad.dtype == dtype else grad, scale)
+        return (*grads, None, None, None, None)
 
 
 def head_loss(
@@ -142,21 +132,23 @@ def head_loss(
     shape: LogitMap = LogitMap(),
 ) -> Tensor:
     """Cross-entropy of `shape(hidden @ weight.T + bias)`, summed over targets, in fp32."""
-    hidden = hidden.to(compute_dtype(weight))
+    hidden = hidden.to(compute_dtype(weight)).reshape(-1, hidden.shape[-1]).contiguous()
+    targets = targets.reshape(-1).contiguous()
+    rows = _chunk_rows(hidden, len(weight))
+    # Finding the counted rows would wait for a GPU. A trace has no values, and counts them all.
+    if hardware.gpu(targets.device) is None and not (is_fake(targets) or targets.is_meta):
+        counted = (targets != IGNORE).nonzero().squeeze(1)
+        if len(counted) < len(targets):
+            hidden, targets = hidden.index_select(0, counted), targets[counted]
     with torch.autocast(hidden.device.type, enabled=False):
         loss: Tensor = _FusedLoss.apply(
-            hidden.reshape(-1, hidden.shape[-1]).contiguous(),
-            weight,
-            bias,
-            targets.reshape(-1),
-            shape,
-            torch.is_grad_enabled(),
+            hidden, weight, bias, targets, shape, rows, torch.is_grad_enabled()
         )
     return loss
 
 
 def logits_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """The same sum, for a model that insists on making whole logits."""
+    """The same sum, for a model that makes whole logits."""
     return nn.functional.cross_entropy(
         logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORE, reduction="sum"
     )

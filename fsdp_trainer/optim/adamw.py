@@ -1,15 +1,12 @@
-"""AdamW on torch's fused kernel: fp32 weights all at once, bf16 ones a widened piece at a time."""
+"""AdamW: fp32 weights all at once, and bf16 ones with stochastic rounding."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
-
 from fsdp_trainer.contracts import ParamGroup, Shard
-from fsdp_trainer.optim.base import Job, ShardOptimizer, Step, fused_batches
-from fsdp_trainer.optim.pieces import Piece, split
+from fsdp_trainer.kernels.updates.adamw import adamw_fp32, adamw_update
+from fsdp_trainer.optim.base import Job, ShardOptimizer, Step, count_step, fp32_batches
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -20,54 +17,25 @@ class AdamW(ShardOptimizer):
             self._state.add_rows(param, key)
         self._state.add_replicated(param, "step")
 
+    def _settings(self, job: Job) -> list[float]:
+        return [job.lr, job.weight_decay, *self._config.betas, self._config.eps]
+
     def _step(self, jobs: Sequence[Job], step: Step) -> None:
-        step.count([self._state[job.name, "step"].data for job in jobs])
+        count_step([self._state[job.name, "step"].data for job in jobs], step.skip)
         self._step_counted(jobs, step)
 
     def _step_counted(self, jobs: Sequence[Job], step: Step) -> None:
-        for batch in fused_batches(jobs):
+        flags = step.divisor, step.skip
+        for batch in fp32_batches(jobs):
             weights, grads = [job.param.data for job in batch], [job.grad for job in batch]
-            first, second = ([self._state[j.name, key].data for j in batch] for key in MOMENTS)
-            self._kernel(batch, step, weights, grads, first, second)
+            first, second, counts = (
+                [self._state[job.name, key].data for job in batch] for key in (*MOMENTS, "step")
+            )
+            adamw_fp32(weights, first, second, grads, counts, *flags, self._settings(batch[0]))
         for job in jobs:
             if not job.fp32:
-                for piece in split(job.grad, step.scratch):
-                    moments = [piece.load(self._state[job.name, k].data, k) for k in MOMENTS]
-                    self._step_piece(job, step, piece, *moments)
-                    for key, values in zip(MOMENTS, moments, strict=True):
-                        step.store(piece, values, self._state[job.name, key])
-
-    def _step_piece(
-        self, job: Job, step: Step, piece: Piece, first: Tensor, second: Tensor
-    ) -> None:
-        """Update the piece's weights, and the fp32 moments given."""
-        weight, grad = piece.load(job.param.data, "weight"), piece.load(job.grad, "grad")
-        self._kernel([job], step, [weight], [grad], [first], [second])
-        step.store(piece, weight, job.param)
-
-    def _kernel(
-        self,
-        jobs: Sequence[Job],
-        step: Step,
-        weights: list[Tensor],
-        grads: list[Tensor],
-        first: list[Tensor],
-        second: list[Tensor],
-    ) -> None:
-        torch._fused_adamw_(
-            weights,
-            grads,
-            first,
-            second,
-            [],
-            [self._state[job.name, "step"].data for job in jobs],
-            lr=jobs[0].lr,
-            beta1=self._config.betas[0],
-            beta2=self._config.betas[1],
-            weight_decay=jobs[0].weight_decay,
-            eps=self._config.eps,
-            amsgrad=False,
-            maximize=False,
-            grad_scale=step.divisor,
-            found_inf=step.found_inf,
-        )
+                shards = [job.param, *(self._state[job.name, key] for key in MOMENTS)]
+                w, m, v = (shard.data.view(-1) for shard in shards)
+                count, rounding = self._state[job.name, "step"].data, step.rounding(*shards)
+                grad = job.grad.view(-1)
+                adamw_update(w, m, v, grad, count, *flags, *rounding, self._settings(job))

@@ -1,4 +1,4 @@
-"""What the optimizers share: state as named shards, and one call's rates, flags and buffers."""
+"""What the optimizers share: state as named shards, and one call's rates and flags."""
 
 from __future__ import annotations
 
@@ -12,8 +12,7 @@ from torch.distributed import ProcessGroup
 
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.contracts import ParamGroup, Shape, Shard, Stage
-from fsdp_trainer.optim.pieces import Piece, Scratch, row_size
-from fsdp_trainer.optim.rounding import Rounder
+from fsdp_trainer.kernels.updates.rounding import noise_offset, noise_table
 
 
 class State:
@@ -34,7 +33,7 @@ class State:
         """One `row` (by default like the parameter's) for each row of it that this rank holds."""
         row = param.shape[1:] if row is None else row
         data = param.data.new_zeros((*param.data.shape[:1], *row), dtype=dtype)
-        start = param.start // row_size(param) * math.prod(row)
+        start = param.start // math.prod(param.shape[1:]) * math.prod(row)
         shard = Shard(f"{param.name}/{key}", (*param.shape[:1], *row), start, data)
         self._shards[param.name, key] = shard
 
@@ -59,31 +58,28 @@ class Job:
 
     @property
     def fp32(self) -> bool:
-        """Whether a fused kernel can take the weight and its gradient as they are."""
+        """Whether torch's multi-tensor kernels can take the weight and its gradient as they are."""
         return self.param.data.dtype == self.grad.dtype == torch.float32
 
 
+@dataclass(frozen=True)
 class Step:
-    """One call of `update`. Its buffers go with it, so they never add to the backward peak."""
+    """What all weights share in one call of `update`."""
 
-    def __init__(self, number: int, divisor: Tensor, skip: Tensor, rounder: Rounder) -> None:
-        self.divisor = divisor
-        self.skip = skip
-        self.found_inf = skip.float()
-        """`skip`, as torch's fused kernels take it."""
-        self.scratch = Scratch(divisor.device)
-        self._number = number
-        self._rounder = rounder
+    number: int
+    divisor: Tensor
+    skip: Tensor
+    seed: int
+    noise: Tensor
 
-    def count(self, counters: Sequence[Tensor]) -> None:
-        """Add one to each, unless the step is skipped."""
-        torch._foreach_add_(list(counters), [1 - self.found_inf] * len(counters))
+    def rounding(self, *shards: Shard) -> tuple[Tensor, list[int]]:
+        """A kernel's `noise` and `offsets`, for these shards."""
+        return self.noise, [noise_offset(self.seed, s.name, self.number, s.start) for s in shards]
 
-    def store(self, piece: Piece, values: Tensor, shard: Shard) -> None:
-        """Keep the changes made to what `piece.load` gave for this shard."""
-        if shard.data.dtype != torch.float32:
-            position = shard.start + piece.start
-            self._rounder.round(values, piece.of(shard.data), shard.name, self._number, position)
+
+def count_step(counters: Sequence[Tensor], skip: Tensor) -> None:
+    """Add one to each, unless the step is skipped."""
+    torch._foreach_add_(list(counters), [1 - skip.float()] * len(counters))
 
 
 class ShardOptimizer:
@@ -110,7 +106,7 @@ class ShardOptimizer:
                 raise TypeError(f"{name} is {params[name].data.dtype}, not fp32 or bf16")
             self._allocate(params[name], groups[at])
         self._device = next(iter(params.values())).data.device
-        self._rounder = Rounder(seed, self._device)
+        self._seed, self._noise = seed, noise_table(seed, self._device)
 
     def _allocate(self, param: Shard, group: ParamGroup) -> None:
         raise NotImplementedError
@@ -128,16 +124,16 @@ class ShardOptimizer:
         jobs = []
         for name, grad in grads.items():
             at = self._group_of[name]
-            decay = self._groups[at].weight_decay
-            jobs.append(Job(self._params[name], grad.contiguous(), stage.rates[at], decay))
+            lr, decay = float(stage.rates[at]), float(self._groups[at].weight_decay)
+            jobs.append(Job(self._params[name], grad.contiguous(), lr, decay))
         if jobs:
             # A step inside the backward pass may find autocast still on.
             with torch.autocast(self._device.type, enabled=False):
-                self._step(jobs, Step(stage.step, divisor, skip, self._rounder))
+                self._step(jobs, Step(stage.step, divisor, skip, self._seed, self._noise))
 
 
-def fused_batches(jobs: Iterable[Job]) -> list[list[Job]]:
-    """The fp32 jobs that hold anything, in lists that one fused kernel can take."""
+def fp32_batches(jobs: Iterable[Job]) -> list[list[Job]]:
+    """The fp32 jobs that hold anything, in lists that one multi-tensor kernel can take."""
     batches: dict[tuple[float, float], list[Job]] = {}
     for job in jobs:
         if job.fp32 and job.grad.numel():

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from fsdp_trainer.config.models import GPTConfig, HFConfig
 from fsdp_trainer.contracts import IGNORE, Batch
-from fsdp_trainer.kernels import loss
+from fsdp_trainer.kernels import cross_entropy, loss
 from fsdp_trainer.kernels.loss import LogitMap, head_loss
 from fsdp_trainer.models.gpt import GPT
 from fsdp_trainer.models.hf import HFModel
@@ -40,7 +40,7 @@ def _assert_same(ours, theirs, leaves, tolerance):
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.3, None), (1.0, 2.0), (1.7, 3.0)])
 def test_any_chunking_gives_the_plain_loss_and_gradients(monkeypatch, rows, scale, cap):
     monkeypatch.setattr(loss, "_MAX_CHUNK_ROWS", rows)
-    monkeypatch.setitem(loss._TILE_ELEMENTS, "cpu", 3 * VOCAB)
+    monkeypatch.setattr(cross_entropy, "CPU_TILE", 3 * VOCAB)
     (hidden, weight, bias), targets = _inputs()
     ours = head_loss(hidden, weight, targets, bias, LogitMap(scale, cap))
     theirs = _whole(hidden, weight, bias, targets, scale, cap)

@@ -1,9 +1,18 @@
 import pytest
 
-from fsdp_trainer.optim import pieces
+from fsdp_trainer import hardware
+from fsdp_trainer.kernels.updates import pieces
+from fsdp_trainer.optim import muon
 
 
 @pytest.fixture
 def small_pieces(monkeypatch):
     """So that tiny tensors are cut in several, unevenly."""
     monkeypatch.setattr(pieces, "CPU_PIECE", 2500)
+    monkeypatch.setattr(muon, "STACK_ELEMENTS", 2500)
+
+
+@pytest.fixture(params=[True, False], ids=["cpu_with_bf16", "cpu_without_bf16"])
+def either_cpu(request, monkeypatch):
+    """Both kinds of CPU on either: torch emulates bf16 where the instructions are missing."""
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: request.param)

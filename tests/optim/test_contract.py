@@ -7,7 +7,8 @@ from torch.utils._pytree import tree_leaves
 
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.contracts import ParamGroup
-from fsdp_trainer.optim import make_optimizer, pieces
+from fsdp_trainer.kernels.updates import pieces
+from fsdp_trainer.optim import make_optimizer
 from fsdp_trainer.tensors import whole_shard
 from tests.optim.harness import (
     MATRICES,
@@ -56,14 +57,14 @@ def test_a_zero_rate_freezes_its_group_alone(name, dtype):
     assert_identical(weights["embedding"], Run(name, dtype).steps(1, 2).weights()["embedding"])
 
 
-def test_bf16_weights_follow_fp32_ones(name):
+def test_bf16_weights_follow_fp32_ones(name, either_cpu):
     exact = Run(name).steps(1, 4, rates=(0.5, 0.5, 0.5)).weights()
     rounded = Run(name, torch.bfloat16).steps(1, 4, rates=(0.5, 0.5, 0.5)).weights()
     for key in SHAPES:
         assert update_error(key, rounded[key], exact[key]) < 0.05, key
 
 
-def test_bf16_weights_take_fp32_gradients(name):
+def test_bf16_weights_take_fp32_gradients(name, either_cpu):
     weights = [draw("tall", 0, torch.bfloat16) for _ in range(2)]
     for weight, dtype in zip(weights, (torch.float32, torch.bfloat16), strict=True):
         single(name, weight).update({"w": draw("tall", 1, dtype)}, stage(1, [0.1]), ONE, NO)
@@ -88,6 +89,9 @@ class Watch(TorchDispatchMode):
     largest = reads = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "fsdp_trainer":  # Look inside our own operators.
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CPU, *args, **(kwargs or {}))
         out = func(*args, **(kwargs or {}))
         self.reads += func is torch.ops.aten._local_scalar_dense.default
         sizes = [t.numel() for t in tree_leaves(out) if getattr(t, "dtype", None) == torch.float32]

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fsdp_trainer.optim import pieces
+from fsdp_trainer.kernels.updates import pieces
 from fsdp_trainer.tensors import InMemory, fill
 from tests.optim.harness import NAMES, SHAPES, Run, assert_identical, reference, update_error
 from tests.ranks import run_ranks

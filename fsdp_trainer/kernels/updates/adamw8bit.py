@@ -1,0 +1,135 @@
+"""AdamW with moments in torchao's 8-bit format: a dynamic map, and one scale for each block.
+
+torchao finds a code by a binary search that is only fast when compiled. Here its answers are
+tabulated once, by a value's leading bits, so a step needs one look-up for each moment.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_trainer.kernels.base import Cost, operator
+from fsdp_trainer.kernels.compiled import example_values, fusable
+from fsdp_trainer.kernels.updates import pieces
+from fsdp_trainer.kernels.updates.adamw import EXAMPLE_SETTINGS, adamw_fp32, stepped
+from fsdp_trainer.kernels.updates.rounding import store
+
+DROPPED_BITS = 13
+"""Ten bits of mantissa remain, which places a value to within 0.05%."""
+KEYS = 1 << (32 - DROPPED_BITS)
+
+
+@functools.cache
+def _tables() -> tuple[Tensor, Tensor]:
+    # Importing torchao logs each GPU kernel that it cannot load. We use none of them.
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        from torchao.optim.quant_utils import create_dynamic_map, quantize_8bit_with_qmap
+    finally:
+        logging.disable(before)
+    with torch.device("cpu"):
+        values = torch.tensor([create_dynamic_map(signed=signed) for signed in (True, False)])
+        keys = torch.arange(KEYS, dtype=torch.int32)
+        middles = ((keys << DROPPED_BITS) | (1 << DROPPED_BITS - 1)).view(torch.float32)
+        codes = torch.stack([quantize_8bit_with_qmap(middles, each) for each in values])
+    # A second moment rounded to zero would leave only epsilon under the first.
+    codes[1, 1:].clamp_(min=1)
+    return values, codes
+
+
+@operator(
+    fake=lambda like: (
+        like.new_empty(2, 256, dtype=torch.float32),
+        like.new_empty(2, KEYS, dtype=torch.uint8),
+    ),
+    cost=lambda like: Cost(2, 2 * KEYS),
+)
+def code_tables(like: Tensor) -> tuple[Tensor, Tensor]:
+    """For each moment, on `like`'s device: the codes' values, and the codes by leading bits."""
+    values, codes = _tables()
+    return values.to(like.device, copy=True), codes.to(like.device, copy=True)
+
+
+def _block_scales(moment: Tensor) -> Tensor:
+    """The floor is torchao's."""
+    return torch.maximum(moment.amax(1), -moment.amin(1)).clamp(min=1e-12)
+
+
+def _fused(
+    weight: Tensor,
+    codes: list[Tensor],
+    scales: list[Tensor],
+    grad: Tensor,
+    tables: list[Tensor],
+    count: Tensor,
+    divisor: Tensor,
+    skip: Tensor,
+    noise: Tensor,
+    offsets: list[int],
+    settings: list[Tensor],
+) -> None:
+    values, lookup = tables
+    first, second = (values[at][codes[at].int()] * scales[at][:, None] for at in range(2))
+    wide, *moments = stepped(weight.float(), first, second, grad.float() / divisor, count, settings)
+    store(weight, wide, skip, noise, offsets[0])
+    for at, moment in enumerate(moments):
+        scale = _block_scales(moment)
+        keys = ((moment / scale[:, None]).view(torch.int32) >> DROPPED_BITS) & (KEYS - 1)
+        codes[at].copy_(torch.where(skip, codes[at], lookup[at][keys]))
+        scales[at].copy_(torch.where(skip, scales[at], scale))
+
+
+def _example(device: torch.device) -> tuple[Any, ...]:
+    weight, grad, *drawn = example_values(device, 4, 520, 192)
+    codes = [each.mul(60).abs().clamp(max=255).to(torch.uint8) for each in drawn]
+    scales = [each[:, 0].float().abs() for each in drawn]
+    step, noise = pieces.example_step(device), pieces.example_noise(device, 1)
+    return weight, codes, scales, grad, list(code_tables(weight)), *step, *noise, EXAMPLE_SETTINGS
+
+
+def _cost(
+    fused: bool, weight: Tensor, codes: list[Tensor], scales: Any, grad: Tensor, *_: Any
+) -> Cost:
+    if fused:
+        return pieces.update_cost(fused, [weight, *codes, *scales], [grad], launches=0, passes=0)
+    return pieces.update_cost(fused, [weight], [grad], launches=30, passes=38.5, buffers=3.25)
+
+
+@fusable(_fused, example=_example, cost=_cost, mutates=["weight", "codes", "scales"])
+def adamw8bit_update(
+    weight: Tensor,
+    codes: list[Tensor],
+    scales: list[Tensor],
+    grad: Tensor,
+    tables: list[Tensor],
+    count: Tensor,
+    divisor: Tensor,
+    skip: Tensor,
+    noise: Tensor,
+    offsets: list[int],
+    settings: list[float],
+) -> None:
+    """One weight, viewed as [blocks, block size], with the codes and scales of both moments."""
+    (values, lookup), shape = tables, (pieces.piece_rows(weight), weight.shape[1])
+    decoded, index = values.new_empty(2, *shape), values.new_empty(shape, dtype=torch.int32)
+    for rows, (wide, part) in pieces.in_pieces([weight], [grad], noise, offsets):
+        moments = decoded[:, : len(wide)].unbind()
+        for at, moment in enumerate(moments):
+            keys = index[: len(wide)].copy_(codes[at][rows]).view(-1)
+            torch.index_select(values[at], 0, keys, out=moment.view(-1))
+            moment *= scales[at][rows, None]
+        adamw_fp32([wide], [moments[0]], [moments[1]], [part], [count], divisor, skip, settings)
+        for at, moment in enumerate(moments):
+            scale, old_codes, old_scale = _block_scales(moment), codes[at][rows], scales[at][rows]
+            keys = moment.div_(scale[:, None]).view(-1).view(torch.int32)
+            keys.bitwise_right_shift_(DROPPED_BITS).bitwise_and_(KEYS - 1)
+            new_codes = lookup[at].index_select(0, keys).view_as(old_codes)
+            torch.where(skip, old_codes, new_codes, out=old_codes)
+            torch.where(skip, old_scale, scale, out=old_scale)
+            del new_codes
