@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fsdp_trainer import capabilities
@@ -13,7 +12,7 @@ from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import DTYPES, LanguageModel, Shard
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.hardware import CPU
-from fsdp_trainer.optim.pieces import CPU_PIECE, DEVICE_PIECE
+from fsdp_trainer.kernels.updates.pieces import CPU_PIECE, GPU_PIECE
 from fsdp_trainer.planner.usage import (
     BUFFERS,
     EVALUATING,
@@ -28,30 +27,12 @@ from fsdp_trainer.planner.usage import (
     Usage,
 )
 
-GPU_TILE = 1 << 25
-"""Elements that the loss widens at a time, as in models/loss.py."""
-# Buffers of one fp32 piece each that an update holds, for fp32 weights and for bf16 ones.
-_PIECES = {"adamw": (0, 4), "adamw8bit": (4, 6), "sgd": (0, 3), "adafactor": (1, 2), "muon": (2, 6)}
 _MEZO_PIECES = 5
-
-
-def optimizer_scratch(
-    config: Config, shards: Mapping[str, Shard], names: Iterable[str], card: bool
-) -> int:
-    stepped = [shards[name] for name in names]
-    limit = DEVICE_PIECE if card and config.backend.offload == "none" else CPU_PIECE
-    piece = min(limit, max((shard.data.numel() for shard in stepped), default=0))
-    size = 4 * piece * _PIECES[config.optim.name][config.precision == "bf16_pure"]
-    if config.optim.name == "muon":
-        # Newton-Schulz holds a bf16 matrix four times over, and three of its Gram matrices.
-        matrices = [s.shape[-2:] for s in stepped if len(s.shape) > 1 and "layers" in s.name]
-        size += max((8 * math.prod(m) + 6 * min(m) ** 2 for m in matrices), default=0)
-    return size
 
 
 def mezo_scratch(shards: Iterable[Shard], card: bool) -> int:
     largest = max(shard.data.numel() for shard in shards)
-    return 4 * _MEZO_PIECES * min(largest, DEVICE_PIECE if card else CPU_PIECE)
+    return 4 * _MEZO_PIECES * min(largest, GPU_PIECE if card else CPU_PIECE)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fsdp_trainer.kernels.base import COSTS
 from fsdp_trainer.planner.usage import ACTIVATIONS, BUFFERS, Usage
 
 aten = torch.ops.aten
@@ -144,6 +145,8 @@ class Ledger(TorchDispatchMode):
         for tensor in out if isinstance(out, list | tuple) else (out,):
             if isinstance(tensor, FakeTensor):
                 self._open(tensor, fused)
+        if cost := COSTS.get(func._schema.name):
+            self.scratch(cost(*args, **(kwargs or {})).scratch)
         if func._schema.name == "fsdp_trainer::grouped_product" and args[0].dtype != args[1].dtype:
             self.scratch(args[1].numel() * args[0].itemsize)  # It casts the stack for the call.
         if self.on_cpu and (size := self._cpu_scratch(func, args, kwargs, out)):

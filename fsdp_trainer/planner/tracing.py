@@ -22,16 +22,14 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fsdp_trainer import capabilities, hardware
-from fsdp_trainer.backends import fsdp2, native
+from fsdp_trainer.backends import fsdp2
 from fsdp_trainer.build import Parts, assemble
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Batch, LanguageModel, MicroBatch, Output, Totals
 from fsdp_trainer.distributed.world import World
-from fsdp_trainer.kernels import loss
 from fsdp_trainer.loop.inference import zero_carry
 from fsdp_trainer.models import build_model
 from fsdp_trainer.models.fractus import experts
-from fsdp_trainer.optim import Grokfast, ShardOptimizer
 from fsdp_trainer.planner import formulas
 from fsdp_trainer.planner.ledger import Ledger
 from fsdp_trainer.planner.usage import (
@@ -51,8 +49,6 @@ from fsdp_trainer.planner.usage import (
 )
 
 _ASSUMED_CARDS_A_NODE = 8
-_TILES_TRACED = 2
-"""The second is made while the first still exists."""
 
 
 @contextmanager
@@ -72,32 +68,9 @@ def _fake_world(size: int) -> Iterator[World]:
         sys.excepthook = hook
 
 
-class _FirstAndLast(list[int]):
-    """Stands in for the loss's range of chunks, which all need the same."""
-
-    def __init__(self, *limits: int) -> None:
-        super().__init__(range(*limits))
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self[:1] + self[1:][-1:])
-
-
 @contextmanager
 def _shortcuts(config: Config, card: bool, ledger: Ledger) -> Iterator[None]:
-    score, scaled, mesh = loss._score, loss._scaled, fsdp2._mesh
-    tile = formulas.GPU_TILE if card else loss._TILE_ELEMENTS["cpu"]
-
-    def score_some(logits: Tensor, targets: Tensor, *rest: Any) -> Tensor:
-        rows = _TILES_TRACED * max(1, tile // logits.shape[1])
-        return score(logits[:rows], targets[:rows], *rest)
-
-    def scale_some(grad: Tensor, scale: Tensor) -> Tensor:
-        scaled(grad.view(-1)[:tile], scale)
-        return grad
-
-    def update(optimizer: Any, grads: dict[str, Tensor], *rest: Any) -> None:
-        ledger.label(grads.values(), GRADIENTS)
-        ledger.scratch(formulas.optimizer_scratch(config, optimizer._params, grads, card))
+    mesh = fsdp2._mesh
 
     def real_mesh(setup: Any) -> Any:
         with _disable_current_modes():  # A mesh reads its tensor of ranks.
@@ -105,20 +78,13 @@ def _shortcuts(config: Config, card: bool, ledger: Ledger) -> Iterator[None]:
 
     changes: list[tuple[Any, str, Any]] = [
         (fsdp2, "_mesh", real_mesh),
-        (loss, "_score", score_some),
-        (loss, "_scaled", scale_some),
-        (ShardOptimizer, "update", update),
-        (Grokfast, "apply", lambda *_: None),
-        (native, "squared_norm", lambda *_: torch.zeros(())),
     ]
     if card:
         changes += [
-            (loss, "_TILE_ELEMENTS", {}),
             (experts, "_TOKENS_TO_REPAY_A_CAST", 0),
             (hardware, "fuses_grouped_attention", lambda _: "bf16" in config.precision),
         ]
     with ExitStack() as stack:
-        stack.enter_context(patch.object(loss, "range", _FirstAndLast, create=True))
         for change in changes:
             stack.enter_context(patch.object(*change))
         yield
