@@ -1,13 +1,12 @@
 """Products of rows that are sorted by expert, each group with its own matrix of a stack.
 
-They are registered as operators so that the compiler and the memory planner see only shapes,
-which do not depend on the routing. A stack is cast only for the length of a call, so no copy
-waits for the backward pass, and its gradient is written once, in the stack's own layout.
+They are operators, so the compiler and the planner see only shapes, which do not depend on the
+routing. No stack is ever cast as a whole, and its gradient is written once, in its own type.
 """
 
 from __future__ import annotations
 
-from itertools import pairwise
+from functools import cache
 from typing import Any
 
 import torch
@@ -15,63 +14,162 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsdp_trainer import hardware
+from fsdp_trainer.kernels.base import Cost, Kernel, operator
 
 _ALIGNMENT = 16
-_PRODUCT, _OUTER = "fsdp_trainer::grouped_product", "fsdp_trainer::grouped_outer"
+# With fewer rows in each group, a CPU takes longer to cast the weights than to use them.
+_ROWS_TO_REPAY_A_CAST = 128
 
 
-def grouped_product(x: Tensor, stack: Tensor, ends: Tensor, *, transposed: bool = False) -> Tensor:
-    """Rows `ends[e - 1]` to `ends[e]` of `x` times `stack[e]` or its transpose, in `x`'s type."""
-    out: Tensor = torch.ops.fsdp_trainer.grouped_product(x, stack, ends, transposed)
-    return out
-
-
-def _has_kernel(x: Tensor, *widths: int) -> bool:
-    aligned = all(width * x.element_size() % _ALIGNMENT == 0 for width in widths)
-    return aligned and hardware.has_grouped_mm(x)
-
-
-def _aligned(tensor: Tensor) -> Tensor:
-    # ZeRO's weights are slices of one flat buffer, and can start anywhere.
-    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
-
-
-def _groups(ends: Tensor) -> list[slice]:
-    return [slice(start, stop) for start, stop in pairwise([0, *ends.tolist()])]
+def work_dtype(stack: Tensor, rows: int) -> torch.dtype:
+    """The type in which to multiply that many rows by the stack."""
+    device = stack.device
+    sparse = hardware.gpu(device) is None and rows < _ROWS_TO_REPAY_A_CAST * len(stack)
+    if torch.is_autocast_enabled(device.type) and not sparse:
+        return torch.get_autocast_dtype(device.type)
+    return stack.dtype
 
 
 def _new_product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> Tensor:
     return x.new_empty(len(x), stack.shape[1 if transposed else 2])
 
 
-def _product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> Tensor:
-    x = x.contiguous()
-    if _has_kernel(x, *stack.shape[1:]):
-        stack = _aligned(stack.to(x.dtype))
-        return F.grouped_mm(_aligned(x), stack.mT if transposed else stack, offs=ends)
+def _new_outer(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+    return a.new_empty(len(ends), a.shape[1], b.shape[1], dtype=dtype)
+
+
+def _groups(ends: Tensor, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    cuts = ends.tolist()[:-1]
+    return [tensor.tensor_split(cuts) for tensor in tensors]
+
+
+def plain_product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> Tensor:
     out = _new_product(x, stack, ends, transposed)
-    for matrix, rows in zip(stack.mT if transposed else stack, _groups(ends), strict=True):
-        if rows.stop > rows.start:
-            torch.mm(x[rows], matrix.to(x.dtype), out=out[rows])
+    matrices = stack.mT if transposed else stack
+    for matrix, rows, result in zip(matrices, *_groups(ends, x, out), strict=True):
+        if rows.numel():
+            torch.mm(rows, matrix.to(x.dtype), out=result)
     return out
 
 
-def _new_outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
-    return a.new_empty(len(ends), a.shape[1], b.shape[1])
+def plain_outer(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+    out = _new_outer(a, b, ends, dtype)
+    for matrix, left, right in zip(out, *_groups(ends, a, b), strict=True):
+        if dtype == a.dtype:
+            torch.mm(left.T, right, out=matrix)
+        else:
+            matrix.copy_(left.T @ right)
+    return out
 
 
-def _outer(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+def triton_product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+    from fsdp_trainer.kernels.grouped_triton import product
+
+    return product(
+        x, stack.contiguous(), ends, transposed, _new_product(x, stack, ends, transposed)
+    )
+
+
+def triton_outer(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+    from fsdp_trainer.kernels.grouped_triton import outer
+
+    return outer(a, b, ends, _new_outer(a, b, ends, dtype))
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    # ZeRO-3's weights can start anywhere in a flat buffer.
+    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+
+
+def torch_product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+    stack = _aligned(stack)
+    return F.grouped_mm(_aligned(x), stack.mT if transposed else stack, offs=ends)
+
+
+def torch_outer(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+    out = F.grouped_mm(_aligned(a).T, _aligned(b), offs=ends)
+    # It may leave an empty group's matrix unwritten: pytorch/pytorch#172439.
+    empty = ends == F.pad(ends[:-1], (1, 0))
+    return out.masked_fill_(empty[:, None, None], 0)
+
+
+def _suits_torch(x: Tensor, dtype: torch.dtype, *widths: int) -> bool:
+    card = hardware.gpu(x.device)
+    aligned = all(width * x.itemsize % _ALIGNMENT == 0 for width in widths)
+    return bool(card and card.has_grouped_mm and aligned and x.dtype == dtype == torch.bfloat16)
+
+
+def _example(device: torch.device, *specs: tuple[torch.dtype, tuple[int, ...]]) -> list[Tensor]:
+    """Small integers, whose sums are exact, and groups of which three are empty."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = [torch.randint(-1, 2, shape, generator=generator).to(device, t) for t, shape in specs]
+    return [*tensors, torch.tensor([0, 3, 3, 90, 100, 100], dtype=torch.int32, device=device)]
+
+
+# Each combination of types compiles to other code, so each has its own check.
+@cache
+def product_kernel(fused: Any, rows: torch.dtype, stack: torch.dtype, transposed: bool) -> Kernel:
+    def example(device: torch.device) -> tuple[Any, ...]:
+        x = (rows, (100, 80 if transposed else 136))
+        return *_example(device, x, (stack, (6, 136, 80))), transposed
+
+    return Kernel("grouped product", plain_product, fused, example)
+
+
+@cache
+def outer_kernel(fused: Any, rows: torch.dtype, stack: torch.dtype) -> Kernel:
+    def example(device: torch.device) -> tuple[Any, ...]:
+        return *_example(device, (rows, (100, 136)), (rows, (100, 80))), stack
+
+    return Kernel("grouped outer product", plain_outer, fused, example)
+
+
+def _product_cost(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> Cost:
+    groups, height, width = stack.shape
+    used, matrix = min(groups, len(x)), height * width
+    moved = len(x) * (height + width) * x.itemsize + used * matrix * stack.itemsize
+    flops = 2.0 * len(x) * matrix
+    if hardware.gpu(x.device):
+        return Cost(1, moved, flops)
+    cast = matrix * x.itemsize if x.dtype != stack.dtype else 0
+    return Cost(used * (2 if cast else 1), moved, flops, cast)
+
+
+def _outer_cost(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Cost:
+    matrix = a.shape[1] * b.shape[1]
+    written = len(ends) * matrix * dtype.itemsize
+    moved, flops = (a.numel() + b.numel()) * a.itemsize + written, 2.0 * len(a) * matrix
+    if _suits_torch(a, dtype, a.shape[1], b.shape[1]):
+        return Cost(4, moved + 2 * written, flops)
+    if hardware.gpu(a.device):
+        return Cost(1, moved, flops)
+    cast = matrix * a.itemsize if a.dtype != dtype else 0
+    return Cost(len(ends) * (2 if cast else 1), moved, flops, cast)
+
+
+@operator(fake=_new_product, cost=_product_cost)
+def grouped_product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+    """Rows `ends[e - 1]` to `ends[e]` of `x` times `stack[e]` or its transpose, in `x`'s type."""
+    form: Any = plain_product
+    if hardware.gpu(x.device):
+        fused = torch_product if _suits_torch(x, stack.dtype, *stack.shape[1:]) else triton_product
+        form = product_kernel(fused, x.dtype, stack.dtype, transposed)
+    out: Tensor = form(x.contiguous(), stack, ends, transposed)
+    return out
+
+
+@operator(fake=_new_outer, cost=_outer_cost)
+def grouped_outer(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
     """The stack of `a[group].T @ b[group]`, which is zero for an empty group."""
-    a, b = a.contiguous(), b.contiguous()
-    if _has_kernel(a, a.shape[1], b.shape[1]):
-        return F.grouped_mm(_aligned(a).T, _aligned(b), offs=ends)
-    out = _new_outer(a, b, ends)
-    for matrix, rows in zip(out, _groups(ends), strict=True):
-        torch.mm(a[rows].T, b[rows], out=matrix)
+    form: Any = plain_outer
+    if hardware.gpu(a.device):
+        fused = torch_outer if _suits_torch(a, dtype, a.shape[1], b.shape[1]) else triton_outer
+        form = outer_kernel(fused, a.dtype, dtype)
+    out: Tensor = form(a.contiguous(), b.contiguous(), ends, dtype)
     return out
 
 
-def _keep(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, bool], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, bool], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:3])
     ctx.transposed = inputs[3]
 
@@ -80,17 +178,11 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, stack, ends = ctx.saved_tensors
     d_x = d_stack = None
     if ctx.needs_input_grad[0]:
-        d_x = grouped_product(grad, stack, ends, transposed=not ctx.transposed)
+        d_x = grouped_product(grad, stack, ends, not ctx.transposed)
     if ctx.needs_input_grad[1]:
-        sides = (grad, x) if ctx.transposed else (x, grad)
-        d_stack = torch.ops.fsdp_trainer.grouped_outer(*sides, ends).to(stack.dtype)
+        a, b = (grad, x) if ctx.transposed else (x, grad)
+        d_stack = grouped_outer(a, b, ends, stack.dtype)
     return d_x, d_stack, None, None
 
 
-torch.library.define(_PRODUCT, "(Tensor x, Tensor stack, Tensor ends, bool transposed) -> Tensor")
-torch.library.impl(_PRODUCT, "default", _product)
-torch.library.register_fake(_PRODUCT, _new_product)
-torch.library.register_autograd(_PRODUCT, _backward, setup_context=_keep)
-torch.library.define(_OUTER, "(Tensor a, Tensor b, Tensor ends) -> Tensor")
-torch.library.impl(_OUTER, "default", _outer)
-torch.library.register_fake(_OUTER, _new_outer)
+torch.library.register_autograd("fsdp_trainer::grouped_product", _backward, setup_context=_save)

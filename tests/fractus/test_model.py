@@ -9,12 +9,10 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from fsdp_trainer import hardware
 from fsdp_trainer.bench.references import fractus_direct as direct
 from fsdp_trainer.config.fractus import FractusConfig
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.kernels.grouped import grouped_product
 from fsdp_trainer.models.fractus import Fractus
 from fsdp_trainer.models.fractus.model import skeleton
 from tests.fractus.common import VOCABULARY, build, disturb, lanes, leak, logits_of, small, train
@@ -55,22 +53,6 @@ def test_matches_the_direct_form(changes, length):
             assert_close(parameter.grad, weights[name].grad, **CLOSE, msg=name)
         else:
             assert weights[name].grad is None
-
-
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("kernel", [False, True])
-def test_grouped_products_with_idle_experts(monkeypatch, kernel, transposed):
-    monkeypatch.setattr(hardware, "has_grouped_mm", lambda _: kernel)
-    torch.manual_seed(0)
-    owners = torch.tensor([1, 1, 1, 3, 4, 4])
-    # One element in, as a weight is in ZeRO's flat buffer.
-    stack = torch.randn(6 * 8 * 4 + 1)[1:].view(6, 8, 4).requires_grad_()
-    x = torch.randn(6, 4 if transposed else 8, requires_grad=True)
-    ends = owners.bincount(minlength=6).cumsum(0).int()
-    ours = grouped_product(x, stack, ends, transposed=transposed)
-    theirs = (x[:, None] @ (stack.mT if transposed else stack)[owners]).squeeze(1)
-    assert_close(ours, theirs)
-    assert_close(*(torch.autograd.grad(y.sum(), (x, stack)) for y in (ours, theirs)))
 
 
 @pytest.mark.parametrize(("router", "count"), [("chunk", 1_048_631_458), ("token", 1_048_959_138)])

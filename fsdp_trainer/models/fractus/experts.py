@@ -6,15 +6,11 @@ tensors. With a module for each expert, FSDP2 and ZeRO would get that wrong with
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-from fsdp_trainer.config.fractus import FractusConfig
-from fsdp_trainer.kernels.grouped import grouped_product
-
-# With fewer tokens for each expert, a CPU takes longer to cast the weights than to use them.
-_TOKENS_TO_REPAY_A_CAST = 128
 
 
 def _parameter(*shape: int) -> nn.Parameter:
@@ -22,52 +18,52 @@ def _parameter(*shape: int) -> nn.Parameter:
 
 
 class Experts(nn.Module):
-    def __init__(self, config: FractusConfig) -> None:
+    def __init__(self, count: int, width: int, hidden: int, rank: int) -> None:
         super().__init__()
-        count, rank = config.n_experts, config.expert_rank
-        stream, hidden = config.d_model, config.expert_width
         self.dense = rank == 0
         if self.dense:
-            self.w1 = _parameter(count, stream, hidden)
-            self.w2 = _parameter(count, hidden, stream)
+            self.w1, self.w2 = _parameter(count, width, hidden), _parameter(count, hidden, width)
         else:
-            self.V1, self.U1 = _parameter(count, stream, rank), _parameter(count, hidden, rank)
-            self.V2, self.U2 = _parameter(count, hidden, rank), _parameter(count, stream, rank)
+            self.V1, self.U1 = _parameter(count, width, rank), _parameter(count, hidden, rank)
+            self.V2, self.U2 = _parameter(count, hidden, rank), _parameter(count, width, rank)
             self.scale1, self.scale2 = _parameter(count, 1, 1), _parameter(count, 1, 1)
-        self.b1, self.b2 = _parameter(count, hidden), _parameter(count, stream)
+        self.b1, self.b2 = _parameter(count, hidden), _parameter(count, width)
 
-    def forward(self, x: Tensor, chosen: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
-        """The gated sum for x [tokens, d_model] and choices [tokens, top_k]; each expert's load."""
-        owners, order = chosen.flatten().sort(stable=True)
-        counts = owners.new_zeros(len(self.b1)).scatter_add(0, owners, torch.ones_like(owners))
-        ends = counts.cumsum(0, dtype=torch.int32)
-        rows = x.to(self._work_type(owners)).index_select(0, order // chosen.shape[1])
-        with torch.autocast(x.device.type, enabled=False):
-            out = self._apply_sorted(rows, owners, ends)
-        out = out.index_select(0, order.argsort()).unflatten(0, chosen.shape)
-        return (out * gates.unsqueeze(-1)).sum(1), counts
-
-    def _work_type(self, owners: Tensor) -> torch.dtype:
-        device = owners.device.type
-        sparse = device == "cpu" and len(owners) < _TOKENS_TO_REPAY_A_CAST * len(self.b1)
-        if torch.is_autocast_enabled(device) and not sparse:
-            return torch.get_autocast_dtype(device)
+    def work_dtype(self, rows: int) -> torch.dtype:
         return self.b1.dtype
 
+    def product(self, x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+        """Rows `ends[e - 1]` to `ends[e]` of `x` times `stack[e]` or its transpose."""
+        groups = zip(x.tensor_split(ends.tolist()[:-1]), stack, strict=True)
+        return torch.cat([rows @ (matrix.T if transposed else matrix) for rows, matrix in groups])
+
+    def lookup(self, rows: Tensor, owners: Tensor, ends: Tensor) -> Callable[[Tensor], Tensor]:
+        """A function that gives each row its own expert's part of a stack of biases or scales."""
+        # In fp32, so that the gradient's sum over an expert's tokens is fp32 too.
+        return lambda stack: F.embedding(owners, stack.flatten(1).float()).to(rows.dtype)
+
+    def forward(self, x: Tensor, chosen: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+        """The gated sum for x [tokens, width] and choices [tokens, top_k]; each group's end."""
+        owners, order = chosen.flatten().sort(stable=True)
+        experts = torch.arange(len(self.b1), device=x.device)
+        ends = torch.searchsorted(owners, experts, right=True, out_int32=True)
+        rows = x.to(self.work_dtype(len(owners))).index_select(0, order // chosen.shape[1])
+        with torch.autocast(x.device.type, enabled=False):
+            out = self._apply_sorted(rows, owners, ends)
+        out = torch.empty_like(out).index_copy_(0, order, out).unflatten(0, chosen.shape)
+        return (out * gates.unsqueeze(-1)).sum(1), ends
+
     def _apply_sorted(self, rows: Tensor, owners: Tensor, ends: Tensor) -> Tensor:
-        def own(stack: Tensor) -> Tensor:
-            # Looked up in fp32, so that the gradient's sum over an expert's tokens is fp32 too.
-            return F.embedding(owners, stack.flatten(1).float()).to(rows.dtype)
+        own = self.lookup(rows, owners, ends)
 
         def low_rank(x: Tensor, v: Tensor, scale: Tensor, u: Tensor) -> Tensor:
-            narrow = grouped_product(x, v, ends) * own(scale)
-            return grouped_product(narrow, u, ends, transposed=True)
+            return self.product(self.product(x, v, ends, False) * own(scale), u, ends, True)
 
         if self.dense:
-            hidden = grouped_product(rows, self.w1, ends)
+            hidden = self.product(rows, self.w1, ends, False)
         else:
             hidden = low_rank(rows, self.V1, self.scale1, self.U1)
         hidden = F.gelu(hidden + own(self.b1), approximate="tanh")
         if self.dense:
-            return grouped_product(hidden, self.w2, ends) + own(self.b2)
+            return self.product(hidden, self.w2, ends, False) + own(self.b2)
         return low_rank(hidden, self.V2, self.scale2, self.U2) + own(self.b2)

@@ -20,7 +20,7 @@ from fsdp_trainer.config.fractus import FractusConfig
 from fsdp_trainer.contracts import TensorSource
 from fsdp_trainer.models.fractus.inheritance import check_growth
 from fsdp_trainer.models.fractus.model import skeleton
-from fsdp_trainer.models.fractus.routing import expert_phases, route
+from fsdp_trainer.models.fractus.routing import expert_phases, gate_matrix, route
 from fsdp_trainer.tensors import Computed, derive_seed, read_whole
 
 _NOISE = 0.02
@@ -64,8 +64,9 @@ def _parent_experts(old: FractusConfig, new: FractusConfig) -> Tensor:
     # A token goes to `top_k` neighbours. Were they all copies of the nearest, a blend of old
     # experts would become just one. So each takes the parent that is most short of its old gate.
     centres = now - (now - now.roll(new.top_k - 1)) % math.tau / 2
-    chosen, gates, _ = route(centres[None], was, old)
-    shares = torch.zeros(len(now), len(was)).scatter_(1, chosen[0], new.top_k * gates[0])
+    angles = torch.stack((centres.cos(), centres.sin()), 1)
+    chosen, gates = route(angles, gate_matrix(old.n_experts), old.top_k)
+    shares = torch.zeros(len(now), len(was)).scatter_(1, chosen, new.top_k * gates)
     for index in range(new.top_k - 1, len(now)):
         taken = parents[index - new.top_k + 1 : index].bincount(minlength=len(was))
         parents[index] = (shares[index] - taken).argmax()

@@ -1,8 +1,4 @@
-"""The Fractus model. Weights have the original's names, but for `layers` in place of `blocks`.
-
-The residual stream, the phases and the carried state are fp32 in every precision. Constants are
-made in the forward pass, since an engine may cast buffers.
-"""
+"""The Fractus network as the trainer sees it."""
 
 from __future__ import annotations
 
@@ -10,103 +6,42 @@ import math
 from collections.abc import Mapping, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsdp_trainer.config.fractus import FractusConfig
 from fsdp_trainer.contracts import Batch, Carry, Json, LanguageModel, Output, Shape, TensorSource
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models.fractus.attention import SPAN, Attention
-from fsdp_trainer.models.fractus.experts import Experts
-from fsdp_trainer.models.fractus.routing import Kuramoto, expert_phases, route
+from fsdp_trainer.models.fractus.attention import SPAN
+from fsdp_trainer.models.fractus.fused import FusedExperts, FusedKuramoto
+from fsdp_trainer.models.fractus.network import Network
 from fsdp_trainer.models.loss import Head
 from fsdp_trainer.tensors import Draw, Seeded, constant, normal, uniform, weight_shapes
 
 _MATRICES = ("weight", "w_qkv", "w_out", "projection", "V1", "U1", "V2", "U2", "w1", "w2")
 
 
-class Norm(nn.LayerNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], self.weight.float(), self.bias.float(), self.eps)
-
-
-class Block(nn.Module):
-    def __init__(self, config: FractusConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.norm_attn = Norm(config.d_model, config.norm_eps)
-        self.attn = Attention(config)
-        self.norm_kur = Norm(config.d_model, config.norm_eps)
-        self.kuramoto = Kuramoto(config)
-        self.norm_moe = Norm(config.d_model, config.norm_eps)
-        self.moe = Experts(config)
-
-    def forward(self, h: Tensor, s: Tensor, z: Tensor, phases: Tensor) -> tuple[Tensor, ...]:
-        """The stream, the next attention state, the balance loss and each expert's load."""
-        assert s.dtype == phases.dtype == torch.float32, "the backend must not cast a block's input"
-        attended, s, z = self.attn(self.norm_attn(h), s, z)
-        h = h + attended
-        with torch.autocast(h.device.type, enabled=False):
-            deciding = h if self.config.router == "token" else h[:, -1:]
-            experts, gates, balance = route(
-                self.kuramoto(self.norm_kur(deciding)), phases, self.config
-            )
-        experts, gates = (t.expand(-1, h.shape[1], -1).flatten(0, 1) for t in (experts, gates))
-        mixed, counts = self.moe(self.norm_moe(h).flatten(0, 1), experts, gates)
-        return h + mixed.view_as(h), s, z, balance, counts
-
-
-class Fractus(LanguageModel):
+class Fractus(Network, LanguageModel):
     def __init__(self, config: FractusConfig) -> None:
         super().__init__()
         assert config.vocab_size is not None
         self.config = config
         self.vocab_size = config.vocab_size
-        # Handing over a weight skips the default initialiser, which is slow to load on meta.
-        weight = torch.empty(config.vocab_size, config.d_model)
-        self.observe = nn.Embedding(config.vocab_size, config.d_model, _weight=weight)
-        self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
+        self.build(config, FusedKuramoto, FusedExperts)
         assert isinstance(self.observe.weight, nn.Parameter)
         self.output_head = Head(self.observe.weight)
-        # The original's checkpoints hold these, and no loss reaches them.
-        self.confidence_head = nn.Linear(config.d_model, 1).requires_grad_(False)
-        self.salience_head = nn.Linear(config.d_model, 1).requires_grad_(False)
 
     def blocks(self) -> Sequence[nn.Module]:
         return list(self.layers)
 
-    def initial_carry(self, rows: int) -> Carry:
-        config = self.config
-        heads = (rows, config.n_layers, config.n_heads, config.head_width)
-        shapes = {"thought": (rows, config.d_model), "s": (*heads, heads[-1]), "z": heads}
-        return {
-            name: torch.zeros(shape, dtype=torch.float32, device="cpu")
-            for name, shape in shapes.items()
-        }
-
     def features(self, tokens: Tensor, carry: Carry | None = None) -> tuple[Tensor, Output]:
         """What the head reads, [rows, length, d_model], and all output that is not the head's."""
-        config, device = self.config, tokens.device
-        if carry is None:
-            carry = {k: v.to(device) for k, v in self.initial_carry(len(tokens)).items()}
-        phases = torch.tensor(expert_phases(config.n_experts), dtype=torch.float32, device="cpu")
-        phases = phases.to(device, non_blocking=True)
-        thought = F.pad(carry["thought"].unsqueeze(1), (0, 0, 0, tokens.shape[1] - 1))
-        h = self.observe(tokens).float() + thought
-        results = []
-        for block, s, z in zip(
-            self.layers, carry["s"].unbind(1), carry["z"].unbind(1), strict=True
-        ):
-            h, *others = block(h, s, z, phases)
-            results.append(others)
-        states, sums, balances, counts = zip(*results, strict=True)
-        following = {
-            "thought": h[:, -1].detach().clone(),
-            "s": torch.stack(states, 1).detach().mul_(config.state_decay),
-            "z": torch.stack(sums, 1).detach().mul_(config.state_decay),
-        }
-        aux = config.balance_weight * torch.stack(balances).sum()
-        return h, Output(None, aux, following, {"expert_counts": torch.stack(counts).float()})
+        hidden, carry, load, counts = self.run_blocks(tokens, carry)
+        if self.config.router == "chunk":
+            # The original pools the rows, so its loss depends on which of them share a pass.
+            load = load.mean(1, keepdim=True).expand_as(load)
+        experts = self.config.n_experts
+        aux = self.config.balance_weight * experts * (load - 1 / experts).square().sum()
+        return hidden, Output(None, aux, carry, {"expert_counts": counts.float()})
 
     def forward(self, batch: Batch, carry: Carry | None = None) -> Output:
         if batch.positions is not None:

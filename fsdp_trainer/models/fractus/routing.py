@@ -1,19 +1,19 @@
-"""From a token to an angle, and from the angle to its experts. All of it is fp32."""
+"""From a token to an angle, and from the angle to its experts. All of it is fp32.
+
+An angle is held as its cosine and sine, so that its logits for all experts are one product.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fsdp_trainer.config.fractus import FractusConfig
-
+DAMPING = 0.01
+STEP = 0.1
 _CONCENTRATION = 4.0
-_DAMPING = 0.01
-_STEP = 0.1
 
 
 @functools.cache
@@ -29,59 +29,52 @@ def expert_phases(experts: int) -> tuple[float, ...]:
     return tuple(math.tau * fractions[e * len(fractions) // experts] for e in range(experts))
 
 
+def gate_matrix(experts: int) -> Tensor:
+    """[2, experts], on the CPU. It maps an angle to von Mises logits, 4 cos(angle - phase)."""
+    phases = torch.tensor(expert_phases(experts), dtype=torch.float32, device="cpu")
+    return _CONCENTRATION * torch.stack((phases.cos(), phases.sin()))
+
+
+def mean_angle(theta: Tensor, omega: Tensor, coupling: Tensor) -> Tensor:
+    """[tokens, 2], after one RK4 step of the Kuramoto equation from theta [tokens, oscillators]."""
+
+    def velocity(theta: Tensor) -> Tensor:
+        # sin(b - a) = sin b cos a - cos b sin a, which spares the matrix of all pairs.
+        sin, cos = theta.sin(), theta.cos()
+        return omega - DAMPING * theta + cos * (sin @ coupling) - sin * (cos @ coupling)
+
+    k1 = velocity(theta)
+    k2 = velocity(theta + STEP / 2 * k1)
+    k3 = velocity(theta + STEP / 2 * k2)
+    k4 = velocity(theta + STEP * k3)
+    theta = theta + STEP / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
+    return nn.functional.normalize(torch.stack((theta.cos().sum(1), theta.sin().sum(1)), 1))
+
+
 class Kuramoto(nn.Module):
-    """Coupled oscillators that start at phases set by the token, and move for one RK4 step."""
+    """Coupled oscillators that start at phases set by the token, and move for one step."""
 
-    def __init__(self, config: FractusConfig) -> None:
+    def __init__(self, oscillators: int, rank: int, width: int | None) -> None:
         super().__init__()
-        self.omega = nn.Parameter(torch.empty(config.n_oscillators))
-        self.coupling_u = nn.Parameter(torch.empty(config.n_oscillators, config.coupling_rank))
-        self.coupling_lambda = nn.Parameter(torch.empty(config.coupling_rank))
-        self.projection = (
-            nn.Parameter(torch.empty(config.d_model, config.n_oscillators))
-            if config.router == "token"
-            else None
-        )
+        self.omega = nn.Parameter(torch.empty(oscillators))
+        self.coupling_u = nn.Parameter(torch.empty(oscillators, rank))
+        self.coupling_lambda = nn.Parameter(torch.empty(rank))
+        self.projection = nn.Parameter(torch.empty(width, oscillators)) if width else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        """The oscillators' mean angle, [...], for features [..., d_model]."""
-        omega, u = self.omega.float(), self.coupling_u.float()
+    def mean_angle(self, theta: Tensor, omega: Tensor, coupling: Tensor) -> Tensor:
+        return mean_angle(theta, omega, coupling)
+
+    def forward(self, x: Tensor, spread: Tensor) -> Tensor:
+        """The mean angle [tokens, 2] for x [tokens, width]. `spread` is the start, in turns."""
+        u = self.coupling_u.float()
         coupling = (u * self.coupling_lambda.float()) @ u.T
-
-        def velocity(theta: Tensor) -> Tensor:
-            # sin(b - a) = sin b cos a - cos b sin a, which spares the matrix of all pairs.
-            sin, cos = theta.sin(), theta.cos()
-            return omega - _DAMPING * theta + cos * (sin @ coupling) - sin * (cos @ coupling)
-
-        spread = torch.arange(len(omega), device=x.device, dtype=x.dtype) / len(omega)
-        theta = math.tau * (x.mean(-1, keepdim=True) + spread)
+        theta = math.tau * (x.mean(1, keepdim=True) + spread)
         if self.projection is not None:
-            theta = theta + x @ self.projection.float()
-        theta = theta % math.tau
-        k1 = velocity(theta)
-        k2 = velocity(theta + _STEP / 2 * k1)
-        k3 = velocity(theta + _STEP / 2 * k2)
-        k4 = velocity(theta + _STEP * k3)
-        theta = theta + _STEP / 6 * (k1 + 2 * k2 + 2 * k3 + k4)
-        return torch.atan2(theta.sin().sum(-1), theta.cos().sum(-1))
+            theta = torch.addmm(theta, x, self.projection.float())
+        return self.mean_angle(theta % math.tau, self.omega.float(), coupling)
 
 
-class Route(NamedTuple):
-    experts: Tensor
-    """[rows, positions, top_k]"""
-    gates: Tensor
-    """Of those experts; they sum to 1."""
-    balance: Tensor
-    """The balance loss, summed over rows."""
-
-
-def route(angles: Tensor, phases: Tensor, config: FractusConfig) -> Route:
-    """Von Mises gates for angles [rows, positions] over the experts at `phases`."""
-    logits = _CONCENTRATION * (angles.unsqueeze(-1) - phases).cos()
-    top, experts = logits.topk(config.top_k)
-    load = logits.softmax(-1).mean(1)
-    if config.router == "chunk":
-        # The original pools the rows, so its loss depends on which of them share a pass.
-        load = load.mean(0).expand_as(load)
-    balance = config.n_experts * (load - 1 / config.n_experts).square().sum()
-    return Route(experts, top.softmax(-1), balance)
+def route(angles: Tensor, gate_matrix: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """Each angle's experts and their gates, which sum to 1; both [..., top_k]."""
+    top, experts = (angles @ gate_matrix).topk(top_k)
+    return experts, top.softmax(-1)

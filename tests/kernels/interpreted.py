@@ -1,0 +1,50 @@
+"""Our Triton programs under the interpreter. test_triton.py runs this in a process of its own.
+
+The interpreter computes bf16 wrongly, so fp16 stands in for it.
+"""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from fsdp_trainer import hardware
+from fsdp_trainer.cards import CARDS
+from tests.fractus.common import build, disturb, lanes, small
+from tests.kernels.grouped_cases import compare
+
+FP16, FP32 = torch.float16, torch.float32
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(caplog):
+    yield
+    assert not caplog.get_records("call")
+
+
+@pytest.mark.parametrize(
+    ("counts", "shape", "transposed", "types"),
+    [
+        ([0, 17, 0, 1, 16, 0, 0], (70, 5), False, (FP32, FP32)),
+        ([130, 0, 64], (3, 65), True, (FP32, FP32)),
+        ([5], (64, 64), True, (FP16, FP32)),
+        ([0, 0, 2, 65], (20, 9), False, (FP16, FP16)),
+    ],
+)
+def test_grouped_products(counts, shape, transposed, types):
+    with hardware.simulate(CARDS["rtx4080"]):
+        compare(counts, shape, transposed, *types)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"n_oscillators": 16}, {"n_oscillators": 19, "router": "chunk", "expert_rank": 0}]
+)
+def test_fractus_on_its_kernels_matches_its_plain_form(changes):
+    results = []
+    for card in (CARDS["rtx4080"], None):
+        model = disturb(build(small(n_layers=1, **changes)))
+        with hardware.simulate(card):
+            hidden, output = model.features(next(lanes(1, rows=3, length=7)).inputs)
+            (hidden.square().mean() + output.aux).backward()
+        results.append((hidden, output.aux, {n: p.grad for n, p in model.named_parameters()}))
+    assert_close(*results, rtol=1e-4, atol=1e-5)
+    assert results[0][2]["layers.0.kuramoto.coupling_u"].abs().max() > 1e-4
