@@ -71,11 +71,12 @@ def test_dense_experts_grow():
     assert held_out_loss(grown) == pytest.approx(held_out_loss(model), rel=5e-5)
 
 
-@pytest.mark.parametrize("count", [5, 16, 128])
-def test_more_experts_nearly_keep_the_loss(count):
+@pytest.mark.parametrize(("count", "bound"), [(5, 0.05), (16, 0.02), (128, 0.02)])
+def test_more_experts_nearly_keep_the_loss(count, bound):
+    """Five experts cannot cover the arcs of four, so many tokens get another pair."""
     model = trained(router="token")
     grown = grow(model, n_experts=count)
-    assert held_out_loss(grown) == pytest.approx(held_out_loss(model), rel=0.02)
+    assert held_out_loss(grown) == pytest.approx(held_out_loss(model), rel=bound)
 
 
 def test_many_more_experts_keep_each_token_s_blend():
