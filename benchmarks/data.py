@@ -21,7 +21,7 @@ import psutil
 from fsdp_trainer.bench.tables import save_table
 from fsdp_trainer.config.data import DataConfig
 from fsdp_trainer.data import load_tokenizer, open_training
-from fsdp_trainer.data.plain_text import pydoc_pieces
+from fsdp_trainer.data.formats.builtin import pydoc_pieces
 from fsdp_trainer.data.prepare import prepare
 from fsdp_trainer.data.tokenizer import ByteTokenizer
 
@@ -29,7 +29,7 @@ ROWS, LENGTH, STEPS, SHARD_BYTES, MB = 16, 1024, 200, 20_000_000, 1_000_000
 
 
 def documents(size):
-    rng, pieces = random.Random(0), [piece.text for piece in pydoc_pieces()]
+    rng, pieces = random.Random(0), [piece.value for piece in pydoc_pieces()]
     while size > 0:
         text = "".join(rng.choices(pieces, k=rng.randint(1, 6)))
         size -= len(text)

@@ -328,6 +328,9 @@ class DataSource(Protocol):
 class Tokenizer(Protocol):
     vocab_size: int
     eos_id: int
+    bos_id: int | None
+    adds_bos: bool
+    """Whether the tokenizer, left to itself, begins a text with `bos_id`."""
 
     def encode(self, texts: Sequence[str]) -> list[Any]:
         """One 1-D integer numpy array for each text, with no special token added."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import DataSource, Json, LanguageModel, Tokenizer
-from fsdp_trainer.data import Validation, open_training, open_validation
+from fsdp_trainer.data import open_training, open_validation
+from fsdp_trainer.data.loader import ValidationLoader
 
 
 def _reading(model: LanguageModel, tokenizer: Tokenizer | None) -> Json:
@@ -18,11 +19,12 @@ def training_data(config: Config, model: LanguageModel, tokenizer: Tokenizer | N
         seed=config.seed,
         epochs=config.train.epochs,
         hold_out=config.eval.every > 0,
+        version=config.version,
         **_reading(model, tokenizer),
     )
 
 
 def validation_data(
     config: Config, model: LanguageModel, tokenizer: Tokenizer | None
-) -> Validation | None:
-    return open_validation(config.data, **_reading(model, tokenizer))
+) -> ValidationLoader | None:
+    return open_validation(config.data, version=config.version, **_reading(model, tokenizer))

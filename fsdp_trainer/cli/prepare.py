@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fsdp_trainer.data.prepare import Progress
 
 PLAIN_SECONDS = 30
+BOS: dict[str, Any] = {"auto": "auto", "true": True, "false": False}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--subset", metavar="NAME", help="a data set's configuration, such as sample-10BT")
     add("--split", metavar="NAME", help="a data set's split to train on (default: train)")
     add("--val-split", metavar="NAME", help="its split to validate on (default: validation)")
+    add("--revision", metavar="REF", help="its branch, tag or commit")
+    add("--bos", default="auto", choices=BOS, help="begin documents with BOS (default: auto)")
+    add("--bad-records", default="0", metavar="COUNT", help="how many may be skipped (default: 0)")
     add("--holdout", default="0", metavar="SHARE", help="set this share aside for validation")
     add("--shard-tokens", default="100M", metavar="COUNT", help="tokens in a file (default: 100M)")
     add("--trust-remote-code", action="store_true", help="let the tokenizer run code of its own")
@@ -82,9 +86,10 @@ def _progress() -> Iterator[Progress]:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fsdp_trainer.config.base import BelowOne, Size
+    from fsdp_trainer.config.base import BelowOne, Count, Size
 
     holdout = _number("--holdout", args.holdout, BelowOne)
+    bad_records = _number("--bad-records", args.bad_records, Count)
     shard_tokens = _number("--shard-tokens", args.shard_tokens, Size)
 
     from fsdp_trainer.data.prepare import prepare
@@ -98,7 +103,10 @@ def run(args: argparse.Namespace) -> None:
             subset=args.subset,
             split=args.split,
             val_split=args.val_split,
+            revision=args.revision,
             holdout=holdout,
+            bos=BOS[args.bos],
+            bad_records=bad_records,
             shard_tokens=shard_tokens,
             trust_remote_code=args.trust_remote_code,
             progress=show,
@@ -107,5 +115,6 @@ def run(args: argparse.Namespace) -> None:
         print(
             f"{name}: {sum(split.shards):,} tokens ({manifest.dtype}), "
             f"{split.documents:,} document(s), {len(split.shards)} file(s)"
+            + (f", {split.bad_records:,} bad record(s) skipped" if split.bad_records else "")
         )
     print(f"Train on it with {shlex.quote(f'data.train={args.out}')}")

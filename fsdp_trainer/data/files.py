@@ -1,4 +1,4 @@
-"""Bytes from local and remote files: opening, retrying and recognising them again."""
+"""Bytes from local and remote files: opening, retrying, and a digest that recognises them."""
 
 from __future__ import annotations
 
@@ -16,18 +16,37 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO, TypeVar
 
+import filetype
+import fsspec
+import pyarrow as pa
+
 from fsdp_trainer.errors import UserError
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-PYDOC = "pydoc"
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
 RETRY_SECONDS: Sequence[float] = (0.1, 1, 2, 4, 8, 15, 30, 60, 60)
 
-_PASSING = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ENETDOWN, errno.EHOSTUNREACH}
+# Unlike the zstandard package's reader, Arrow's notices a file that was cut short.
+DECOMPRESSORS: dict[str | None, Callable[[BinaryIO], Any]] = {
+    "gz": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zst": lambda raw: pa.CompressedInputStream(raw, "zstd"),
+    "lz4": lambda raw: pa.CompressedInputStream(raw, "lz4"),
+}
+_TRANSIENT = (
+    errno.EIO,
+    errno.ESTALE,
+    errno.EAGAIN,
+    errno.EBUSY,
+    errno.ENETDOWN,
+    errno.EHOSTUNREACH,
+)
+_PERMANENT = (FileNotFoundError, PermissionError, ValueError, ImportError, gzip.BadGzipFile)
 _UNREADABLE = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError)
-_DIGEST_BYTES = 4 << 20
+_SAMPLE_BYTES = 4 << 20
 
 
 def is_remote(path: str) -> bool:
@@ -40,70 +59,90 @@ def suffix(path: str) -> str:
     return (os.path.splitext(stem)[1] if last.lower() in COMPRESSED else last).lower()
 
 
+def file_type(head: bytes) -> str | None:
+    """`gz`, `zip`, `png`, ... by content: downloads are often unpacked but not renamed."""
+    return filetype.guess_extension(head)
+
+
 def open_raw(path: str) -> BinaryIO:
     if not is_remote(path):
         return open(path, "rb")
-    import fsspec
-
     system, inner = fsspec.core.url_to_fs(path)
     return system.open(inner, "rb")
 
 
-def _arrow_codec(name: str) -> Callable[[BinaryIO], Any]:
-    # Unlike the zstandard package's reader, this one notices a file that was cut short.
-    def decompress(raw: BinaryIO) -> Any:
-        import pyarrow
-
-        return pyarrow.CompressedInputStream(raw, name)
-
-    return decompress
-
-
-def decompressor(head: bytes) -> Callable[[BinaryIO], Any] | None:
-    """Chosen by a file's first bytes, since downloads are often unpacked but not renamed."""
-    if head.startswith(b"\x1f\x8b"):
-        return gzip.open
-    if head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
-        return bz2.open
-    if head.startswith(b"\xfd7zXZ\0"):
-        return lzma.open
-    if head.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
-        return _arrow_codec("zstd")
-    return _arrow_codec("lz4") if head.startswith(b"\x04\x22\x4d\x18") else None
+@contextmanager
+def _decompressed(raw: BinaryIO, offset: int) -> Iterator[BinaryIO]:
+    decompress = DECOMPRESSORS.get(file_type(raw.read(64)))
+    raw.seek(0 if decompress else offset)
+    if decompress is None:
+        yield raw
+        return
+    with decompress(raw) as file:
+        while offset and (skipped := len(file.read(min(offset, 1 << 20)))):
+            offset -= skipped
+        yield file
 
 
 @contextmanager
 def open_bytes(path: str, offset: int = 0) -> Iterator[BinaryIO]:
     """The decompressed content, from `offset` on."""
+    with open_raw(path) as raw, _decompressed(raw, offset) as file:
+        yield file
+
+
+def stored_size(path: str) -> int:
     with open_raw(path) as raw:
-        decompress = decompressor(raw.read(10))
-        raw.seek(0 if decompress else offset)
-        if decompress is None:
-            yield raw
-            return
-        with decompress(raw) as file:
-            while offset and (skipped := len(file.read(min(offset, 1 << 20)))):
-                offset -= skipped
-            yield file
+        return raw.seek(0, os.SEEK_END)
 
 
-def _may_pass(path: str, error: Exception) -> bool:
-    if isinstance(error, ConnectionError | TimeoutError):
-        return True
-    if not is_remote(path):
-        return getattr(error, "errno", None) in _PASSING
-    # Each remote file system has exceptions of its own, so name those that will not pass.
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    lasting = FileNotFoundError | PermissionError | ValueError | ImportError | gzip.BadGzipFile
-    return not isinstance(error, lasting) and status not in (401, 403, 404)
+def content_size(path: str) -> float:
+    """After decompression, estimated from the ratio at the file's start."""
+    with open_raw(path) as raw, _decompressed(raw, 0) as file:
+        return len(file.read(_SAMPLE_BYTES)) / max(raw.tell(), 1) * stored_size(path)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def http_status(error: Exception) -> int | None:
+    """Libraries wrap the HTTP error, often in a FileNotFoundError whatever its status."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        if status := getattr(response, "status_code", None) or getattr(cause, "status", None):
+            return int(status)
+    return None
+
+
+def is_transient(error: Exception, remote: bool) -> bool:
+    if not remote:
+        lost = isinstance(error, ConnectionError | TimeoutError)
+        return lost or getattr(error, "errno", None) in _TRANSIENT
+    from huggingface_hub.errors import OfflineModeIsEnabled
+
+    if (status := http_status(error)) and status >= 400:
+        return status in (408, 429) or status >= 500
+    # Each remote file system has exceptions of its own, so the permanent ones are named.
+    *_, root = _causes(error)
+    return not isinstance(root, (*_PERMANENT, OfflineModeIsEnabled))
+
+
+def describe(error: Exception) -> str:
+    if status := http_status(error):
+        return f"the server answered {status}"
+    text = getattr(error, "strerror", None) or str(error) or repr(error)
+    return " ".join(text.split()).rstrip(".")
 
 
 def wait_or_give_up(path: str, error: Exception, failures: int) -> None:
-    """Return when it is time for another try at a read that has failed `failures` times before."""
+    """Return when it is time to retry a read that has failed `failures` times before."""
     if isinstance(error, UserError) or not (is_remote(path) or isinstance(error, _UNREADABLE)):
         raise error
-    cause = (getattr(error, "strerror", None) or str(error) or repr(error)).strip().rstrip(".")
-    if not _may_pass(path, error):
+    cause = describe(error)
+    if not is_transient(error, is_remote(path)):
         raise UserError(
             f"{path}: cannot be read: {cause}.\nCheck that the file is whole and readable."
         ) from error
@@ -150,10 +189,10 @@ def digest(paths: Sequence[str]) -> str:
     remote = [path for path in paths if is_remote(path)]
     sizes = {path: retrying(path, os.path.getsize, path) for path in local}
     state.update(repr([sizes[path] for path in local]).encode())
-    sample = local if sum(sizes.values()) <= _DIGEST_BYTES else spread(local, 64)
+    sample = local if sum(sizes.values()) <= _SAMPLE_BYTES else spread(local, 64)
     for path in sample:
         size = sizes[path]
-        share = size if sample is local and len(local) > 64 else _DIGEST_BYTES // len(sample)
+        share = size if sample is local and len(local) > 64 else _SAMPLE_BYTES // len(sample)
         if size <= share:
             state.update(read_range(path, 0, size))
             continue

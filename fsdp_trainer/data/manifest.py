@@ -14,7 +14,8 @@ from fsdp_trainer.errors import UserError
 
 NAME = "manifest.json"
 FORMAT = "fsdp-trainer tokens"
-VERSION = 1
+VERSION = 2
+"""Version 1 has no BOS, no count of bad records, and the legacy selection of files."""
 TOKENIZER_FOLDER = "tokenizer"
 
 
@@ -29,6 +30,7 @@ class Split(BaseModel):
     shards: list[int] = []
     """Tokens in each file."""
     documents: int = 0
+    bad_records: int = 0
     position: list[int] | None = []
     """Where to go on in the text, or None when done."""
 

@@ -10,18 +10,19 @@ import fcntl
 import logging
 import os
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from fsdp_trainer.contracts import Tokenizer
-from fsdp_trainer.data.corpus import Corpus, Place
+from fsdp_trainer.data.documents import Corpus, Position
+from fsdp_trainer.data.fields import TextField
 from fsdp_trainer.data.files import suffix
-from fsdp_trainer.data.locate import TOKEN_SUFFIXES, find, holds_tokens, role
+from fsdp_trainer.data.formats import holds_tokens, open_reader
+from fsdp_trainer.data.formats.token_headers import TOKEN_SUFFIXES
 from fsdp_trainer.data.manifest import (
     NAME,
     TOKENIZER_FOLDER,
@@ -31,10 +32,11 @@ from fsdp_trainer.data.manifest import (
     load_manifest,
     shard_name,
 )
-from fsdp_trainer.data.stream import Chunk, Position, chunks, encode
-from fsdp_trainer.data.tokenizer import identity, load_tokenizer
+from fsdp_trainer.data.selection import TESTS, Selection, listing, role, roles
+from fsdp_trainer.data.sources import Source
+from fsdp_trainer.data.tokenizer import choose_bos, identity, load_tokenizer
+from fsdp_trainer.data.tokens import IDS, TextStream, TextTokens
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.hardware import count_cores
 
 logger = logging.getLogger(__name__)
 
@@ -88,37 +90,26 @@ class _Writer:
             os.fsync(file.fileno())
 
 
-def _encoded(tokenizer: Tokenizer, source: Iterator[Chunk]) -> Iterator[tuple[Chunk, np.ndarray]]:
-    """In order. The tokenizer releases the GIL, so threads keep every core busy while we read."""
-    workers = count_cores() + 1
-    waiting: deque[tuple[Chunk, Future]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
-        for chunk in source:
-            waiting.append((chunk, pool.submit(encode, tokenizer, chunk)))
-            if len(waiting) > workers:
-                chunk, future = waiting.popleft()
-                yield chunk, future.result()
-        for chunk, future in waiting:
-            yield chunk, future.result()
-
-
 def _find_inputs(
-    inputs: Sequence[str], out: Path, subset: str | None, split: str | None, val_split: str | None
+    sources: Sequence[Source], split: str | None, val_split: str | None
 ) -> dict[str, list[str]]:
     files: dict[str, list[str]] = {"train": [], "val": [], "test": []}
     # A shell has often expanded a glob into these, so names count as they would in a folder.
-    roles = [role(os.path.basename(os.path.normpath(spec))) for spec in inputs]
-    if "train" not in roles:
-        roles = ["train"] * len(roles)
-    for spec, name in zip(inputs, roles, strict=True):
-        found = find(spec, "INPUT", subset, split, val_split, preparing=str(out))
+    names = [os.path.basename(os.path.normpath(source.spec)) for source in sources]
+    named = roles(names, sources[0].legacy)
+    if "train" not in named:
+        named = ["train"] * len(named)
+    for source, name in zip(sources, named, strict=True):
+        found = source.training(split, val_split)
         if holds_tokens(found.train[0]):
-            raise UserError(f"{spec}: holds tokens already. Give it as data.train instead.")
+            raise UserError(f"{source.spec}: holds tokens already. Give it as data.train instead.")
+        found.announce("INPUT")
         files[name] += found.train
         files["val"] += found.val
-        files["test"] += found.ignored
-    if left := files.pop("test"):
-        logger.warning("Leaving out %d other files: %s", len(left), ", ".join(left[:5]))
+    doubtful = [name for name, one in zip(names, named, strict=True) if one != role(name)]
+    Selection([], left_out={TESTS: files.pop("test")}, doubtful=doubtful).announce("INPUT")
+    if files["val"]:
+        logger.info("INPUT: these are validation data: %s", listing(files["val"]))
     return {name: list(dict.fromkeys(paths)) for name, paths in files.items() if paths}
 
 
@@ -143,9 +134,10 @@ def _begin(out: Path, fresh: Manifest, tokenizer: Tokenizer) -> Manifest:
         tokenizer.save(str(out / TOKENIZER_FOLDER))
         fresh.save(out)
         return fresh
-    changed = [key for key, value in fresh.inputs.items() if earlier.inputs.get(key) != value]
+    before = {"--bos": 0, **earlier.inputs}
+    changed = [key for key, value in fresh.inputs.items() if before.get(key) != value]
     if earlier.tokenizer.identity != fresh.tokenizer.identity:
-        changed.append("--tokenizer")
+        changed.insert(0, "--tokenizer")
     if changed:
         raise UserError(
             f"{out}: was prepared with another {' and '.join(changed)}.\n"
@@ -164,23 +156,31 @@ def prepare(
     subset: str | None = None,
     split: str | None = None,
     val_split: str | None = None,
+    revision: str | None = None,
     holdout: float = 0.0,
+    bos: Literal["auto"] | bool = "auto",
+    bad_records: int = 0,
     shard_tokens: int = SHARD_TOKENS,
     trust_remote_code: bool = False,
     progress: Progress | None = None,
 ) -> Manifest:
     """The tokens are those that streaming the same text with `data.shuffle=false` gives."""
     out = Path(out).expanduser()
-    files = _find_inputs(inputs, out, subset, split, val_split)
+    legacy = (earlier := load_manifest(out)) is not None and earlier.version == 1
+    sources = [Source(spec, "INPUT", subset, revision, legacy, str(out)) for spec in inputs]
+    files = _find_inputs(sources, split, val_split)
     if holdout and "val" in files:
         raise UserError(f"--holdout: {files['val'][0]} is validation data already. Drop one.")
-    corpora = {name: Corpus(paths, text_column, holdout) for name, paths in files.items()}
     if holdout:
-        corpora["val"] = Corpus(files["train"], text_column, holdout, held=True)
-    for name, corpus in corpora.items():
-        if next(corpus.pieces(Place()), None) is None:
-            raise UserError(f"{corpus.paths[0]}: has no text for `{name}`. Check the input.")
+        files["val"] = files["train"]
+    field, corpora = TextField(text_column), {}
+    for name, paths in files.items():
+        readers = [open_reader(path, field.columns) for path in paths]
+        corpora[name] = Corpus(readers, field, holdout, name == "val", bad_records)
+        if corpora[name].is_empty():
+            raise UserError(f"{paths[0]}: has no text for `{name}`. Check the input.")
     loaded = load_tokenizer(tokenizer, trust_remote_code)
+    bos_id = choose_bos(loaded, False if legacy and bos == "auto" else bos)
     fresh = Manifest(
         tokenizer=TokenizerRecord(
             name=tokenizer,
@@ -193,6 +193,7 @@ def prepare(
             "INPUT": "-".join(corpus.digest() for corpus in corpora.values()),
             "--text-column": text_column,
             "--holdout": holdout,
+            "--bos": int(bos_id is not None),
             "--shard-tokens": shard_tokens,
         },
         splits={name: Split() for name in corpora},
@@ -201,35 +202,35 @@ def prepare(
         with _locked(out):
             manifest = _begin(out, fresh, loaded)
             for name, corpus in corpora.items():
-                for done in _write(corpus, loaded, manifest, name, out):
+                stream = TextStream(corpus, loaded, loaded.vocab_size, bos_id)
+                for done in _write(stream, manifest, name, out):
                     if progress is not None:
                         progress(name, done, sum(manifest.splits[name].shards))
     except OSError as error:
         raise UserError(
             f"{out}: cannot be written: {error.strerror}.\n"
-            "Mend that, and the same command will carry on."
+            "Once that is fixed, the same command carries on."
         ) from error
     return manifest
 
 
-def _write(
-    corpus: Corpus, tokenizer: Tokenizer, manifest: Manifest, name: str, out: Path
-) -> Iterator[float | None]:
+def _write(stream: TextStream, manifest: Manifest, name: str, out: Path) -> Iterator[float | None]:
     """Yields the share that is done."""
-    split = manifest.splits[name]
+    split, segments = manifest.splits[name], stream.corpus.segments
     writer = _Writer(out, name, split, manifest.dtype, int(manifest.inputs["--shard-tokens"]))
     if split.position is None:
         return
     committed = time.monotonic()
-    for chunk, ids in _encoded(tokenizer, chunks(corpus, Position(*split.position))):
+    for chunk, marked in stream.encoded(Position(*split.position)):
         if time.monotonic() - committed >= COMMIT_SECONDS:
             split.position = list(chunk.position)
             writer.sync()
             manifest.save(out)
             committed = time.monotonic()
-        writer.append(ids)
-        split.documents += sum(piece.ends for piece in chunk.pieces)
-        yield chunk.position.segment / corpus.segments if corpus.segments > 1 else None
+        writer.append(TextTokens(marked)[:][:, IDS])
+        split.documents += sum(document.ends for document in chunk.documents)
+        split.bad_records = chunk.bad
+        yield chunk.position.segment / segments if segments > 1 else None
     split.position = None
     writer.sync()
     manifest.save(out)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,9 +24,43 @@ def _byte_model() -> Json:
     return {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": []}
 
 
+def _byte_files() -> Json:
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {
+        "tokenizer.json": {
+            "version": "1.0",
+            "added_tokens": [{"id": 0, "content": "\0", "special": True, **flags}],
+            "decoder": {
+                "type": "Sequence",
+                "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}],
+            },
+            "model": _byte_model(),
+        },
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "eos_token": "\0",
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+        },
+    }
+
+
 class ByteTokenizer:
     vocab_size = 256
     eos_id = 0
+    bos_id: int | None = None
+    adds_bos = False
+
+    @cached_property
+    def pretrained(self) -> Any:
+        """The same tokenizer for transformers, which renders chat templates."""
+        from tokenizers import Tokenizer as Core
+        from transformers import PreTrainedTokenizerFast
+
+        core = Core.from_str(json.dumps(_byte_files()["tokenizer.json"]))
+        config = _byte_files()["tokenizer_config.json"]
+        del config["tokenizer_class"]
+        return PreTrainedTokenizerFast(tokenizer_object=core, **config)
 
     def encode(self, texts: Sequence[str]) -> list[Any]:
         return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
@@ -35,26 +70,11 @@ class ByteTokenizer:
         return bytes(min(int(one), 0xFF) for one in ids).decode(errors="replace")
 
     def save(self, folder: str) -> None:
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        files = {
-            "tokenizer.json": {
-                "version": "1.0",
-                "added_tokens": [{"id": 0, "content": "\0", "special": True, **flags}],
-                "decoder": {
-                    "type": "Sequence",
-                    "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}],
-                },
-                "model": _byte_model(),
-            },
-            "tokenizer_config.json": {
-                "tokenizer_class": "PreTrainedTokenizerFast",
-                "eos_token": "\0",
-                "clean_up_tokenization_spaces": False,
-                "model_input_names": ["input_ids", "attention_mask"],
-            },
-        }
+        if "pretrained" in vars(self):  # It may have been given a chat template.
+            self.pretrained.save_pretrained(folder)
+            return
         Path(folder).mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
+        for name, content in _byte_files().items():
             (Path(folder) / name).write_text(json.dumps(content, indent=1))
 
 
@@ -75,7 +95,7 @@ class HFTokenizer:
         from transformers import AutoTokenizer
 
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(
+            self.pretrained = AutoTokenizer.from_pretrained(
                 name, trust_remote_code=trust_remote_code
             )
         except Exception as error:  # The Rust parser raises plain Exception.
@@ -85,17 +105,17 @@ class HFTokenizer:
                 cause = "it comes with code of its own, which runs only on request."
                 remedy = "If you trust it, set model.trust_remote_code=true (--trust-remote-code)."
             raise UserError(f"data.tokenizer: cannot load {name}: {cause}\n{remedy}") from error
-        self._backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        self._backend = getattr(self.pretrained, "backend_tokenizer", None)
         if self._backend is not None:
             # A saved tokenizer may carry these, and would then cut every document short.
             self._backend.no_truncation()
             self._backend.no_padding()
-        ids = set(self._tokenizer.get_vocab().values())
+        ids = set(self.pretrained.get_vocab().values())
         # Given only a model's config, transformers makes a tokenizer with no words.
-        if len(ids - set(self._tokenizer.all_special_ids)) < 2:
+        if len(ids - set(self.pretrained.all_special_ids)) < 2:
             raise UserError(f"data.tokenizer: {name} has no tokenizer files. Name one that does.")
         self.vocab_size = max(ids) + 1
-        ends = (getattr(self._tokenizer, f"{role}_token_id") for role in ("eos", "sep", "bos"))
+        ends = (getattr(self.pretrained, f"{role}_token_id") for role in ("eos", "sep", "bos"))
         eos_id = next((one for one in ends if one is not None), None)
         if eos_id is None:
             raise UserError(
@@ -103,20 +123,24 @@ class HFTokenizer:
                 "Set eos_token in its tokenizer_config.json."
             )
         self.eos_id: int = eos_id
+        # Flags such as add_bos_token are often absent or wrong, so the tokenizer is tried.
+        plain, marked = self.encode([_PROBE])[0].tolist(), self.pretrained.encode(_PROBE)
+        self.adds_bos = marked[: len(plain)] != plain and marked[1 : len(plain) + 1] == plain
+        self.bos_id: int | None = marked[0] if self.adds_bos else self.pretrained.bos_token_id
 
     def encode(self, texts: Sequence[str]) -> list[Any]:
         if self._backend is None:
-            rows = (self._tokenizer.encode(text, add_special_tokens=False) for text in texts)
+            rows = (self.pretrained.encode(text, add_special_tokens=False) for text in texts)
         else:
             encoded = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
             rows = (one.ids for one in encoded)
         return [np.array(row, np.int32) for row in rows]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode([int(one) for one in ids], clean_up_tokenization_spaces=False)
+        return self.pretrained.decode([int(one) for one in ids], clean_up_tokenization_spaces=False)
 
     def save(self, folder: str) -> None:
-        self._tokenizer.save_pretrained(folder)
+        self.pretrained.save_pretrained(folder)
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
@@ -129,6 +153,13 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
     if not path.is_dir() and name.startswith(("/", ".", "~")):
         raise UserError(f"data.tokenizer: {name} is not a folder. Check the path.")
     return HFTokenizer(str(path) if path.is_dir() else name, trust_remote_code)
+
+
+def choose_bos(tokenizer: Tokenizer, bos: Literal["auto"] | bool) -> int | None:
+    """The id to put before each document, as `data.bos` asks."""
+    if bos is True and tokenizer.bos_id is None:
+        raise UserError("data.bos=true (--bos), but the tokenizer has no BOS token. Use `auto`.")
+    return tokenizer.bos_id if (tokenizer.adds_bos if bos == "auto" else bos) else None
 
 
 def identity(tokenizer: Tokenizer) -> str:

@@ -1,55 +1,119 @@
-"""A run of tokens that can be read anywhere, and the batch that spans of it make.
+"""Tokens, from documents or from token files.
 
-A span is int64 [3, tokens]: the ids, their labels (not shifted), and 1 where a row of a data set
-begins. A span of n + 1 tokens gives n inputs and n targets.
+Any part of either can be read as a span: int32 [tokens, 3], holding each id, its label (not
+shifted), and 1 where a document ends.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
-import torch
 
-from fsdp_trainer.contracts import IGNORE, Batch
-from fsdp_trainer.data.arrow_tokens import read_shards
+from fsdp_trainer.contracts import IGNORE, Tokenizer
+from fsdp_trainer.data.documents import Chunk, Corpus, Document, Position, chunks
 from fsdp_trainer.data.files import is_remote, retrying, spread, suffix
-from fsdp_trainer.data.shards import Column, TokenShard, read_header
+from fsdp_trainer.data.formats.arrow import read_shards
+from fsdp_trainer.data.formats.token_headers import Column, TokenShard, read_header
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.hardware import count_cores
 
-IDS, LABELS, STARTS = range(3)
+IDS, LABELS, ENDS = range(3)
+MOST_THREADS = 8
 _CHECKED_AT_START = 1 << 21
 
 
 class Tokens(Protocol):
     def __len__(self) -> int: ...
 
-    def span(self, start: int, stop: int) -> np.ndarray: ...
+    def __getitem__(self, part: slice, /) -> np.ndarray: ...
 
 
-def _span(ids: np.ndarray) -> np.ndarray:
-    span = np.zeros((3, len(ids)), np.int64)
-    span[IDS] = span[LABELS] = ids
+def _span(ids: np.ndarray, eos_id: int | None) -> np.ndarray:
+    span = np.empty((len(ids), 3), np.int32, order="F")
+    span[:, IDS] = span[:, LABELS] = ids
+    span[:, ENDS] = 0 if eos_id is None else span[:, IDS] == eos_id
     return span
 
 
 @dataclass(frozen=True)
-class InMemory:
-    ids: np.ndarray
+class TextTokens:
+    marked: np.ndarray
+    """An id that ends a document is stored as ~id, which takes no further memory."""
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self.marked)
 
-    def span(self, start: int, stop: int) -> np.ndarray:
-        return _span(self.ids[start:stop])
+    def __getitem__(self, part: slice) -> np.ndarray:
+        marked = self.marked[part]
+        span = _span(np.maximum(marked, ~marked), None)
+        span[:, ENDS] = marked < 0
+        return span
 
 
 @dataclass(frozen=True)
-class Part:
+class TextStream:
+    corpus: Corpus
+    tokenizer: Tokenizer
+    vocab_size: int
+    bos_id: int | None = None
+    """Put before each document."""
+    cut_at_eos: bool = False
+    """Whether an EOS that a record spells out ends a document, as one in running text does."""
+
+    def encode(self, documents: Sequence[Document]) -> np.ndarray:
+        """As `TextTokens.marked`."""
+        eos_id, bos_id = self.tokenizer.eos_id, self.bos_id
+        end, bos = np.array([~eos_id], np.int32), np.array([bos_id or 0], np.int32)
+        encoded = self.tokenizer.encode([document.content for document in documents])
+        parts = []
+        for document, ids in zip(documents, encoded, strict=True):
+            if document.begins and bos_id is not None and ids[:1].tolist() != [bos_id]:
+                parts.append(bos)
+            if self.cut_at_eos or document.reader.running_text:
+                ids = np.where(ids == eos_id, end, ids)
+            parts += [ids, end] if document.ends else [ids]
+        marked = np.concatenate(parts)
+        if (worst := max(marked.max(initial=0), eos_id)) >= self.vocab_size:
+            raise UserError(
+                f"data.tokenizer gives the id {worst} for {self.corpus.paths[0]}, outside the "
+                f"model's vocabulary of {self.vocab_size}.\nSet model.vocab_size to "
+                f"{self.tokenizer.vocab_size}, or use the model's own tokenizer."
+            )
+        return marked
+
+    def encoded(self, start: Position, key: object = None) -> Iterator[tuple[Chunk, np.ndarray]]:
+        """In order. The tokenizer releases the GIL, so it keeps the cores busy while we read."""
+        threads = min(count_cores() + 1, MOST_THREADS)
+        waiting: deque[tuple[Chunk, Future[np.ndarray]]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
+            for chunk in chunks(self.corpus, start, key):
+                waiting.append((chunk, pool.submit(self.encode, chunk.documents)))
+                if len(waiting) > threads:
+                    chunk, future = waiting.popleft()
+                    yield chunk, future.result()
+            for chunk, future in waiting:
+                yield chunk, future.result()
+
+    def count(self) -> int:
+        return sum(len(ids) for _, ids in self.encoded(Position()))
+
+    def estimate(self) -> int:
+        documents, share = self.corpus.sample()
+        # One record may be too long to tokenise whole.
+        heads = [one._replace(content=one.content[: 1 << 20]) for one in documents]
+        kept = sum(len(one.content) for one in heads) / sum(len(one.content) for one in documents)
+        return round(len(self.encode(heads)) / kept / share)
+
+
+@dataclass(frozen=True)
+class TokenRange:
     whole: Tokens
     start: int
     stop: int
@@ -57,15 +121,24 @@ class Part:
     def __len__(self) -> int:
         return self.stop - self.start
 
-    def span(self, start: int, stop: int) -> np.ndarray:
-        return self.whole.span(self.start + start, self.start + stop)
+    def __getitem__(self, part: slice) -> np.ndarray:
+        start, stop, _ = part.indices(len(self))
+        return self.whole[self.start + start : self.start + stop]
 
 
 class TokenFiles:
-    """Files laid end to end."""
+    """Files laid end to end. A document ends at an EOS, or with its row in a data set of rows."""
 
-    def __init__(self, paths: Sequence[str], vocab_size: int, token_type: str = "auto") -> None:
-        self._vocab_size = vocab_size
+    def __init__(
+        self,
+        paths: Sequence[str],
+        vocab_size: int,
+        token_type: str = "auto",
+        eos_id: int | None = None,
+        cut_at_eos: bool = False,
+    ) -> None:
+        """With `cut_at_eos`, an EOS inside a row ends a document too."""
+        self._vocab_size, self._eos_id, self._cut_at_eos = vocab_size, eos_id, cut_at_eos
         shards: list[TokenShard] = []
         for path in paths:
             if is_remote(path):
@@ -76,7 +149,7 @@ class TokenFiles:
                 shards.append(retrying(path, read_header, path, token_type))
         self._shards = [shard for shard in shards if shard.ids.count]
         self._starts = [0, *accumulate(shard.ids.count for shard in self._shards)]
-        self.has_rows = all(shard.rows is not None for shard in self._shards)
+        self.knows_ends = eos_id is not None or all(one.rows is not None for one in self._shards)
         # Every read is checked, but the wrong tokenizer should not have to wait for that.
         sample = spread(self._shards, 64)
         for shard in sample:
@@ -99,46 +172,26 @@ class TokenFiles:
         return values
 
     def _read(self, shard: TokenShard, start: int, stop: int) -> np.ndarray:
-        span = _span(self._checked(shard.ids, start, stop))
+        eos_id = self._eos_id if shard.rows is None or self._cut_at_eos else None
+        span = _span(self._checked(shard.ids, start, stop), eos_id)
         if shard.labels is not None:
-            span[LABELS] = self._checked(shard.labels, start, stop, labels=True)
+            span[:, LABELS] = self._checked(shard.labels, start, stop, labels=True)
         if shard.mask is not None:
-            span[LABELS, shard.mask.read(start, stop) == 0] = IGNORE
+            span[shard.mask.read(start, stop) == 0, LABELS] = IGNORE
         if isinstance(shard.rows, int):
-            span[STARTS, -start % shard.rows :: shard.rows] = 1
+            span[(-start - 1) % shard.rows :: shard.rows, ENDS] = 1
         elif shard.rows is not None:
             offsets = shard.rows.read(0, shard.rows.count).astype(np.int64)
-            offsets -= offsets[0] + start
-            span[STARTS, offsets[(offsets >= 0) & (offsets < stop - start)]] = 1
+            lasts = offsets - offsets[0] - start - 1
+            span[lasts[(lasts >= 0) & (lasts < stop - start)], ENDS] = 1
         return span
 
-    def span(self, start: int, stop: int) -> np.ndarray:
-        parts = []
+    def __getitem__(self, part: slice) -> np.ndarray:
+        start, stop, _ = part.indices(len(self))
+        spans = [np.empty((0, 3), np.int32)]
         index = bisect_right(self._starts, start) - 1
         while start < stop:
             first, end = self._starts[index], min(stop, self._starts[index + 1])
-            parts.append(self._read(self._shards[index], start - first, end - first))
+            spans.append(self._read(self._shards[index], start - first, end - first))
             start, index = end, index + 1
-        return np.concatenate(parts, axis=1)
-
-
-@dataclass(frozen=True)
-class Packer:
-    isolate: bool = False
-    eos_id: int | None = None
-
-    def batch(self, spans: Sequence[np.ndarray], length: int) -> Batch:
-        """A row for each span. Short ones are padded, with no target."""
-        rows = np.zeros((3, len(spans), length + 1), np.int64)
-        rows[LABELS] = IGNORE
-        for row, span in enumerate(spans):
-            rows[:, row, : span.shape[1]] = span
-        inputs, targets = rows[IDS, :, :-1].copy(), rows[LABELS, :, 1:].copy()
-        if not self.isolate:
-            return Batch(torch.from_numpy(inputs), torch.from_numpy(targets))
-        starts = rows[STARTS, :, :-1] == 1
-        if self.eos_id is not None:
-            starts[:, 1:] |= inputs[:, :-1] == self.eos_id
-        columns = np.arange(length, dtype=np.int64)
-        positions = columns - np.maximum.accumulate(starts * columns, axis=1)
-        return Batch(*map(torch.from_numpy, (inputs, targets, positions)))
+        return np.concatenate(spans)

@@ -11,9 +11,18 @@ BYTES = load_tokenizer("bytes")
 
 
 def training(
-    path, *, tokenizer=BYTES, vocab=256, seed=0, lanes=False, epochs=None, hold_out=True, **keys
+    path=None,
+    *,
+    tokenizer=BYTES,
+    vocab=256,
+    seed=0,
+    lanes=False,
+    epochs=None,
+    hold_out=True,
+    version=2,
+    **keys,
 ):
-    config = DataConfig(**{"train": str(path), "seq_len": 8, "shuffle": False, **keys})
+    config = DataConfig(**{"train": path and str(path), "seq_len": 8, "shuffle": False, **keys})
     return open_training(
         config,
         tokenizer=tokenizer,
@@ -22,6 +31,7 @@ def training(
         lanes=lanes,
         epochs=epochs,
         hold_out=hold_out,
+        version=version,
     )
 
 
@@ -72,14 +82,17 @@ def numbered(count):
 
 def shrink(patch):
     """Many blocks, windows, chunks and rounds in a few kilobytes."""
-    from fsdp_trainer.data import json_text, plain_text, source, stream, table_text, text_file
+    from fsdp_trainer.data import documents, packing, tokens
+    from fsdp_trainer.data.formats import base, json_records, plain, tables
 
-    for module in (text_file, plain_text, json_text):
+    for module in (base, plain, json_records):
         patch.setattr(module, "BLOCK", 128)
-    for module in (text_file, table_text):
+    for module in (base, tables):
         patch.setattr(module, "LARGE", 1024)
-    patch.setattr(plain_text, "_REACH", 16)
-    patch.setattr(stream, "WINDOW", 1500)
-    patch.setattr(stream, "CHUNK", 200)
+    patch.setattr(plain, "_REACH", 16)
+    patch.setattr(documents, "WINDOW", 1500)
+    patch.setattr(documents, "CHUNK", 200)
+    patch.setattr(documents, "SAMPLE", 3000)
+    patch.setattr(tokens, "MOST_THREADS", 1)  # So that a recording tokenizer sees them in order.
     for name in ("ORDERED_ROUND", "SHUFFLED_ROUND", "LANE_ROUND", "LEAST_LANE"):
-        patch.setattr(source, name, 100)
+        patch.setattr(packing, name, 100)

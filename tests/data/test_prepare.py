@@ -36,7 +36,7 @@ def corpus(tmp_path):
 
 @pytest.fixture(scope="module")
 def bpe(tmp_path_factory):
-    """GPT-2's kind, saved with a BOS template, truncation and padding that we must not apply."""
+    """GPT-2's kind, with a BOS, and saved with truncation and padding that we must not apply."""
     from tokenizers import ByteLevelBPETokenizer, processors
     from transformers import PreTrainedTokenizerFast
 
@@ -56,11 +56,11 @@ def stored(folder, split="train"):
     return np.concatenate([np.load(path) for path in sorted(folder.glob(f"{split}_*.npy"))])
 
 
-def reference(folder, texts):
+def reference(folder, texts, bos=True):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    rows = tokenizer(texts, add_special_tokens=False, truncation=False, padding=False).input_ids
+    rows = tokenizer(texts, add_special_tokens=bos, truncation=False, padding=False).input_ids
     return [token for row in rows for token in [*row, tokenizer.eos_token_id]]
 
 
@@ -197,8 +197,8 @@ def test_refusals(tmp_path, corpus, bpe):
     with pytest.raises(UserError, match="train_000002.npy: is missing"):
         training(out)
     manifest = out / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2'))
-    with pytest.raises(UserError, match="version 2"):
+    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 3'))
+    with pytest.raises(UserError, match="version 3"):
         training(out)
     manifest.write_text(manifest.read_text()[:99])
     with pytest.raises(UserError, match="damaged"):

@@ -72,7 +72,7 @@ def test_text_ends_and_tokens_repeat(tmp_path, corpus):
 
 def test_too_little_text_for_one_step_is_a_mistake(tmp_path):
     path = write(tmp_path / "a.txt", "twenty characters ..")
-    with pytest.raises(UserError, match="has 21 tokens.*\n.*data.repeat=true"):
+    with pytest.raises(UserError, match="fills 2 sequence.*takes 4.*\n.*data.repeat=true"):
         training(path).read(4, 8)
     assert len(sequences(training(path, repeat=True), rows=4, steps=2)) == 8
     with pytest.raises(UserError, match="train.global_batch"):
@@ -91,8 +91,8 @@ def test_resuming_late_tokenises_no_more_than_a_round_of_the_past(corpus, small)
 
 def test_a_newer_cursor_is_refused(corpus):
     source = training(corpus)
-    with pytest.raises(UserError, match="version 2"):
-        source.seek({**source.cursor(), "version": 2})
+    with pytest.raises(UserError, match="version 3"):
+        source.seek({**source.cursor(), "version": 3})
 
 
 def test_a_dropped_source_leaves_no_thread(corpus, small):
@@ -283,7 +283,7 @@ def test_a_data_set_by_subset_and_split(tmp_path, monkeypatch):
 def test_only_what_could_be_a_hub_name_is_looked_up(tmp_path, monkeypatch):
     asked = []
 
-    def builder(name, subset):
+    def builder(name, subset, revision):
         asked.append((name, subset))
         raise FileNotFoundError("no such data set")
 

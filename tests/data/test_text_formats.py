@@ -113,8 +113,8 @@ def test_a_txt_file_is_one_document(tmp_path, request, blocks, end, encoding):
 
 
 def test_one_long_line_is_read_in_bounded_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("fsdp_trainer.data.stream.WINDOW", 1 << 20)
-    monkeypatch.setattr("fsdp_trainer.data.source.SHUFFLED_ROUND", 1 << 16)
+    monkeypatch.setattr("fsdp_trainer.data.documents.WINDOW", 1 << 20)
+    monkeypatch.setattr("fsdp_trainer.data.packing.SHUFFLED_ROUND", 1 << 16)
     path = write(tmp_path / "a.txt", b"x" * 64_000_000)
     tracemalloc.start()
     try:
@@ -138,7 +138,8 @@ def test_what_is_left_out_is_announced(tmp_path, caplog):
     write(tmp_path / "README.txt", "about this corpus")
     with caplog.at_level(logging.INFO):
         assert sequences(training(tmp_path)) == cut(packed(DOCS))
-    assert "no text" in caplog.text and "notes.docx, test.jsonl" in caplog.text
+    assert "no text" in caplog.text and "another kind: notes.docx" in caplog.text
+    assert "test data: test.jsonl" in caplog.text and "metadata: README.txt" in caplog.text
 
 
 GOOD = jsonl(numbered(50))
@@ -148,7 +149,7 @@ BROKEN = [
     ("a.jsonl", (GOOD + "oops\n").replace("\n", "\r\n").encode("utf-16"), "line 51: is not valid"),
     ("a.jsonl.gz", gzip.compress((GOOD + "\n{]").encode()), "line 52: is not valid JSON"),
     ("a.jsonl", GOOD + '{"text": 5}', "line 51: has 5 where text"),
-    ("a.jsonl", GOOD + '{"title": "a", "body": "b"}', "line 51: has no column `text`.*'body'"),
+    ("a.jsonl", '\n{"title": "a", "body": "b"}\n' * 50, "line \\d+: has no column `text`.*'body'"),
     ("a.jsonl", GOOD + '{"Text": "a", "TEXT": "b"}', "line 51: has more than one"),
     ("a.jsonl", GOOD + '{"text": "\\ud83d"}', "line 51: has half of"),
     ("a.jsonl", GOOD + "[" * 100_000, "line 51: .*nested too deeply"),
@@ -161,15 +162,16 @@ BROKEN = [
     ("a.csv", ROWS + "1,a comma, unquoted\n", "line 51: has 3 fields"),
     ("a.csv", ROWS + "the rest of a line\n", "line 51: has 1 fields"),
     ("a.csv", ROWS + '1,"never closed\n2,b\n', "line 51: is not valid CSV"),
-    ("a.csv", "q;a\n1;text\n2;b\n", "line 1: has no column `text`.*'q', 'a'"),
+    ("a.csv", "q;a\n1;text\n2;b\n", "line 2: has no column `text`.*'q', 'a'"),
     ("a.csv", "text,text\na,b\n", "line 1: has more than one"),
     ("a.csv", b"PK\x03\x04....", "Excel"),
     ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-20], "cannot be read"),
     ("a.jsonl.zst", zstd(GOOD.encode())[:-20], "cannot be read"),
     ("a.parquet", parquet()[:-20], "cannot be read"),
     ("a.parquet", parquet(column="story"), "no column `text`.*'story'"),
-    ("a.parquet", parquet([1, 2]), "row 1: .*int64"),
+    ("a.parquet", parquet([1, 2]), "row 1: has 1 where text"),
     ("a.dat", bytes([0, 0, 1, 2, 0, 0]) * 99, "binary"),
+    ("a.dat", bytes([1, 0, 77, 78, 99, 80]) * 99, "binary"),
     ("a.jsonl", "\n\n", "is empty"),
     ("a.txt", "", "is empty"),
 ]
@@ -194,8 +196,7 @@ def test_broken_files_are_named(tmp_path, request, blocks, name, content, messag
     ids=["jsonl", "json", "csv"],
 )
 def test_the_record_limit(tmp_path, monkeypatch, name, content):
-    for module in ("text_file", "json_text", "table_text"):
-        monkeypatch.setattr(f"fsdp_trainer.data.{module}.MAX_RECORD", 5000)
+    monkeypatch.setattr("fsdp_trainer.data.formats.base.MAX_RECORD", 5000)
     with pytest.raises(UserError, match="line 2: has a record of over"):
         ids_of(write(tmp_path / name, content))
 

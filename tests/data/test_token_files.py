@@ -247,6 +247,8 @@ def test_no_corpus_file_is_left_out_in_silence(tmp_path, caplog):
         (tmp_path / name).write_text(f'[{{"text": "{name} is long enough"}}]')
     config = DataConfig(train=str(tmp_path), seq_len=14, shuffle=False)
     reading = {"seed": 0, "lanes": False, "epochs": None, "hold_out": False}
+    caplog.set_level("INFO")
     data = open_training(config, tokenizer=load_tokenizer("bytes"), vocab_size=256, **reading)
     assert bytes(data.read(1, 14).inputs[0].tolist()) == b"dataset_2.json"
-    assert "eval_tips.json" in caplog.text and "dataset_info" not in caplog.text
+    assert "despite their names: eval_tips.json" in caplog.text
+    assert "metadata: dataset_info.json" in caplog.text

@@ -5,16 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from fsdp_trainer.data.files import retrying
-from fsdp_trainer.data.shards import Column, TokenShard
+from fsdp_trainer.data.formats.token_headers import Column, TokenShard
 from fsdp_trainer.errors import UserError
 
 
 def record_batches(source: Any) -> tuple[Any, Any]:
     """The schema and the batches, of either of Arrow's two file formats."""
-    import pyarrow as pa
-
     indexed = source.read(6) == b"ARROW1"
     source.seek(0)
     if not indexed:
@@ -25,8 +24,6 @@ def record_batches(source: Any) -> tuple[Any, Any]:
 
 
 def has_token_column(path: str) -> bool:
-    import pyarrow as pa
-
     def look() -> bool:
         with pa.memory_map(path) as source:
             return "input_ids" in record_batches(source)[0].names
@@ -43,8 +40,6 @@ def _locate(path: str, whole: Any, array: Any) -> Column:
 
 
 def _shard(path: str, whole: Any, batch: Any) -> TokenShard | None:
-    import pyarrow as pa
-
     lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
     rows = batch.column("input_ids")
     values = {}
@@ -69,8 +64,6 @@ def _shard(path: str, whole: Any, batch: Any) -> TokenShard | None:
 
 def read_shards(path: str) -> list[TokenShard]:
     """One for each record batch. The map is closed again, so that no page stays resident."""
-    import pyarrow as pa
-
     with pa.memory_map(path) as source:
         whole = source.read_buffer()
         source.seek(0)

@@ -12,8 +12,10 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
-from fsdp_trainer.data.files import decompressor, read_range, suffix
+from fsdp_trainer.data.files import DECOMPRESSORS, file_type, read_range, suffix
 from fsdp_trainer.errors import UserError
+
+TOKEN_SUFFIXES = (".bin", ".npy", ".pt", ".pth")
 
 _LLMC_HEADER = 1024
 _LLMC = {20240520: (1, "<u2"), 20240801: (7, "<u4")}
@@ -152,7 +154,7 @@ def read_header(path: str, token_type: str = "auto") -> TokenShard:
     with open(path, "rb") as file:
         head = file.read(4096)
         file.seek(0)
-        if decompressor(head) and not path.lower().endswith(".bin"):
+        if file_type(head) in DECOMPRESSORS and not path.lower().endswith(".bin"):
             raise UserError(f"{path}: token files are read in place. Decompress it first.")
         if head.startswith(b"version https://git-lfs"):
             raise UserError(f"{path}: is a Git LFS pointer. Run `git lfs pull`.")

@@ -1,0 +1,144 @@
+"""Which of a folder's files are data, and which of those are for validation, by their names.
+
+With `legacy`, the rules are those that runs and prepared folders of version 1 began with: any of
+the usual words in a name gives its role, and Markdown and duplicates get no special treatment.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from fsdp_trainer.data.files import COMPRESSED, file_type, is_remote, read_range, suffix
+from fsdp_trainer.data.formats.base import MARKUP, TEXT_SUFFIXES
+from fsdp_trainer.data.formats.token_headers import TOKEN_SUFFIXES
+
+logger = logging.getLogger(__name__)
+
+VALIDATION = ("validation", "val", "valid", "dev", "eval")
+ROLE = re.compile(rf"(?<![^\W\d_])(?<! )(train|test|{'|'.join(VALIDATION)})(?=[\d_./-]|$)", re.I)
+TESTS = "files that are named as test data"
+NOT_DATA = "hidden files, READMEs, licences and metadata"
+
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e)(\.\w+)?|.*\.(idx|lock)|merges\.txt|meta\.pkl|_success|thumbs\.db"
+    r"|(manifest|meta|metadata|state|vocab|special_tokens_map)\.json"
+    r"|(dataset_(infos?|dict)|tokenizer(_config)?)\.json",
+    re.I,
+)
+
+
+@dataclass(frozen=True)
+class Selection:
+    train: list[str]
+    val: list[str] = field(default_factory=list)
+    val_was_matched: bool = False
+    """Whether `val` lies among the files that the user named, rather than beside them."""
+    left_out: dict[str, list[str]] = field(default_factory=dict)
+    """By the reason."""
+    doubtful: list[str] = field(default_factory=list)
+    """Training files with a word such as `test` in their names."""
+
+    def announce(self, key: str) -> None:
+        for reason, paths in self.left_out.items():
+            if paths:
+                level = logging.INFO if reason == NOT_DATA else logging.WARNING
+                logger.log(level, "%s: leaving out %s: %s", key, reason, listing(paths))
+        if self.doubtful:
+            names = listing(self.doubtful)
+            logger.warning("%s: taking these as training data, despite their names: %s", key, names)
+
+
+def listing(paths: Sequence[str], most: int = 10) -> str:
+    names = ", ".join(os.path.basename(path) for path in paths[:most])
+    return names + (f" and {len(paths) - most:,} more" if len(paths) > most else "")
+
+
+def in_order(paths: Iterable[str]) -> list[str]:
+    """shard_2 comes before shard_10."""
+
+    def key(path: str) -> tuple[list[str], str]:
+        return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path).split("/"), path
+
+    return sorted(paths, key=key)
+
+
+def role(name: str) -> str:
+    """By the last of the usual words in a path. A file with none is for training."""
+    word = ["train", *ROLE.findall(name)][-1].lower()
+    return "val" if word in VALIDATION else word
+
+
+def _family(name: str) -> str:
+    """`wiki` for wiki_val_0.txt, wiki_train_3.txt and wiki_1.txt."""
+    words = list(ROLE.finditer(name))
+    stem = name[: words[-1].start()] if words else re.sub(r"\.[^/]*$", "", name)
+    return re.sub(r"[\d_.-]+$", "", stem)
+
+
+def roles(names: Sequence[str], legacy: bool) -> list[str]:
+    """A word may be a topic, as in web-dev.txt. It counts alone, or beside a training partner."""
+    found = [role(name) for name in names]
+    if legacy:
+        return found
+    partners = {_family(name) for name, one in zip(names, found, strict=True) if one == "train"}
+    alone = re.compile(rf"(^|/){ROLE.pattern}([_-]?\d[^/]*|\.[^/]*)?(/|$)", re.I)
+    return [
+        one if _family(name) in partners or alone.search(name) else "train"
+        for name, one in zip(names, found, strict=True)
+    ]
+
+
+def _of_one_kind(paths: list[str], text_only: bool, legacy: bool) -> list[str]:
+    def having(suffixes: Sequence[str]) -> list[str]:
+        return [path for path in paths if suffix(path) in suffixes]
+
+    if not text_only and (tokens := having(TOKEN_SUFFIXES)):
+        return tokens
+    text = having(TEXT_SUFFIXES)
+    if legacy:
+        return text or paths
+    if any(suffix(path) != ".txt" for path in text):
+        return text  # Markdown beside records describes them.
+    if text:
+        return having((".txt", *MARKUP))
+    kinds = {
+        path: None if is_remote(path) else file_type(read_range(path, 0, 512)) for path in paths
+    }
+    return [path for path in paths if kinds[path] is None or f".{kinds[path]}" in COMPRESSED]
+
+
+def select(
+    paths: Iterable[str], hidden: Sequence[str] = (), *, text_only: bool = False, legacy: bool
+) -> Selection:
+    everything = in_order(paths)
+    data = [path for path in everything if not _NOT_DATA.fullmatch(os.path.basename(path))]
+    kind = _of_one_kind(data, text_only, legacy)
+    present = set() if legacy else set(kind)
+    kept = [
+        path
+        for path, (stem, last) in zip(kind, map(os.path.splitext, kind), strict=True)
+        if not (last.lower() in COMPRESSED and stem in present)
+    ]
+    tokens = bool(kept) and suffix(kept[0]) in TOKEN_SUFFIXES
+    # What all share says nothing: the whole corpus may lie in a folder called test.
+    shared = os.path.commonprefix(kept).rfind("/") + 1
+    names = [path[shared:] for path in kept]
+    found = roles(names, legacy or tokens)
+    train, val, test = (
+        [path for path, one in zip(kept, found, strict=True) if one == wanted]
+        for wanted in ("train", "val", "test")
+    )
+    doubtful = [name for name, one in zip(names, found, strict=True) if one != role(name)]
+    if not train:
+        train, val, test = (val, [], test) if val else (test, [], [])
+    left_out = {
+        TESTS: test,
+        "files of another kind": in_order(set(data) - set(kind)),
+        "compressed copies of other files": in_order(set(kind) - set(kept)),
+        NOT_DATA: [] if tokens else in_order({*everything, *hidden} - set(data)),
+    }
+    return Selection(train, val, bool(val), left_out, doubtful)
