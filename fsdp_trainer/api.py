@@ -14,7 +14,7 @@ from fsdp_trainer.config.settings import Overrides
 from fsdp_trainer.distributed import shutdown
 from fsdp_trainer.loop import Result
 from fsdp_trainer.models import plain_model
-from fsdp_trainer.models.custom import copy_back
+from fsdp_trainer.models.custom.model import copy_back
 from fsdp_trainer.planner.worker import out_of_memory
 
 

@@ -1,37 +1,29 @@
-"""What each feature needs and what each backend can do. They meet here, before any allocation.
+"""What each feature needs, held against the backend, the model and the GPU before any allocation.
 
 The support table in the docs and the tests' matrix are made from these declarations.
 """
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from enum import Enum
 
+from fsdp_trainer.cards import Card
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.registry import BACKENDS, MODELS, Ability
 
+logger = logging.getLogger(__name__)
 
-class Ability(Enum):
-    """Each value says why a backend without the ability refuses."""
-
-    OFFLOAD_OPTIMIZER = "it cannot offload the optimizer alone"
-    OFFLOAD_ALL = "it cannot offload parameters"
-    HYBRID = "it has no hybrid sharding"
-    MATRICES = "its optimizer sees flat slices, not matrices"
-    OWN_STEP = "DeepSpeed runs the step itself, on fp32 master weights"
-    EARLY_GRADIENTS = "its gradients are not final until the backward pass ends"
-
-
-_ON_SHARDS = {Ability.MATRICES, Ability.OWN_STEP}
-BACKENDS: dict[str, set[Ability]] = {
-    "ddp": _ON_SHARDS,
-    "fsdp2": _ON_SHARDS | {Ability.OFFLOAD_ALL, Ability.HYBRID, Ability.EARLY_GRADIENTS},
-    "zero1": {Ability.OFFLOAD_OPTIMIZER},
-    "zero2": {Ability.OFFLOAD_OPTIMIZER},
-    "zero3": {Ability.OFFLOAD_OPTIMIZER, Ability.OFFLOAD_ALL},
-}
+# In this section, when this key has one of these values, these keys (or all others) do nothing.
+_UNUSED = (
+    ("adapter", "kind", ("none",), ()),
+    ("gradient", "mode", ("bp",), ()),
+    ("optim", "name", ("adamw", "adamw8bit", "adafactor"), ("momentum",)),
+    ("optim", "name", ("sgd", "adafactor"), ("betas", "eps")),
+    ("optim", "schedule", ("cosine", "linear", "constant"), ("decay_share",)),
+)
 
 
 @dataclass(frozen=True)
@@ -80,22 +72,19 @@ FEATURES = (
 
 
 def allows(backend: str, feature: Feature, world_size: int) -> bool:
-    # With no peers there is nothing to reduce, so a gradient is final as soon as it exists.
-    alone = {Ability.EARLY_GRADIENTS} if backend == "ddp" and world_size == 1 else set()
-    return feature.needs is None or feature.needs in BACKENDS[backend] | alone
+    return feature.needs is None or BACKENDS[backend].can(feature.needs, world_size)
 
 
-def accumulation(config: Config, world_size: int) -> int:
-    """Micro-batches in a step on each rank."""
-    return -(-config.train.global_batch // (world_size * config.train.micro_batch))
-
-
-def choose_backend(config: Config, world_size: int, on_gpu: bool) -> str:
-    """What `backend.name=auto` means: the first choice that can do all that the run needs."""
-    order = ["fsdp2", "ddp"] if on_gpu and world_size > 1 else ["ddp", "fsdp2"]
-    order += ["zero2", "zero3"]
+def automatic_backends(config: Config, world_size: int, on_gpu: bool) -> list[str]:
+    """What `backend.name=auto` may mean, the safest first. `plan` can tell which is fastest."""
+    names = [name for name, backend in BACKENDS.items() if backend.automatic]
+    if on_gpu and world_size > 1:
+        # Sharded weights need least memory, and torch's own backends no other library.
+        names.sort(
+            key=lambda n: not (BACKENDS[n].shards_weights and BACKENDS[n].library == "torch")
+        )
     used = [feature for feature in FEATURES if feature.used_by(config)]
-    return next((b for b in order if all(allows(b, f, world_size) for f in used)), order[0])
+    return [n for n in names if all(allows(n, f, world_size) for f in used)] or names
 
 
 def _backend_refusals(config: Config, world_size: int) -> Iterator[str]:
@@ -111,13 +100,11 @@ def _backend_refusals(config: Config, world_size: int) -> Iterator[str]:
 
 
 def _method_refusals(config: Config, world_size: int) -> Iterator[str]:
-    optim, model, mode = config.optim, config.model, config.gradient.mode
-    if mode == "zbp" and model.kind != "gpt":
-        yield f"gradient.mode=zbp is defined for model.kind=gpt only, not {model.kind}."
+    optim, mode = config.optim, config.gradient.mode
     if mode == "zbp" and config.compile is True:
         yield "gradient.mode=zbp cannot be compiled: it probes live modules. Set compile=false."
     if mode == "mezo":
-        if config.precision == "bf16_pure":
+        if config.base_precision == "bf16_pure":
             yield "gradient.mode=mezo moves weights by less than bf16 holds. Set precision=bf16."
         if optim.name != "sgd" or optim.momentum or optim.grokfast or optim.in_backward:
             yield (
@@ -128,32 +115,63 @@ def _method_refusals(config: Config, world_size: int) -> Iterator[str]:
         prefix = "optim.in_backward updates each weight before the whole gradient is known, so"
         if optim.clip:
             yield f"{prefix} it cannot clip. Set optim.clip=0."
-        if accumulation(config, world_size) > 1:
+        if config.accumulation(world_size) > 1:
             needed = -(-config.train.global_batch // world_size)
             yield f"{prefix} it cannot accumulate. Set train.micro_batch={needed}."
         if config.precision == "fp16":
             yield f"{prefix} it cannot skip the overflows of precision=fp16. Use bf16 or fp32."
-        if model.kind == "ternary" and max(model.loops) > 1 and config.backend.name == "fsdp2":
-            yield f"{prefix} under FSDP2 it cannot loop blocks. Set model.loops=1."
     if config.train.length_growth and config.data.seq_len % 8:
         yield f"train.length_growth needs data.seq_len={config.data.seq_len} to be a multiple of 8."
-    if model.kind == "fractus":
-        if config.train.length_growth:
-            yield "train.length_growth changes the number of rows, and fractus ties a lane to each."
-        if config.data.isolate_documents:
-            yield "data.isolate_documents does not work with fractus, whose state spans documents."
-    if config.adapter.kind != "none" and model.kind in ("fractus", "ternary"):
-        yield f"adapter.kind={config.adapter.kind} needs linear layers; {model.kind} has none."
     size = config.backend.shard_size
     if isinstance(size, int) and world_size % size:
         yield f"backend.shard_size={size} must divide the number of ranks, {world_size}."
 
 
-def check(config: Config, world_size: int) -> None:
+def _model_refusals(config: Config) -> Iterator[str]:
+    kind, mode = MODELS[config.model.kind], config.gradient.mode
+    if mode not in kind.methods:
+        kinds = " or ".join(f"model.kind={k}" for k in MODELS if mode in MODELS[k].methods)
+        yield f"gradient.mode={mode} is defined for {kinds} only, not {kind.name}."
+    if config.adapter.kind != "none" and not kind.has_linear_layers:
+        yield f"adapter.kind={config.adapter.kind} needs linear layers; {kind.name} has none."
+    yield from kind.refusals(config)
+
+
+def _card_refusals(config: Config, card: Card) -> Iterator[str]:
+    setting = f"precision={config.precision}"
+    if config.base_precision.startswith("bf16") and not card.has_bf16:
+        remedy = "fp32" if config.optim.in_backward else "fp16"
+        yield (
+            f"{setting} needs a GPU with bf16 (SM 80 or newer), and the {card.name} has none. "
+            f"Set precision={remedy}, and add --fit SIZE if that needs too much memory."
+        )
+    elif config.precision != config.base_precision and not card.has_fp8:
+        yield (
+            f"{setting} needs an NVIDIA GPU of SM 89 or newer, which the {card.name} is not. "
+            f"Set precision={config.base_precision}."
+        )
+
+
+def check(config: Config, world_size: int, card: Card | None = None) -> None:
     """For a config whose backend and precision are no longer `auto`."""
-    refusals = [*_backend_refusals(config, world_size), *_method_refusals(config, world_size)]
+    refusals = [
+        *_backend_refusals(config, world_size),
+        *_model_refusals(config),
+        *_method_refusals(config, world_size),
+        *(_card_refusals(config, card) if card else ()),
+    ]
     if refusals:
         raise UserError("\n".join(refusals))
+
+
+def warn_of_unused_settings(config: Config) -> None:
+    stated = config.model_dump(exclude_defaults=True)
+    for section, switch, values, unused in _UNUSED:
+        value = config.at(f"{section}.{switch}")
+        keys = [f"{section}.{k}" for k in stated.get(section, ()) if not unused or k in unused]
+        if value in values and keys:
+            message = "%s: no effect, since %s.%s=%s."
+            logger.warning(message, ", ".join(keys), section, switch, value)
 
 
 def table() -> str:

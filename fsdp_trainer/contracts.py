@@ -318,6 +318,9 @@ class DataSource(Protocol):
 
     def seek(self, cursor: Json) -> None: ...
 
+    def metrics(self) -> Json:
+        """Counts so far, such as `tokens/NAME`, for the step's `train` record."""
+
     def fingerprint(self) -> Json:
         """What a resume must find unchanged, keyed by the setting to name if it is not."""
 
@@ -361,5 +364,7 @@ DTYPES = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
     "bf16_pure": torch.bfloat16,
+    "fp8": torch.bfloat16,
+    "fp8_pure": torch.bfloat16,
 }
-"""The type that each precision computes in."""
+"""The type that each precision computes in, but for the products that are fp8."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_trainer.contracts import Shape, Shard, TensorSource
+from fsdp_trainer.private.torch import persistent_buffers
 
 PIECE = 1 << 20
 """Elements moved or drawn at a time. Seeded values depend on it, so it never changes."""
@@ -48,8 +49,7 @@ def named_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {
         stored_name(f"{path}.{key}".lstrip(".")): value
         for path, module in model.named_modules()
-        for key, value in module.named_buffers(recurse=False)
-        if key not in module._non_persistent_buffers_set
+        for key, value in persistent_buffers(module).items()
     }
 
 

@@ -7,7 +7,6 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 
 from fsdp_trainer.backends.scaling import LossScale, squared_norm
 from fsdp_trainer.backends.setup import Setup, objective
@@ -22,6 +21,7 @@ from fsdp_trainer.contracts import (
     TensorSource,
     Update,
 )
+from fsdp_trainer.distributed.mesh import SHARD
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.tensors import fill, named_buffers, named_parameters, whole_shard
 
@@ -29,16 +29,10 @@ from fsdp_trainer.tensors import fill, named_buffers, named_parameters, whole_sh
 class NativeBackend:
     """A subclass lays the model out, then hands over each parameter's local shard."""
 
-    def __init__(
-        self,
-        model: LanguageModel,
-        setup: Setup,
-        shards: Mapping[str, Shard],
-        group: ProcessGroup | None,
-    ) -> None:
+    def __init__(self, model: LanguageModel, setup: Setup, shards: Mapping[str, Shard]) -> None:
         self.model = model
         self._world, self._clip = setup.world, setup.config.optim.clip
-        self._shards, self._group = shards, group
+        self._shards, self._group = shards, setup.world.mesh.group(SHARD)
         self._trainable = {n: p for n, p in named_parameters(model).items() if p.requires_grad}
         # Where the step is computed: the host, if weights are offloaded.
         self._home = next(iter(shards.values())).data.device
@@ -47,7 +41,7 @@ class NativeBackend:
         self._filter: GradientFilter | None = None
         if setup.make_optimizer is not None:
             trained = {name: shards[name] for name in self._trainable}
-            self._optimizer, self._filter = setup.make_optimizer(trained, group)
+            self._optimizer, self._filter = setup.make_optimizer(trained, setup.world.mesh)
         self._in_backward = setup.config.optim.in_backward and self._optimizer is not None
         self._stepped: dict[str, Tensor] = {}
         if self._in_backward:

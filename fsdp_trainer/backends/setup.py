@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import (
@@ -20,12 +19,11 @@ from fsdp_trainer.contracts import (
     ParamGroup,
     Shard,
 )
+from fsdp_trainer.distributed.mesh import DATA, Mesh
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 
-MakeOptimizer = Callable[
-    [Mapping[str, Shard], ProcessGroup | None], tuple[Optimizer, GradientFilter | None]
-]
+MakeOptimizer = Callable[[Mapping[str, Shard], Mesh], tuple[Optimizer, GradientFilter | None]]
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class Setup:
 
     def storage_dtype(self, param: nn.Parameter) -> torch.dtype:
         """A frozen weight needs no master copy."""
-        has_master = param.requires_grad and self.config.precision != "bf16_pure"
+        has_master = param.requires_grad and self.config.base_precision != "bf16_pure"
         return torch.float32 if has_master else self.dtype
 
 
@@ -64,7 +62,7 @@ def objective(micro: MicroBatch, output: Output, world: World) -> Tensor:
     so the gradient itself tells every rank to skip the step.
     """
     value = micro.objective(output)
-    return value * (value.detach() * 0 + 1) * world.size
+    return value * (value.detach() * 0 + 1) * world.mesh.size(*DATA)
 
 
 class UsageCheck:

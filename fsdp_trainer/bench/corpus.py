@@ -20,7 +20,7 @@ _STREAM_COPIES = 20
 
 def _vocabulary(config: Config) -> int:
     if config.model.kind == "hf":
-        from fsdp_trainer.models import build_model
+        from fsdp_trainer.build import build_model
 
         return int(config.model.config.get("vocab_size") or build_model(config).vocab_size)
     if size := getattr(config.model, "vocab_size", None):

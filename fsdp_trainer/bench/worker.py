@@ -25,9 +25,9 @@ from fsdp_trainer import hardware
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.tables import write_json
 from fsdp_trainer.bench.timeline import Timeline
+from fsdp_trainer.build import build_model
 from fsdp_trainer.contracts import DTYPES
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models import build_model
 
 WAITING = "waiting"
 """A file that exists while the worker waits for its turn."""

@@ -1,17 +1,18 @@
 """The only place that puts components together."""
 
-from fsdp_trainer.build.assembly import Parts, assemble
+from fsdp_trainer.build.assembly import Parts, assemble, build_model
 from fsdp_trainer.build.loading import Loaded, export, load
-from fsdp_trainer.build.resolve import settle_engine, settle_model
-from fsdp_trainer.build.starting import training
+from fsdp_trainer.build.resolve import resolve_engine, resolve_model
+from fsdp_trainer.build.start import training
 
 __all__ = [
     "Loaded",
     "Parts",
     "assemble",
+    "build_model",
     "export",
     "load",
-    "settle_engine",
-    "settle_model",
+    "resolve_engine",
+    "resolve_model",
     "training",
 ]

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import torch.distributed as dist
-from torch.distributed import ProcessGroup
+from torch import nn
 
-from fsdp_trainer.backends import Setup, make_backend
+from fsdp_trainer.backends.setup import Setup
 from fsdp_trainer.compat.deepspeed import check_run
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import (
@@ -19,10 +18,15 @@ from fsdp_trainer.contracts import (
     Optimizer,
     Shard,
 )
+from fsdp_trainer.distributed.mesh import REPLICATE, SHARD, Mesh
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.gradients import make_method
+from fsdp_trainer.kernels.base import fuse_on_cpu
+from fsdp_trainer.models import plain_model
 from fsdp_trainer.optim import make_filter, make_groups, make_optimizer
+from fsdp_trainer.registry import BACKENDS
 from fsdp_trainer.schedule import Schedule
+from fsdp_trainer.transforms import transform
 
 
 @dataclass(frozen=True)
@@ -32,29 +36,32 @@ class Parts:
     schedule: Schedule
 
 
+def build_model(config: Config, module: nn.Module | None = None) -> LanguageModel:
+    """On the meta device, with its transforms."""
+    return transform(plain_model(config, module), config)
+
+
+def make_backend(model: LanguageModel, setup: Setup) -> Backend:
+    fuse_on_cpu(setup.config.compile is True)
+    return BACKENDS[setup.config.backend.name].make(model, setup)
+
+
 def assemble(config: Config, model: LanguageModel, world: World, total_steps: int) -> Parts:
-    """For a settled config and a meta model."""
+    """For a resolved config and its `build_model`."""
     groups = make_groups(model, config.optim)
     schedule = Schedule(config, total_steps, groups, len(model.blocks()))
     check_run(config, world.size, total_steps, schedule.warmup_steps)
     method = make_method(config.gradient, model, groups, config.seed)
 
     def optimizer(
-        shards: Mapping[str, Shard], group: ProcessGroup | None
+        shards: Mapping[str, Shard], mesh: Mesh
     ) -> tuple[Optimizer, GradientFilter | None]:
-        replicas = dist.group.WORLD if config.backend.name == "ddp" and world.size > 1 else None
+        group, replicas = mesh.group(SHARD), mesh.group(REPLICATE)
         made = make_optimizer(
             config.optim, groups, shards, seed=config.seed, group=group, replicas=replicas
         )
         return made, make_filter(config.optim, shards)
 
-    takes_gradients = config.gradient.mode != "mezo"
-    setup = Setup(
-        config,
-        world,
-        groups,
-        optimizer if takes_gradients else None,
-        total_steps,
-        schedule.warmup_steps,
-    )
+    make = None if config.gradient.mode == "mezo" else optimizer
+    setup = Setup(config, world, groups, make, total_steps, schedule.warmup_steps)
     return Parts(make_backend(model, setup), method, schedule)

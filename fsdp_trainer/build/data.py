@@ -5,7 +5,7 @@ from __future__ import annotations
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import DataSource, Json, LanguageModel, Tokenizer
 from fsdp_trainer.data import open_training, open_validation
-from fsdp_trainer.data.loader import ValidationLoader
+from fsdp_trainer.loop.run import Validations
 
 
 def _reading(model: LanguageModel, tokenizer: Tokenizer | None) -> Json:
@@ -26,5 +26,6 @@ def training_data(config: Config, model: LanguageModel, tokenizer: Tokenizer | N
 
 def validation_data(
     config: Config, model: LanguageModel, tokenizer: Tokenizer | None
-) -> ValidationLoader | None:
-    return open_validation(config.data, version=config.version, **_reading(model, tokenizer))
+) -> Validations:
+    found = open_validation(config.data, version=config.version, **_reading(model, tokenizer))
+    return {} if found is None else {"": found}

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import torch
 
-from fsdp_trainer import capabilities, hardware
-from fsdp_trainer.backends import Setup, make_backend
+from fsdp_trainer import hardware
+from fsdp_trainer.backends.setup import Setup
 from fsdp_trainer.build import resolve
+from fsdp_trainer.build.assembly import make_backend
 from fsdp_trainer.build.data import validation_data
-from fsdp_trainer.build.starting import check_length
+from fsdp_trainer.build.resolve import check_length
 from fsdp_trainer.build.stored import check_fit, open_stored
 from fsdp_trainer.checkpoint.export import write_export
 from fsdp_trainer.config.load import apply_overrides
@@ -20,9 +21,11 @@ from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import DTYPES, Backend, LanguageModel, TensorSource, Tokenizer
 from fsdp_trainer.distributed.world import World, connect
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.loop.inference import evaluate
+from fsdp_trainer.loop.inference import validate
 from fsdp_trainer.models import plain_model
-from fsdp_trainer.models.ternary import Ternary
+from fsdp_trainer.models.ternary.model import Ternary
+from fsdp_trainer.registry import BACKENDS, Ability
+from fsdp_trainer.transforms import transform
 
 # How the model was trained has no bearing on how it is run.
 _TRAINING_ONLY = {
@@ -50,7 +53,7 @@ def _open(
     resolve.warn_of_other_meaning(stored.config, config)
     if getattr(config.model, "vocab_size", 0) is None:
         config = config.changed({"model.vocab_size": stored.config.at("model.vocab_size")})
-    config, tokenizer = resolve.settle_model(config)
+    config, tokenizer = resolve.resolve_model(config)
     model = plain_model(config)
     if model.max_length and "seq_len" not in config.data.model_fields_set:
         config = config.changed({"data.seq_len": min(config.data.seq_len, model.max_length)})
@@ -68,11 +71,10 @@ class Loaded:
         """The mean loss on the validation data, and its number of targets."""
         config = self.config
         validation = validation_data(config, self.backend.model, self.tokenizer)
-        if validation is None:
+        if not validation:
             raise UserError("There is no validation data. Give some with data.val=PATH.")
-        rows, length = config.train.global_batch, config.data.seq_len
-        batches = validation.batches(rows, length, config.eval.tokens)
-        return evaluate(self.backend, self.world, batches, config.train.micro_batch)
+        losses, targets = validate(self.backend, self.world, validation, config, config.eval.tokens)
+        return losses["val_loss"], targets
 
 
 def load(name: str, overrides: Sequence[str] = ()) -> Loaded:
@@ -81,10 +83,10 @@ def load(name: str, overrides: Sequence[str] = ()) -> Loaded:
     world = connect(config)
     if config.precision == "auto" and world.device == hardware.CPU:
         config = config.changed({"precision": "fp32"})
-    config = resolve.settle_engine(config, world.size, world.device)
-    if capabilities.Ability.OWN_STEP not in capabilities.BACKENDS[config.backend.name]:
+    config = resolve.resolve_engine(config, world.size, world.device)
+    if not BACKENDS[config.backend.name].can(Ability.OWN_STEP, world.size):
         raise UserError(f"backend.name={config.backend.name} only trains. Use ddp or fsdp2.")
-    backend = make_backend(model, Setup(config, world))
+    backend = make_backend(transform(model, config), Setup(config, world))
     backend.load_weights(weights)
     return Loaded(config, world, backend, tokenizer)
 

@@ -1,4 +1,4 @@
-"""Turns what a recipe leaves open (`auto`, a vocabulary, a length) into values."""
+"""Turns what a recipe leaves open into values. Nothing changes a config after `resolve`."""
 
 from __future__ import annotations
 
@@ -6,40 +6,101 @@ import glob
 import logging
 import math
 import os
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+from torch import nn
 
 from fsdp_trainer import capabilities, hardware
+from fsdp_trainer.build.data import training_data, validation_data
+from fsdp_trainer.build.resume import continued, same_run
+from fsdp_trainer.build.stored import Stored, open_stored
+from fsdp_trainer.checkpoint.format import Checkpoint
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.contracts import DataSource, Tokenizer
+from fsdp_trainer.contracts import DataSource, Json, LanguageModel, Tokenizer
 from fsdp_trainer.data import load_tokenizer, recorded_tokenizer
+from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models import fractus
+from fsdp_trainer.loop.run import Validations
+from fsdp_trainer.models import plain_model
+from fsdp_trainer.registry import MODELS
 
 logger = logging.getLogger(__name__)
 
-_PATHS = ("model.init_from", "model.path", "data.train", "data.val", "data.tokenizer")
+_PATHS = (
+    *("model.init_from", "model.path", "train.continue_from"),
+    *("data.train", "data.val", "data.tokenizer"),
+)
 _NOT_PATHS = ("bytes", "pydoc")
 # A rank's work at which compiling, about a minute, is repaid: several minutes of training.
-_COMPILE_FLOPS = {"cpu": 1e14}
-_COMPILE_FLOPS_ON_GPU = 1e16
+_COMPILE_FLOPS_ON_CPU, _COMPILE_FLOPS_ON_GPU = 1e14, 1e16
 # Changing one of these keeps every shape, but not what the weights mean.
 _MEANING = ("n_heads", "n_kv_heads", "rope_theta")
-# In this section, when this key has one of these values, these keys (or all others) do nothing.
-_IDLE = (
-    ("adapter", "kind", ("none",), ()),
-    ("gradient", "mode", ("bp",), ()),
-    ("optim", "name", ("adamw", "adamw8bit", "adafactor"), ("momentum",)),
-    ("optim", "name", ("sgd", "adafactor"), ("betas", "eps")),
-    ("optim", "schedule", ("cosine", "linear", "constant"), ("decay_share",)),
-)
 
 
-def settle_paths(config: Config) -> Config:
-    """Absolute, so that the run's own config works from any folder."""
+@dataclass(frozen=True)
+class Resolved:
+    """A config with no `auto` left, and what had to be opened to get it."""
+
+    config: Config
+    requested_model: Json
+    """The recipe's `model` section, which a resume may state again."""
+    plain: LanguageModel
+    """No backend takes it, so it goes on answering for whole shapes."""
+    stored: Stored | None
+    """`model.init_from`, if this run starts from it now."""
+    tokenizer: Tokenizer | None
+    data: DataSource
+    validation: Validations
+    steps: int
+
+
+def resolve(
+    config: Config,
+    world: World,
+    out: Path,
+    resumed: Checkpoint | None = None,
+    previous: Checkpoint | None = None,
+    module: nn.Module | None = None,
+) -> Resolved:
+    """`resumed` is the run's own checkpoint, and `previous` that of `train.continue_from`."""
+    config = _absolute_paths(config).changed({"out": str(out)})
+    requested, stored = config.model.model_dump(mode="json"), None
+    if resumed is not None:
+        config, requested = same_run(config, resumed), resumed.manifest["requested_model"]
+    elif previous is not None:
+        config = continued(config, previous)
+        warn_of_other_meaning(previous.config, config)
+    elif config.model.init_from:
+        stored = open_stored(config.model.init_from)
+    config = resolve_engine(config, world.size, world.device)
+    capabilities.warn_of_unused_settings(config)
+    config, tokenizer = resolve_model(config, stored.config if stored else None)
+    plain = plain_model(config, module)
+    check_length(plain, config)
+
+    can_sample = tokenizer is not None and tokenizer.vocab_size <= plain.vocab_size
+    if config.eval.prompt is not None and not can_sample:
+        logger.info("No samples will be shown: there is no tokenizer that fits the model.")
+        config = config.changed({"eval.prompt": None})
+    if not config.eval.every:
+        config = config.changed({"data.holdout": 0})  # Or `eval` would score trained-on data.
+    data = training_data(config, plain, tokenizer)
+    validation = validation_data(config, plain, tokenizer) if config.eval.every else {}
+
+    steps = _count_steps(config, data)
+    tokens = steps * config.train.global_batch * config.data.seq_len
+    flops = tokens * plain.flops_per_token(config.data.seq_len) / world.size
+    config = resolve_compile(config, world.device, flops)
+    return Resolved(config, requested, plain, stored, tokenizer, data, validation, steps)
+
+
+def _absolute_paths(config: Config) -> Config:
+    """So that the run's own config works from any folder."""
     changes = {}
     for key in _PATHS:
-        section, _, leaf = key.partition(".")
+        section, _, leaf = key.rpartition(".")
         value = getattr(config.at(section), leaf, None)
         if value and value not in _NOT_PATHS:
             path = os.path.expanduser(value)
@@ -50,29 +111,17 @@ def settle_paths(config: Config) -> Config:
     return config.changed(changes)
 
 
-def warn_of_idle_settings(config: Config) -> None:
-    stated = config.model_dump(exclude_defaults=True)
-    for section, switch, values, idle in _IDLE:
-        value = config.at(f"{section}.{switch}")
-        keys = [f"{section}.{key}" for key in stated.get(section, ()) if not idle or key in idle]
-        if value in values and keys:
-            logger.warning(
-                "%s: no effect, since %s.%s=%s.", ", ".join(keys), section, switch, value
-            )
-
-
-def settle_engine(config: Config, world_size: int, device: torch.device | None) -> Config:
-    """Precision and backend, checked against the rest. No device means a GPU that has bf16."""
-    on_gpu = device != hardware.CPU
+def resolve_engine(config: Config, world_size: int, device: torch.device) -> Config:
+    """Precision and backend, checked against the rest of the run and against the device."""
+    card = hardware.gpu(device)
     if config.precision == "auto":
-        has_bf16 = device is None or hardware.has_bf16(device)
-        config = config.changed({"precision": "bf16" if has_bf16 else "fp16" if on_gpu else "fp32"})
+        has_bf16 = card.has_bf16 if card else hardware.has_bf16(device)
+        config = config.changed({"precision": "bf16" if has_bf16 else "fp16" if card else "fp32"})
     if config.backend.name == "auto":
-        config = config.changed(
-            {"backend.name": capabilities.choose_backend(config, world_size, on_gpu)}
-        )
-    capabilities.check(config, world_size)
-    if config.compile is True and device is not None and not hardware.can_compile(device):
+        name = capabilities.automatic_backends(config, world_size, card is not None)[0]
+        config = config.changed({"backend.name": name})
+    capabilities.check(config, world_size, card)
+    if config.compile is True and not hardware.can_compile(device):
         raise UserError(
             "compile=true needs a C++ compiler and Python's headers, and on a GPU Triton. "
             "Install them, or set compile=false."
@@ -80,13 +129,37 @@ def settle_engine(config: Config, world_size: int, device: torch.device | None) 
     return config
 
 
-def settle_compile(config: Config, device: torch.device, flops_per_rank: float) -> Config:
+def resolve_compile(config: Config, device: torch.device, flops_per_rank: float) -> Config:
     """By the whole run's work, not by what is left, so that a resume decides the same."""
     if config.compile != "auto":
         return config
-    repaid = flops_per_rank >= _COMPILE_FLOPS.get(device.type, _COMPILE_FLOPS_ON_GPU)
+    enough = _COMPILE_FLOPS_ON_GPU if hardware.gpu(device) else _COMPILE_FLOPS_ON_CPU
     allowed = config.gradient.mode != "zbp" and hardware.can_compile(device)
-    return config.changed({"compile": repaid and allowed})
+    return config.changed({"compile": flops_per_rank >= enough and allowed})
+
+
+def resolve_model(config: Config, source: Config | None = None) -> tuple[Config, Tokenizer | None]:
+    """The model's sizes, and the tokenizer. `source` is the config of `model.init_from`."""
+    kind, name = MODELS[config.model.kind], config.data.tokenizer
+    if source is not None:
+        name = name or source.data.tokenizer
+        if source.model.kind == kind.name:
+            config = config.changed({"model": kind.inherit(source.model, config.model)})
+        warn_of_other_meaning(source, config)
+        if getattr(config.model, "vocab_size", 0) is None:
+            config = config.changed({"model.vocab_size": getattr(source.model, "vocab_size", None)})
+    trusted, tokenizer = getattr(config.model, "trust_remote_code", False), None
+    if not name and (own := kind.tokenizer(config.model)):
+        try:
+            tokenizer = load_tokenizer(own, trusted)
+        except UserError as error:  # Token files need none.
+            logger.info("Going on without a tokenizer. %s", str(error).partition("\n")[0])
+    if tokenizer is None and (name := name or recorded_tokenizer(config.data)):
+        tokenizer = load_tokenizer(name, trusted)
+        config = config.changed({"data.tokenizer": name})
+    if tokenizer is not None and getattr(config.model, "vocab_size", 0) is None:
+        config = config.changed({"model.vocab_size": tokenizer.vocab_size})
+    return config, tokenizer
 
 
 def warn_of_other_meaning(trained: Config, config: Config) -> None:
@@ -96,45 +169,15 @@ def warn_of_other_meaning(trained: Config, config: Config) -> None:
             logger.warning("These weights were trained with model.%s=%s.", key, before)
 
 
-def _inherit(config: Config, source: Config) -> Config:
-    old, new = source.model, config.model
-    if old.kind == "fractus" and new.kind == "fractus":
-        return config.model_copy(update={"model": fractus.inherit(old, new)})
-    if old.kind == "hf" and new.kind == "hf" and not new.path:
-        return config.changed({"model.path": old.path, "model.config": old.config | new.config})
-    warn_of_other_meaning(source, config)
-    if getattr(new, "vocab_size", 0) is None:
-        return config.changed({"model.vocab_size": getattr(old, "vocab_size", None)})
-    return config
+def check_length(model: LanguageModel, config: Config) -> None:
+    if model.max_length and config.data.seq_len > model.max_length:
+        raise UserError(
+            f"data.seq_len={config.data.seq_len} is longer than the model's {model.max_length} "
+            f"positions. Set data.seq_len={model.max_length}."
+        )
 
 
-def _own_tokenizer(config: Config) -> Tokenizer | None:
-    """An `hf` model may come without one, and token files need none."""
-    model = config.model
-    if model.kind != "hf" or not model.path or os.path.isfile(model.path):
-        return None
-    try:
-        return load_tokenizer(model.path, model.trust_remote_code)
-    except UserError as error:
-        logger.info("Going on without a tokenizer. %s", str(error).partition("\n")[0])
-        return None
-
-
-def settle_model(config: Config, source: Config | None = None) -> tuple[Config, Tokenizer | None]:
-    """The model's sizes, and the tokenizer. `source` is the config of `model.init_from`."""
-    name = config.data.tokenizer
-    if source is not None:
-        config, name = _inherit(config, source), name or source.data.tokenizer
-    tokenizer = None if name else _own_tokenizer(config)
-    if tokenizer is None and (name := name or recorded_tokenizer(config.data)):
-        tokenizer = load_tokenizer(name, getattr(config.model, "trust_remote_code", False))
-        config = config.changed({"data.tokenizer": name})
-    if tokenizer is not None and getattr(config.model, "vocab_size", 0) is None:
-        config = config.changed({"model.vocab_size": tokenizer.vocab_size})
-    return config, tokenizer
-
-
-def count_steps(config: Config, data: DataSource) -> int:
+def _count_steps(config: Config, data: DataSource) -> int:
     train = config.train
     step_tokens = train.global_batch * config.data.seq_len
     if train.steps:

@@ -20,8 +20,11 @@ from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel, TensorSource
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models import fractus, plain_model, ternary
-from fsdp_trainer.models.hf import read_folder
+from fsdp_trainer.models import plain_model
+from fsdp_trainer.models.fractus.legacy import read_legacy
+from fsdp_trainer.models.hf.model import read_folder
+from fsdp_trainer.models.ternary.packing import unpack
+from fsdp_trainer.registry import MODELS
 from fsdp_trainer.tensor_files import TensorFiles, folder_tensors
 from fsdp_trainer.tensors import Layered, weight_shapes
 from fsdp_trainer.transforms import adapters
@@ -52,7 +55,7 @@ def open_stored(name: str) -> Stored:
     if path.suffix == ".safetensors":
         return Stored(None, lambda _: TensorFiles([path]))
     if path.is_file() or path.suffix in (".pt", ".pth"):
-        section, weights = fractus.read_legacy(path)
+        section, weights = read_legacy(path)
         return Stored(Config(model=section), lambda _: weights)
     if is_checkpoint(path):
         return _from_checkpoint(_open_weights(path))
@@ -69,7 +72,7 @@ def _from_export(path: Path, config: Config) -> Stored:
     if config.data.tokenizer != "bytes":
         changes["data.tokenizer"] = str(path) if (path / "tokenizer_config.json").exists() else None
     if config.model.kind != "hf":
-        return Stored(config.changed(changes), lambda _: ternary.unpack(folder_tensors(path)))
+        return Stored(config.changed(changes), lambda _: unpack(folder_tensors(path)))
     changes["model"] = {"kind": "hf", "path": str(path), "fused_loss": config.model.fused_loss}
     return Stored(config.changed(changes), lambda model: read_folder(model, path))
 
@@ -82,8 +85,10 @@ def _open_weights(path: Path) -> Checkpoint:
 
 def _from_checkpoint(checkpoint: Checkpoint) -> Stored:
     manifest = checkpoint.manifest
-    run = Config.model_validate(manifest["config"])
-    changes: dict[str, object] = {"model.init_from": None, "adapter": {}}
+    run = checkpoint.config
+    progress = (checkpoint.step - 1) / manifest["total_steps"]
+    section = MODELS[run.model.kind].at_progress(run.model, progress).changed(init_from=None)
+    changes: dict[str, object] = {"model": section, "adapter": {}, "train.continue_from": None}
     if manifest["hf_config"] is not None:
         # Trust is given on the command line, never by a file that may come from someone else.
         changes["model"] = {
@@ -93,8 +98,6 @@ def _from_checkpoint(checkpoint: Checkpoint) -> Stored:
             "pretrained": False,
             "fused_loss": getattr(run.model, "fused_loss", True),
         }
-    if run.model.kind == "ternary":
-        changes["model.loops"] = run.model.loops_at((checkpoint.step - 1) / manifest["total_steps"])
     if (tokenizer := RunFolder(checkpoint.folder.resolve().parent.parent).tokenizer).is_dir():
         changes["data.tokenizer"] = str(tokenizer)
 
@@ -150,6 +153,7 @@ def starting_weights(
         return model.initial_weights(config.seed)
     stored = stored or open_stored(config.model.init_from)
     weights = stored.weights(model)
-    if stored.config and stored.config.model.kind == "fractus" and config.model.kind == "fractus":
-        weights = fractus.continue_from(stored.config.model, weights, config.model, config.seed)
+    if stored.config and stored.config.model.kind == config.model.kind:
+        kind = MODELS[config.model.kind]
+        weights = kind.grow(stored.config.model, weights, config.model, config.seed)
     return check_fit(model, weights, f"model.init_from: {config.model.init_from}")

@@ -17,11 +17,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json, Shape
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.tensor_files import TensorFiles
 
-VERSION = 1
+VERSION = 2
+"""Version 2 has the same layout. Its config and its cursors may hold what 1 cannot read."""
 MANIFEST = "manifest.json"
 
 Offer = tuple[str, str, Shape, int, int]
@@ -69,7 +71,7 @@ def manifest_text(contents: Json) -> str:
     return json.dumps({**body, "sha256": _digest(body)})
 
 
-class Section:
+class SavedTensors:
     """A TensorSource over the pieces of one section."""
 
     def __init__(self, folder: Path, tensors: Mapping[str, Json]) -> None:
@@ -119,8 +121,12 @@ class Checkpoint:
     def step(self) -> int:
         return int(self.manifest["progress"]["step"])
 
-    def section(self, name: str) -> Section:
-        return Section(self.folder, self.manifest["tensors"].get(name, {}))
+    @property
+    def config(self) -> Config:
+        return Config.model_validate(self.manifest["config"])
+
+    def section(self, name: str) -> SavedTensors:
+        return SavedTensors(self.folder, self.manifest["tensors"].get(name, {}))
 
     def verify(self, names: Sequence[str]) -> None:
         for name in names:

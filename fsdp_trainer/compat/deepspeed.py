@@ -62,7 +62,7 @@ def fold(config: Config, source: str = SOURCE, *, offload_stated: bool = False) 
 
 def check_run(config: Config, world_size: int, total_steps: int, warmup_steps: int) -> None:
     """Refuse entries that contradict the resolved run, on any backend: stage 0 is DDP."""
-    accumulation = math.ceil(config.train.global_batch / (world_size * config.train.micro_batch))
+    accumulation = config.accumulation(world_size)
     given = entries.read(config.backend.deepspeed, SOURCE)
     stated = {name: value for name, value in given.items() if value != AUTO}
     claims = [*_decisions(stated, SOURCE), *_training(config, stated, SOURCE)]

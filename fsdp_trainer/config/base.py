@@ -2,7 +2,7 @@
 
 import re
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -45,3 +45,7 @@ class Section(BaseModel):
 class ModelSection(Section):
     init_from: str | None = None
     """A run, checkpoint, export or original Fractus file whose weights start this run."""
+
+    def changed(self, **changes: Any) -> Self:
+        """A validated copy with some keys replaced."""
+        return self.model_validate(self.model_dump(exclude_unset=True) | changes)

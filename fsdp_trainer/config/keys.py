@@ -10,12 +10,11 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from fsdp_trainer.config.schema import Config
+from fsdp_trainer.config.schema import Config, backend_names
+from fsdp_trainer.registry import MODELS
 
-KINDS: dict[str, type[BaseModel]] = {
-    section.model_fields["kind"].default: section
-    for section in get_args(Config.model_fields["model"].annotation)
-}
+ANY_NAME = "NAME"
+"""Stands for the user's own word in a key such as data.mix.NAME.path."""
 
 
 def _alternatives(annotation: Any) -> Iterator[Any]:
@@ -32,13 +31,14 @@ def _alternatives(annotation: Any) -> Iterator[Any]:
 class Key:
     name: str
     field: FieldInfo
+    annotation: Any
 
     def takes(self, kind: type) -> bool:
-        return any((get_origin(one) or one) is kind for one in _alternatives(self.field.annotation))
+        return any((get_origin(one) or one) is kind for one in _alternatives(self.annotation))
 
     @property
     def choices(self) -> list[Any]:
-        literals = (a for a in _alternatives(self.field.annotation) if get_origin(a) is Literal)
+        literals = (a for a in _alternatives(self.annotation) if get_origin(a) is Literal)
         return [choice for literal in literals for choice in get_args(literal)]
 
     @property
@@ -47,6 +47,8 @@ class Key:
 
     @property
     def default(self) -> Any:
+        if self.field.is_required():
+            return None
         return self.field.get_default(call_default_factory=True)
 
     @property
@@ -65,29 +67,51 @@ class Key:
         return [str(choice) for choice in self.choices] + others
 
 
-def _walk(section: type[BaseModel], prefix: str, kind: str) -> Iterator[Key]:
+class KeyTable(dict[str, Key]):
+    def find(self, name: str) -> Key | None:
+        return self.get(name) or self.get(with_any_name(name))
+
+
+def with_any_name(name: str) -> str:
+    """data.mix.NAME.path for data.mix.web.path."""
+    parts = name.split(".")
+    return ".".join([*parts[:2], ANY_NAME, *parts[3:]]) if len(parts) > 2 else name
+
+
+def _is_section(annotation: Any) -> bool:
+    plain = get_origin(annotation) is None and isinstance(annotation, type)
+    return plain and issubclass(annotation, BaseModel)
+
+
+def _walk(section: type[BaseModel], prefix: str, special: dict[str, Any]) -> Iterator[Key]:
     for name, field in section.model_fields.items():
-        inner = KINDS[kind] if prefix + name == "model" else field.annotation
-        if get_origin(inner) is None and isinstance(inner, type) and issubclass(inner, BaseModel):
-            yield from _walk(inner, f"{prefix}{name}.", kind)
+        inner = special.get(prefix + name, field.annotation)
+        if _is_section(inner):
+            yield from _walk(inner, f"{prefix}{name}.", special)
+        elif get_origin(inner) is dict and _is_section(get_args(inner)[1]):
+            yield from _walk(get_args(inner)[1], f"{prefix}{name}.{ANY_NAME}.", special)
         else:
-            yield Key(prefix + name, field)
+            yield Key(prefix + name, field, inner)
 
 
 @cache
-def keys_of(kind: str) -> dict[str, Key]:
+def _table(kinds: tuple[str, ...], backends: Any) -> KeyTable:
+    specials = ({"model": MODELS[kind].section, "backend.name": backends} for kind in kinds)
+    return KeyTable({key.name: key for each in specials for key in _walk(Config, "", each)})
+
+
+def keys_of(kind: str) -> KeyTable:
     """Every key of a recipe whose `model.kind` is `kind`."""
-    return {key.name: key for key in _walk(Config, "", kind)}
+    return _table((kind,), backend_names())
 
 
-@cache
-def all_keys() -> dict[str, Key]:
-    return {name: key for kind in reversed(KINDS) for name, key in keys_of(kind).items()}
+def all_keys() -> KeyTable:
+    return _table(tuple(MODELS), backend_names())
 
 
-@cache
 def sections() -> frozenset[str]:
-    return frozenset(name.rpartition(".")[0] for name in all_keys() if "." in name)
+    inner = {name.rpartition(".")[0] for name in all_keys() if "." in name}
+    return frozenset(inner | {name.removesuffix(f".{ANY_NAME}") for name in inner})
 
 
 def nearest(word: str, names: Iterable[str], at_least: float = 0.55) -> str | None:

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fsdp_trainer.compat.deepspeed import SOURCE, fold
+from fsdp_trainer.compat.deepspeed import SOURCE, STAGES, fold
 from fsdp_trainer.compat.fsdp import fsdp_settings
 from fsdp_trainer.config.credentials import scrub
 from fsdp_trainer.config.files import check_limits, read_json, read_yaml, typed, write_yaml
-from fsdp_trainer.config.keys import KINDS, all_keys, nearest
-from fsdp_trainer.config.schema import Config
+from fsdp_trainer.config.keys import all_keys, nearest
+from fsdp_trainer.config.schema import DEFAULT_KIND, Config
 from fsdp_trainer.config.settings import (
     Overrides,
     Setting,
@@ -26,6 +26,7 @@ from fsdp_trainer.config.settings import (
     validate,
 )
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.registry import BACKENDS, MODELS, OFFLOADS
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +35,7 @@ Recipe = str | Path | Mapping[str, Any] | Config
 RECIPES = Path(__file__).resolve().parent.parent / "recipes"
 PACKAGED = "packaged recipe "
 LENGTHS = ("train.steps", "train.tokens", "train.epochs")
-DESCRIBE_DATA_SET = ("data.subset", "data.split", "data.val_split")
-_CAN_OFFLOAD = {"optimizer": ("zero1", "zero2", "zero3"), "all": ("fsdp2", "zero3")}
+DESCRIBE_DATA_SET = ("data.subset", "data.split", "data.val_split", "data.revision")
 
 
 def recipe_names() -> list[str]:
@@ -107,7 +107,7 @@ def _find(name: str) -> Path:
 
 def values_of(settings: Iterable[Setting]) -> dict[str, Any]:
     keys = all_keys()
-    return {s.key: read_value(keys[s.key], s.value) for s in settings if s.key in keys}
+    return {s.key: read_value(key, s.value) for s in settings if (key := keys.find(s.key))}
 
 
 def combine(
@@ -134,8 +134,8 @@ def combine(
     prefixes = tuple(f"{name}." for name in stale)
     kept = [s for s in recipe if not f"{s.key}.".startswith(prefixes)]
     config = validate([*kept, *flags, *overrides], kind)
-    if deepspeed is not None and config.backend.name == "fsdp2":
-        raise UserError("--deepspeed and backend.name=fsdp2 each choose the backend. Keep one.")
+    if deepspeed is not None and (name := config.backend.name) not in ("auto", *STAGES):
+        raise UserError(f"--deepspeed and backend.name={name} each choose the backend. Keep one.")
     if deepspeed is not None or config.backend.deepspeed:
         return fold(config, str(deepspeed or SOURCE), offload_stated="backend.offload" in new)
     return config
@@ -145,11 +145,11 @@ def _kind(settings: Sequence[Setting]) -> str:
     values = values_of(settings)
     stated = [setting for setting in settings if setting.key == "model.kind"]
     if not stated:
-        return "hf" if values.get("model.path") else "gpt"
+        return "hf" if values.get("model.path") else DEFAULT_KIND
     kind = str(values["model.kind"]).lower()
-    if kind not in KINDS:
+    if kind not in MODELS:
         raise stated[-1].refuse(
-            f"model.kind cannot be {shown(stated[-1].value)}. Expected one of {', '.join(KINDS)}."
+            f"model.kind cannot be {shown(stated[-1].value)}. Expected one of {', '.join(MODELS)}."
         )
     return kind
 
@@ -168,20 +168,23 @@ def _stale(recipe: Sequence[Setting], new: dict[str, Any], kind: str) -> list[st
     if "data.train" in new:
         stale.append("data.val")
     if replaced("data.train"):
-        stale += DESCRIBE_DATA_SET
-    # A packaged recipe's vocabulary stands in for a tokenizer's, but for the ternary one's, which
-    # is part of its design. The user's own may be padded, or belong to saved weights.
+        stale += [*DESCRIBE_DATA_SET, "data.mix"]
+    if any(key.startswith("data.mix.") for key in new) and old.get("data.train"):
+        stale += ["data.train", "data.val", *DESCRIBE_DATA_SET]
+    # A packaged recipe's vocabulary stands in for a tokenizer's. The user's own may be padded, or
+    # belong to saved weights.
     packaged = any(s.origin.startswith(PACKAGED) for s in recipe if s.key == "model.vocab_size")
-    if replaced("data.tokenizer") and packaged and kind != "ternary":
+    if replaced("data.tokenizer") and packaged and not MODELS[kind].fixed_vocabulary:
         stale.append("model.vocab_size")
     stands_in = any(s.origin.startswith(PACKAGED) for s in recipe if s.key == "data.tokenizer")
-    weights = new.get("model.init_from") or new.get("model.path")
+    weights = new.get("model.init_from") or new.get("train.continue_from") or new.get("model.path")
     if stands_in and "data.tokenizer" not in new and _brings_tokenizer(weights):
         stale.append("data.tokenizer")
     if replaced("backend.name") and "auto" not in (old.get("backend.name", "auto"), name):
         # So that a saved run resumes on another backend with one override.
         tied = ["backend.deepspeed", "backend.reshard", "backend.shard_size"]
-        if name not in _CAN_OFFLOAD.get(str(old.get("backend.offload")), ()):
+        offload = OFFLOADS.get(str(old.get("backend.offload")))
+        if name not in BACKENDS or offload not in BACKENDS[name].abilities:
             tied.append("backend.offload")
         defaults = {key: all_keys()[key].default for key in tied if key not in new}
         if lost := [key for key, default in defaults.items() if old.get(key, default) != default]:

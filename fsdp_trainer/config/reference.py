@@ -3,9 +3,11 @@
 import json
 
 from fsdp_trainer.config.files import MAX_BYTES, MAX_DEPTH, MAX_VALUES
-from fsdp_trainer.config.keys import KINDS, Key, keys_of
+from fsdp_trainer.config.keys import Key, keys_of
+from fsdp_trainer.config.schema import DEFAULT_KIND
 from fsdp_trainer.config.settings import unknown_key
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.registry import MODELS
 
 _INTRODUCTION = f"""\
 # Keys
@@ -58,14 +60,14 @@ def groups(wanted: str | None = None) -> dict[str, list[Key]]:
     """Keys under their headings: all of them, or one section or key. Each kind of model has its
     own heading, because their defaults differ."""
     found: dict[str, list[Key]] = {}
-    for name in keys_of("gpt"):
+    for name in keys_of(DEFAULT_KIND):
         section = name.rpartition(".")[0]
         if section == "model":
-            for kind in KINDS:
+            for kind in MODELS:
                 own = [key for key in keys_of(kind).values() if key.name.startswith("model.")]
                 found[f"model.kind={kind}"] = sorted(own, key=lambda key: key.name != "model.kind")
         else:
-            found.setdefault(section or "general", []).append(keys_of("gpt")[name])
+            found.setdefault(section or "general", []).append(keys_of(DEFAULT_KIND)[name])
     if not wanted:
         return found
     chosen = {

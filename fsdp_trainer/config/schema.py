@@ -1,28 +1,48 @@
 """The root of a recipe, and the sections that belong to the loop and the backends."""
 
+from functools import cache, reduce
 from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
-from fsdp_trainer.config.base import Count, NonNegative, Positive, Section, Size
+from fsdp_trainer.config.base import Count, ModelSection, NonNegative, Positive, Section, Size
 from fsdp_trainer.config.data import DataConfig
-from fsdp_trainer.config.fractus import FractusConfig
 from fsdp_trainer.config.gradient import GradientConfig
-from fsdp_trainer.config.models import AdapterConfig, CustomConfig, GPTConfig, HFConfig
+from fsdp_trainer.config.models import AdapterConfig
 from fsdp_trainer.config.optim import OptimConfig
-from fsdp_trainer.config.ternary import TernaryConfig
+from fsdp_trainer.registry import BACKENDS, MODELS
 
-ModelConfig = Annotated[
-    GPTConfig | HFConfig | FractusConfig | TernaryConfig | CustomConfig,
-    Field(discriminator="kind"),
-]
+DEFAULT_KIND = "gpt"
+
+
+def _model_section(value: Any) -> Any:
+    if isinstance(value, ModelSection):
+        return value
+    kind = value.get("kind") if isinstance(value, dict) else None
+    if kind not in MODELS:
+        raise ValueError(f"model.kind must be one of {', '.join(MODELS)}")
+    return MODELS[kind].section.model_validate(value)
+
+
+def backend_names() -> Any:
+    """The type of `backend.name`, which grows with the registry."""
+    return Literal[("auto", *BACKENDS)]
+
+
+@cache
+def _validator(annotation: Any) -> TypeAdapter[str]:
+    return TypeAdapter(annotation)
+
+
+def _backend_name(value: Any) -> str:
+    return _validator(backend_names()).validate_python(value)
 
 
 class BackendConfig(Section):
-    name: Literal["auto", "ddp", "fsdp2", "zero1", "zero2", "zero3"] = "auto"
-    """`auto` is `fsdp2` on several GPUs or with `offload=all`, `zero2` with `offload=optimizer`,
-    and `ddp` (which is also one process) otherwise."""
+    name: Annotated[str, BeforeValidator(_backend_name)] = "auto"
+    """`auto` is `ddp`, which is also one process. It is `fsdp2` with `offload=all`, or on several
+    GPUs unless `ddp` fits and is faster, and `zero2` with `offload=optimizer`."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What lives in host memory: optimizer state, or parameters too."""
     reshard: bool = True
@@ -42,6 +62,8 @@ class TrainConfig(Section):
     """The run's length in tokens, rounded up to whole steps."""
     epochs: Positive | None = None
     """The run's length in passes over the data."""
+    continue_from: str | None = None
+    """A run or checkpoint whose weights and optimizer state start this run, as its next stage."""
     stop_after: Size | None = None
     """Save and stop after this step; the schedule is unchanged."""
     global_batch: Size = 8
@@ -109,13 +131,16 @@ class Config(Section):
     """Decides initial weights, data order, dropout and rounding."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a CUDA or ROCm card if there is one."""
-    precision: Literal["auto", "fp32", "bf16", "fp16", "bf16_pure"] = "auto"
-    """`bf16` and `fp16` keep fp32 master weights; `bf16_pure` rounds updates stochastically."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "bf16_pure", "fp8", "fp8_pure"] = "auto"
+    """`bf16` and `fp16` keep fp32 master weights; `bf16_pure` rounds updates stochastically.
+    `fp8` and `fp8_pure` are `bf16` and `bf16_pure` with the blocks' matrix products in fp8."""
     compile: Literal["auto"] | bool = "auto"
     """Compile each block. `auto` does if there is a compiler and the run is long enough."""
     recompute: Literal["none", "selective", "full"] = "none"
     """Recompute in the backward pass: all but matrix products and attention, or whole blocks."""
-    model: ModelConfig = GPTConfig()
+    model: Annotated[Any, BeforeValidator(_model_section)] = Field(
+        default_factory=lambda: MODELS[DEFAULT_KIND].section()
+    )
     adapter: AdapterConfig = AdapterConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
@@ -127,6 +152,15 @@ class Config(Section):
     log: LogConfig = LogConfig()
     memory: MemoryConfig = MemoryConfig()
 
+    @property
+    def base_precision(self) -> str:
+        """That of everything but the products that are fp8."""
+        return self.precision.replace("fp8", "bf16")
+
+    def accumulation(self, world_size: int) -> int:
+        """Micro-batches in a step on each rank."""
+        return -(-self.train.global_batch // (world_size * self.train.micro_batch))
+
     def at(self, key: str) -> Any:
         """The value of a dotted key."""
         return attrgetter(key)(self)
@@ -137,6 +171,6 @@ class Config(Section):
         tree = self.model_dump(exclude_unset=True)
         tree.setdefault("model", {})["kind"] = self.model.kind
         for key, value in changes.items():
-            section, _, leaf = key.rpartition(".")
-            (tree.setdefault(section, {}) if section else tree)[leaf] = value
+            *sections, leaf = key.split(".")
+            reduce(lambda part, name: part.setdefault(name, {}), sections, tree)[leaf] = value
         return Config.model_validate(tree)

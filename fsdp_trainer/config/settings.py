@@ -13,9 +13,10 @@ from pydantic import ValidationError
 from fsdp_trainer.compat.aliases import ALIASES
 from fsdp_trainer.config.credentials import scrub, scrub_text
 from fsdp_trainer.config.files import MAX_DEPTH, Bare, check_limits, parse_yaml, typed
-from fsdp_trainer.config.keys import KINDS, Key, all_keys, keys_of, nearest, sections
+from fsdp_trainer.config.keys import Key, all_keys, keys_of, nearest, sections, with_any_name
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.registry import MODELS
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
@@ -87,7 +88,7 @@ def parse_overrides(overrides: Overrides) -> list[Setting]:
 
 
 def parse_value(name: str, text: str) -> Any:
-    key = all_keys().get(name)
+    key = all_keys().find(name)
     if key and key.takes(str):
         # The shell has dealt with quotes, and a path or a prompt may hold any character.
         is_list = key.takes(tuple) and text.startswith("[") and text.endswith("]")
@@ -117,7 +118,7 @@ def unknown_key(name: str, kind: str | None) -> str:
     if name in sections():
         example = next((k for k in (f"{name}.name", f"{name}.kind") if k in keys), f"{name}.KEY")
         return f"{name} is a section, not a key. Set {example}; see `fsdp-trainer keys {name}`."
-    if owners := [other for other in KINDS if name in keys_of(other)]:
+    if owners := [other for other in MODELS if name in keys_of(other)]:
         return (
             f"{name} is not a key of model.kind={kind}. "
             f"Remove it, or set model.kind to {' or '.join(owners)}."
@@ -152,8 +153,8 @@ def validate(settings: Sequence[Setting], kind: str) -> Config:
     tree: dict[str, Any] = {}
     for setting in settings:
         parts = setting.key.split(".")
-        if setting.key in keys:
-            value = read_value(keys[setting.key], setting.value)
+        if key := keys.find(setting.key):
+            value = read_value(key, setting.value)
         elif _inside_mapping(setting.key) and all(parts) and len(parts) <= MAX_DEPTH:
             if (owner := ".".join(parts[:2])) not in keys:
                 raise setting.refuse(unknown_key(owner, kind))
@@ -182,19 +183,20 @@ def _explain(error: ValidationError, settings: Mapping[str, Setting], kind: str)
     problems.sort(key=lambda p: not p["type"].startswith(("greater", "less", "value_", "too_")))
     for problem in problems:
         path = [str(part) for part in problem["loc"]]
-        if path[:2] == ["model", kind]:
-            del path[1]
-        name = next((n for i in range(len(path)) if (n := ".".join(path[: i + 1])) in keys), None)
+        name = next((n for i in range(len(path)) if keys.find(n := ".".join(path[: i + 1]))), None)
         cause = problem["msg"].removeprefix("Value error, ").rstrip(".")
         if name is None:
             lines.setdefault(cause, f"{cause}.")
             continue
         is_item = any(isinstance(part, int) for part in problem["loc"])
+        if problem["type"] == "missing" and not is_item:
+            lines.setdefault(name, f"{name} is not set, and has no default.")
+            continue
         if is_item or problem["type"].startswith(("greater", "less", "value_", "too_", "finite")):
             cause = cause.replace("Input should", "Each item must" if is_item else "It must")
             cause = cause.replace("Field required", "The list is too short")
         else:
-            *first, last = keys[name].values
+            *first, last = (keys.get(name) or keys[with_any_name(name)]).values
             cause = f"Expected {', '.join(first)} or {last}" if first else f"Expected {last}"
         setting = settings.get(name, Setting(name, problem["input"]))
         message = f"{name} cannot be {shown(setting.value)}. {cause[0].upper()}{cause[1:]}."

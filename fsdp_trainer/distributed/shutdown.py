@@ -46,6 +46,9 @@ class StopRequest:
         self.made = False
         self._interrupted_at: float | None = None
 
+    def is_made(self) -> bool:
+        return self.made
+
     def _handle(self, number: int, _: FrameType | None) -> None:
         self.made = True
         if number == signal.SIGINT:
@@ -110,14 +113,14 @@ def _exit(status: int, message: str | None = None) -> NoReturn:
     os._exit(status)
 
 
-def _node() -> str:
+def node_name() -> str:
     return f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
 
 
 def _follow(posted: bytes) -> NoReturn:
     """End after another rank's failure, repeating it only on a terminal that has not seen it."""
     failure = json.loads(posted)
-    unseen = failure["node"] != _node() and os.environ.get("LOCAL_RANK") == "0"
+    unseen = failure["node"] != node_name() and os.environ.get("LOCAL_RANK") == "0"
     time.sleep(POLL_SECONDS)  # The cause comes before whatever the launcher says of this exit.
     _exit(failure["status"], failure["message"] if unseen else None)
 
@@ -136,7 +139,7 @@ def failing_together() -> Iterator[None]:
         else:
             status, message = 1, f"error on rank {rank}:\n{traceback.format_exc()}"
         message = scrub_text(message)
-        mine = json.dumps({"rank": rank, "node": _node(), "status": status, "message": message})
+        mine = json.dumps({"rank": rank, "node": node_name(), "status": status, "message": message})
         with _ending:
             with suppress(RuntimeError):
                 first = _store.compare_set(_FAILURE, "", mine)

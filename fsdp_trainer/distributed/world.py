@@ -7,7 +7,7 @@ import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from torch import Tensor
 from fsdp_trainer import hardware, host_memory
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.distributed import shutdown
+from fsdp_trainer.distributed.mesh import REPLICATE, SHARD, Mesh
 from fsdp_trainer.errors import UserError
 
 T = TypeVar("T")
@@ -31,6 +32,18 @@ class World:
     """Ranks on this node."""
     host: dist.ProcessGroup | None = None
     """For host values, so that agreeing on one never waits for the device."""
+    node: dist.ProcessGroup | None = None
+    """This node's ranks, on gloo, for the thread that reads data. None if this rank is alone."""
+    shard_size: int = 1
+
+    @property
+    def local_rank(self) -> int:
+        return 0 if self.node is None else self.node.rank()
+
+    @cached_property
+    def mesh(self) -> Mesh:
+        sizes = {REPLICATE: self.size // self.shard_size, SHARD: self.shard_size}
+        return Mesh(self.device.type, self.rank, sizes)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""
@@ -78,6 +91,15 @@ class World:
 def _host_group(default: dist.ProcessGroup, purpose: str) -> dist.ProcessGroup:
     group: dist.ProcessGroup = dist.new_group(backend="gloo")
     return group
+
+
+@cache
+def _node_group(host: dist.ProcessGroup) -> dist.ProcessGroup | None:
+    nodes = [""] * host.size()
+    dist.all_gather_object(nodes, shutdown.node_name(), group=host)
+    members = [[r for r, n in enumerate(nodes) if n == node] for node in dict.fromkeys(nodes)]
+    group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(members, backend="gloo")[0]
+    return group if group.size() > 1 else None
 
 
 def world_size() -> int:
@@ -135,4 +157,6 @@ def connect(config: Config) -> World:
         torch.set_num_threads(max(1, hardware.count_cores() // _local_size()))
     ensure_group(device)
     host = _host_group(dist.group.WORLD, "loop")
-    return World(device, dist.get_rank(), dist.get_world_size(), _local_size(), host)
+    return World(
+        device, dist.get_rank(), dist.get_world_size(), _local_size(), host, _node_group(host)
+    )

@@ -27,6 +27,7 @@ from fsdp_trainer.contracts import (
     Stage,
     Totals,
 )
+from fsdp_trainer.distributed.mesh import DATA
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.prefetch import Prefetcher
@@ -68,18 +69,20 @@ def reading_ahead(
 
 def fetch(
     data: DataSource, stages: Iterable[Stage], device: torch.device
-) -> Iterator[tuple[Stage, Batch, Json]]:
-    """Each stage with its batch and the cursor after it, until stages or data run out."""
+) -> Iterator[tuple[Stage, Batch, Json, Json]]:
+    """Each stage with its batch, and the cursor and metrics after it, until either runs out."""
     for stage in stages:
         if (batch := data.read(stage.rows, stage.length)) is None:
             return
-        yield stage, batch.map(lambda t: hardware.pin(t.contiguous(), device)), data.cursor()
+        pinned = batch.map(lambda t: hardware.pin(t.contiguous(), device))
+        yield stage, pinned, data.cursor(), getattr(data, "metrics", dict)()
 
 
 def own_rows(rows: int, world: World) -> range:
-    each, extra = divmod(rows, world.size)
-    first = world.rank * each + min(world.rank, extra)
-    return range(first, first + each + (world.rank < extra))
+    place = world.mesh.index(*DATA)
+    each, extra = divmod(rows, world.mesh.size(*DATA))
+    first = place * each + min(place, extra)
+    return range(first, first + each + (place < extra))
 
 
 def count_targets(batch: Batch) -> int:
@@ -108,7 +111,7 @@ class Pass:
         """A rank that runs short repeats a row with no weight, since all must call in step."""
         rows, device = len(self.batch.inputs), self.world.device
         mine = own_rows(rows, self.world)
-        count = -(-rows // (self.world.size * self.micro_rows))
+        count = -(-rows // (self.world.mesh.size(*DATA) * self.micro_rows))
         weights = (1 / max(1, count_targets(self.batch)), 1 / rows)
         for number in range(count):
             at = slice(number * self.micro_rows, (number + 1) * self.micro_rows)

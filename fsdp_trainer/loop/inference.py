@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
+from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import (
     Backend,
     Batch,
@@ -15,6 +16,7 @@ from fsdp_trainer.contracts import (
 )
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.loop.batches import BadData, Pass, count_targets, own_rows, reading_ahead
+from fsdp_trainer.loop.run import Validations
 
 
 @contextmanager
@@ -54,3 +56,22 @@ def evaluate(
     if not targets:
         raise BadData("data.val: there is nothing to evaluate. Give more validation data.")
     return float(world.sum(total)) / targets, targets
+
+
+def validate(
+    backend: Backend,
+    world: World,
+    sources: Validations,
+    config: Config,
+    max_tokens: int | None,
+    stopping: Callable[[], bool] = lambda: False,
+) -> tuple[dict[str, float], int]:
+    """`val_loss` over all sources and `val_loss/NAME` for each, and the number of targets."""
+    results = {}
+    for name, source in sources.items():
+        batches = source.batches(config.train.global_batch, config.data.seq_len, max_tokens)
+        results[name] = evaluate(backend, world, batches, config.train.micro_batch, stopping)
+    targets = sum(count for _, count in results.values())
+    mean = sum(loss * (count / targets) for loss, count in results.values())
+    named = {f"val_loss/{name}": loss for name, (loss, _) in results.items() if name}
+    return {"val_loss": mean, **named}, targets

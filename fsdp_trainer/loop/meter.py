@@ -60,9 +60,11 @@ class Meter:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._ceiling = hardware.matmul_ceiling(run.world.device, DTYPES[run.config.precision])
-        self._latest: tuple[Stage, Totals, Update] | None = None
+        self._latest: tuple[Stage, Totals, Update, Json] | None = None
         self._origin = perf_counter() - run.progress.elapsed_s
+        self.skips = Skips(run)
         self.loss: float | None = None
+        self.val_loss: float | None = None
         self._restart()
 
     def _restart(self) -> None:
@@ -88,15 +90,22 @@ class Meter:
         finally:
             self._since += perf_counter() - began
 
-    def add(self, stage: Stage, totals: Totals, update: Update) -> None:
-        self._latest = (stage, totals, update)
+    def add(self, stage: Stage, totals: Totals, update: Update, data: Json) -> None:
+        self.skips.add(update)
+        self._latest = (stage, totals, update, data)
         self._tokens += stage.rows * stage.length
 
     def log(self) -> None:
-        """Record the latest step, unless that has been done."""
+        """Record the latest step, unless that has been done. Raises if the run cannot go on."""
+        try:
+            self.skips.check()
+        finally:
+            self._report()
+
+    def _report(self) -> None:
         if self._latest is None:
             return
-        (stage, totals, update), self._latest = self._latest, None
+        (stage, totals, update, data), self._latest = self._latest, None
         run, world = self._run, self._run.world
         self.loss = float(world.sum(totals.loss.clone()))
         values: Json = {"loss": self.loss}
@@ -119,5 +128,5 @@ class Meter:
         values |= run.backend.model.summarise(stats) if stats else {}
         values |= {key: float(value) for key, value in update.metrics.items()}
         if run.config.log.every:
-            run.report("train", values)
+            run.report("train", values | data)
         self._restart()

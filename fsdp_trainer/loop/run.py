@@ -21,12 +21,17 @@ from fsdp_trainer.contracts import (
     Stage,
     Tokenizer,
 )
+from fsdp_trainer.distributed.shutdown import StopRequest
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.schedule import Schedule
 
 
 class Validation(Protocol):
     def batches(self, rows: int, length: int, max_tokens: int | None) -> Iterator[Batch]: ...
+
+
+Validations = Mapping[str, Validation]
+"""By the name of their source in a mixture, and otherwise under the empty name."""
 
 
 class Saver(Protocol):
@@ -61,7 +66,7 @@ class Run:
     method: GradientMethod
     schedule: Schedule
     data: DataSource
-    validation: Validation | None
+    validation: Validations
     tokenizer: Tokenizer | None
     saver: Saver
     progress: Progress
@@ -70,6 +75,7 @@ class Run:
     flops_per_token: Callable[[Stage], float]
     sinks: list[Sink] = field(default_factory=list)
     final_save: bool = True
+    stop: StopRequest = field(default_factory=StopRequest)
 
     def report(self, kind: str, values: Json) -> None:
         record = Record(kind, self.progress.step, {"tokens": self.progress.tokens, **values})

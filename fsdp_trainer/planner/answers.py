@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from fsdp_trainer import hardware
-from fsdp_trainer.build import resolve
+from fsdp_trainer import capabilities, hardware
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.planner import advice, fitting
@@ -50,7 +49,7 @@ def plan(
     config: Config, target: Target, size: int | None = None, stated: Collection[str] = ()
 ) -> Json:
     """With a `size`, for the settings that fit it; if none do, for those that come closest."""
-    resolve.warn_of_idle_settings(config)
+    capabilities.warn_of_unused_settings(config)
     config, changes, remedies = with_model(config), {}, []
     budget = int((size or _size_here(config, target)) * config.memory.fraction)
     choice = None

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from fsdp_trainer.build import build_model
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models import build_model
 from fsdp_trainer.planner.tracing import trace
 from fsdp_trainer.planner.usage import KINDS, Target, Usage
 

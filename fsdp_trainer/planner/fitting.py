@@ -47,7 +47,7 @@ def cost(config: Config, target: Target) -> float:
         )
         fixed += _GATHER_TOKENS * (1 + gathers) / 3
     fixed += _HOST_TOKENS * {"none": 0, "optimizer": 1 / 3, "all": 1}[backend.offload]
-    fixed *= capabilities.accumulation(config, target.world_size)
+    fixed *= config.accumulation(target.world_size)
     fixed += _HOST_UPDATE_TOKENS * (backend.offload != "none")
     return RECOMPUTE_COSTS[config.recompute] + fixed / (own_rows(config, target) * length)
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fsdp_trainer import capabilities
-from fsdp_trainer.backends import Setup
-from fsdp_trainer.backends.zero import engine
+from fsdp_trainer.backends.setup import Setup
+from fsdp_trainer.backends.zero import backend as engine
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import DTYPES, LanguageModel, Shard
 from fsdp_trainer.distributed.world import World
@@ -73,7 +72,7 @@ def zero_memory(
     stage, width = options["stage"], DTYPES[config.precision].itemsize
     offload, accumulates = (
         config.backend.offload != "none",
-        capabilities.accumulation(config, ranks) > 1,
+        config.accumulation(ranks) > 1,
     )
     own, largest = -(-sizes.trainable // ranks), sizes.largest_trained
     bucket = min(sizes.trainable, int(options["reduce_bucket_size"]))

@@ -10,15 +10,14 @@ from typing import Any
 
 import torch
 
-from fsdp_trainer import capabilities, hardware
-from fsdp_trainer.build import resolve, settle_engine, settle_model
-from fsdp_trainer.build.starting import check_length
+from fsdp_trainer import hardware
+from fsdp_trainer.build import build_model, resolve, resolve_engine, resolve_model
+from fsdp_trainer.build.resolve import check_length
 from fsdp_trainer.build.stored import open_stored
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.loop.batches import BATCHES_AHEAD
-from fsdp_trainer.models import build_model
 from fsdp_trainer.planner.depth import extrapolate
 from fsdp_trainer.planner.formulas import Sizes, zero_memory
 from fsdp_trainer.planner.tracing import on_device
@@ -73,7 +72,7 @@ def with_model(config: Config) -> Config:
     if getattr(model, "vocab_size", None) and not (model.init_from and model.kind == "fractus"):
         return config
     source = open_stored(model.init_from).config if model.init_from else None
-    return settle_model(config, source)[0]
+    return resolve_model(config, source)[0]
 
 
 @cache
@@ -88,13 +87,13 @@ def _whole_model(config: Config) -> LanguageModel:
 def settle(config: Config, target: Target) -> Config:
     """As `train` would. A run of unknown length counts as not compiled, which needs more."""
     device, train, length = device_of(target), config.train, config.data.seq_len
-    config = settle_engine(config, target.world_size, device)
+    config = resolve_engine(config, target.world_size, device)
     model = _whole_model(config)
     check_length(model, config)
     tokens = train.tokens or (train.steps or 0) * train.global_batch * length
     flops = tokens * model.flops_per_token(length) / target.world_size
     if device is not None:
-        return resolve.settle_compile(config, device, flops)
+        return resolve.resolve_compile(config, device, flops)
     # Whether the card's machine has a compiler is not known either.
     return config.changed({"compile": config.compile is True})
 
@@ -114,7 +113,7 @@ def _traced(config: Config, target: Target) -> Phases:
     """Only FSDP2 is traced among ranks. To one rank, DDP is accumulation into its buckets."""
     name, ranks = config.backend.name, target.world_size
     rows = min(config.train.micro_batch, -(-config.train.global_batch // ranks))
-    keeps = capabilities.accumulation(config, ranks) > 1 or (name == "ddp" and ranks > 1)
+    keeps = config.accumulation(ranks) > 1 or (name == "ddp" and ranks > 1)
     changes: dict[str, Any] = {"backend.deepspeed": {}, "train.length_growth": False}
     if config.model.kind == "ternary":
         changes["model.loops"] = max(config.model.loops)

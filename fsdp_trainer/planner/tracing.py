@@ -21,14 +21,13 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fsdp_trainer import capabilities, hardware
+from fsdp_trainer import hardware
 from fsdp_trainer.backends import fsdp2
-from fsdp_trainer.build import Parts, assemble
+from fsdp_trainer.build import Parts, assemble, build_model
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Batch, LanguageModel, MicroBatch, Output, Totals
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.loop.inference import zero_carry
-from fsdp_trainer.models import build_model
 from fsdp_trainer.models.fractus import experts
 from fsdp_trainer.planner import formulas
 from fsdp_trainer.planner.ledger import Ledger
@@ -125,7 +124,7 @@ def _micro_batch(config: Config, model: LanguageModel, world: World, last: bool)
 def _step(config: Config, parts: Parts, world: World, ledger: Ledger, spans: _Spans) -> None:
     """One micro-batch, which finds the gradients of earlier ones in place."""
     backend, model = parts.backend, parts.backend.model
-    accumulates = capabilities.accumulation(config, world.size) > 1
+    accumulates = config.accumulation(world.size) > 1
     trained = [p for p in model.parameters() if p.requires_grad]
 
     def sweep(work: Callable[[MicroBatch], Output]) -> Totals:

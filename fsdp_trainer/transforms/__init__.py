@@ -1,1 +1,25 @@
-"""Changes to a model before a backend takes it."""
+"""Changes to a meta model before a backend takes it, in the one order that works."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.contracts import LanguageModel
+from fsdp_trainer.transforms.adapters import add_adapters
+from fsdp_trainer.transforms.blocks import checkpoint_blocks, compile_blocks
+
+TRANSFORMS: list[Callable[[LanguageModel, Config], None]] = [
+    # Layers are replaced first, so that what wraps a block sees its final layers.
+    lambda model, config: add_adapters(model, config.adapter),
+    checkpoint_blocks,
+    # Last, so that the compiler schedules the recomputation too.
+    compile_blocks,
+]
+"""Each changes the model in place, or does nothing if the config does not ask for it."""
+
+
+def transform(model: LanguageModel, config: Config) -> LanguageModel:
+    for change in TRANSFORMS:
+        change(model, config)
+    return model

@@ -1,7 +1,7 @@
-"""Recomputation and compilation, block by block.
+"""Activation checkpointing and compilation, block by block.
 
-Each replaces a block's `forward` in place. Names stay as they are, and a backend's hooks run
-outside both, so weights are gathered once for a block's recomputation and its backward pass.
+Both wrap a block's call in place. Names stay as they are, and a backend's hooks run outside both,
+so weights are gathered once for a block's recomputation and its backward pass.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel
+from fsdp_trainer.private.torch import configure_compiler
 
 _COSTLY = (
     "mm",
@@ -44,15 +45,18 @@ def _recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., A
     return recomputed
 
 
-def tune_blocks(model: LanguageModel, config: Config) -> None:
-    if config.compile is True:
-        limits = torch._dynamo.config
-        limits.recompile_limit = max(limits.recompile_limit, _SHAPES_COMPILED)
-        # A block's graph is smaller than a bucket, so splitting it for DDP gains nothing.
-        limits.optimize_ddp = False
+def _wrap_blocks(model: LanguageModel, wrap: Callable[[Callable[..., Any]], Any]) -> None:
     for block in model.blocks():
-        if config.recompute != "none":
-            block.forward = _recomputed(block.forward, config.recompute == "selective")
-        if config.compile is True:
-            # Static shapes, so that a resumed run gets the same kernels as one that went on.
-            block.forward = torch.compile(block.forward, dynamic=False)
+        block.forward = wrap(block.forward)
+
+
+def checkpoint_blocks(model: LanguageModel, config: Config) -> None:
+    if config.recompute != "none":
+        _wrap_blocks(model, partial(_recomputed, selective=config.recompute == "selective"))
+
+
+def compile_blocks(model: LanguageModel, config: Config) -> None:
+    if config.compile is True:
+        configure_compiler(_SHAPES_COMPILED)
+        # Static shapes, so that a resumed run gets the same kernels as one that went on.
+        _wrap_blocks(model, partial(torch.compile, dynamic=False))

@@ -12,8 +12,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fsdp_trainer import UserError, build, load_recipe, loop
+from fsdp_trainer.build import build_model
 from fsdp_trainer.contracts import Batch, MicroBatch
-from fsdp_trainer.models import build_model
 from fsdp_trainer.tensors import named_parameters
 from tests import runs
 from tests.ranks import run_ranks

@@ -58,7 +58,7 @@ def test_a_run_is_refused_before_anything_is_written(tmp_path, overrides, named)
     ],
 )
 def test_auto_backend(overrides, ranks, gpu, chosen):
-    assert capabilities.choose_backend(load_recipe({}, overrides), ranks, gpu) == chosen
+    assert capabilities.automatic_backends(load_recipe({}, overrides), ranks, gpu)[0] == chosen
 
 
 def test_the_docs_table_is_the_declared_one():

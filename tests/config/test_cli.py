@@ -10,7 +10,8 @@ import pytest
 
 from fsdp_trainer.cli.main import COMMANDS, main, parse_arguments
 from fsdp_trainer.cli.options import add_recipe_arguments, overrides_from
-from fsdp_trainer.config.keys import KINDS, keys_of
+from fsdp_trainer.config.keys import keys_of
+from fsdp_trainer.registry import MODELS
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -39,7 +40,7 @@ def test_key_reference_is_current(capsys):
 
 
 def test_every_key_has_a_meaning():
-    assert not [key.name for kind in KINDS for key in keys_of(kind).values() if not key.meaning]
+    assert not [key.name for kind in MODELS for key in keys_of(kind).values() if not key.meaning]
 
 
 def test_keys_shows_one_key_or_a_section(capsys):

@@ -19,7 +19,7 @@ def test_packaged_recipe_survives_being_saved(name, tmp_path):
 def test_gpt_recipes_have_their_stated_sizes():
     import torch
 
-    from fsdp_trainer.models.gpt import GPT
+    from fsdp_trainer.models.gpt.model import GPT
 
     with torch.device("meta"):
         models = [GPT(load_recipe(name).model) for name in ("gpt-124m", "gpt-1b")]

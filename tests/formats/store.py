@@ -23,8 +23,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import fsdp_trainer
 from fsdp_trainer.cli.main import COMMANDS, main
-from fsdp_trainer.config.keys import KINDS, keys_of
+from fsdp_trainer.config.keys import keys_of
 from fsdp_trainer.config.load import recipe_names
+from fsdp_trainer.registry import MODELS
 
 COMMON = (
     "precision=fp32 compile=false data.seq_len=16 train.steps=5 train.global_batch=4 "
@@ -127,7 +128,7 @@ def interface():
         "flags": flags,
         "keys": {
             kind: {key.name: [key.default, *key.choices] for key in keys_of(kind).values()}
-            for kind in KINDS
+            for kind in MODELS
         },
         "recipes": recipe_names(),
         "parameters": {name: parameters(value) for name, value in names.items()},

@@ -10,7 +10,9 @@ from torch.testing import assert_close
 
 from fsdp_trainer.config.fractus import FractusConfig
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models.fractus import continue_from, inherit, read_legacy
+from fsdp_trainer.models.fractus.growth import continue_from
+from fsdp_trainer.models.fractus.inheritance import inherit
+from fsdp_trainer.models.fractus.legacy import read_legacy
 from fsdp_trainer.tensors import InMemory, read_whole
 from tests.fractus.common import build, disturb, lanes, leak, small, train
 

@@ -10,11 +10,11 @@ import torch
 
 import fsdp_trainer
 from fsdp_trainer import build, capabilities, loop
+from fsdp_trainer.build import build_model
 from fsdp_trainer.cli.main import main
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models import build_model
 from fsdp_trainer.models.ternary import bitlinear
 from tests.ranks import run_ranks
 from tests.weights import materialise

@@ -9,7 +9,7 @@ import torch
 import fsdp_trainer
 from fsdp_trainer import build
 from fsdp_trainer.config.models import AdapterConfig, HFConfig
-from fsdp_trainer.models.hf import HFModel
+from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.tensors import read_whole
 from fsdp_trainer.transforms.adapters import adapter_weights
 from tests.models.common import VOCAB, open_export, plain_loss, reference, tiny_config, with_peft

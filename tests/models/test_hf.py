@@ -10,8 +10,9 @@ from fsdp_trainer import hardware
 from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models.custom import wrap
-from fsdp_trainer.models.hf import HFModel, tuning
+from fsdp_trainer.models.custom.model import wrap
+from fsdp_trainer.models.hf import tuning
+from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.tensors import InMemory, named_buffers, named_parameters, replace_parameters
 from tests.models.common import (
     TINY,

@@ -8,8 +8,8 @@ from fsdp_trainer.config.models import GPTConfig, HFConfig
 from fsdp_trainer.contracts import IGNORE, Batch
 from fsdp_trainer.kernels import cross_entropy, loss
 from fsdp_trainer.kernels.loss import LogitMap, head_loss
-from fsdp_trainer.models.gpt import GPT
-from fsdp_trainer.models.hf import HFModel
+from fsdp_trainer.models.gpt.model import GPT
+from fsdp_trainer.models.hf.model import HFModel
 from tests.models.common import LargestTensor, distance, filled, tiny_config
 
 TOKENS, WIDTH, VOCAB = 203, 24, 101

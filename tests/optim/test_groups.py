@@ -3,7 +3,7 @@ import torch
 
 from fsdp_trainer.config.models import GPTConfig
 from fsdp_trainer.config.optim import OptimConfig
-from fsdp_trainer.models.gpt import GPT
+from fsdp_trainer.models.gpt.model import GPT
 from fsdp_trainer.optim import make_groups
 
 

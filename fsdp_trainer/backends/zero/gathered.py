@@ -7,19 +7,27 @@ grouped products. Here any saved view of a weight is noted, and taken again when
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+_ALIGNMENT = 16
+
+
+def _aligned(weight: Tensor) -> Tensor:
+    """A lone rank's weights are slices of a flat buffer, and compiled code assumes alignment."""
+    return weight.clone() if weight.data_ptr() % _ALIGNMENT else weight
+
 
 def _unpack(saved: Any) -> Tensor:
     if isinstance(saved, Tensor):
         return saved
     param, size, stride, offset = saved
-    view: Tensor = param.data.as_strided(size, stride, param.storage_offset() + offset)
-    return view
+    weight = _aligned(param.data)
+    return weight.as_strided(size, stride, weight.storage_offset() + offset)
 
 
 def _track_input(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -30,10 +38,12 @@ def _track_input(block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def save_weights_by_reference(block: nn.Module) -> None:
-    block.register_forward_pre_hook(_track_input)
-    forward, params = block.forward, list(block.parameters())
+    """Call it after DeepSpeed has added its hooks, so that ours run on gathered weights."""
+    params, call = list(block.parameters()), ExitStack()
 
-    def by_reference(*args: Any, **kwargs: Any) -> Any:
+    def begin(*_: Any) -> None:
+        for param in params:
+            param.data = _aligned(param.data)
         spans = [(p.data_ptr(), p.data_ptr() + p.nbytes, p) for p in params]
 
         def pack(tensor: Tensor) -> Any:
@@ -43,7 +53,8 @@ def save_weights_by_reference(block: nn.Module) -> None:
                     return param, tensor.size(), tensor.stride(), (address - low) // param.itemsize
             return tensor.detach()
 
-        with saved_tensors_hooks(pack, _unpack):
-            return forward(*args, **kwargs)
+        call.enter_context(saved_tensors_hooks(pack, _unpack))
 
-    block.forward = by_reference
+    block.register_forward_pre_hook(_track_input, prepend=True)
+    block.register_forward_pre_hook(begin)
+    block.register_forward_hook(lambda *_: call.close(), prepend=True, always_call=True)

@@ -8,8 +8,8 @@ import torch
 from fsdp_trainer.bench.references import fractus_direct, resolved
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
+from fsdp_trainer.build import build_model
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.models import build_model
 from fsdp_trainer.tensors import read_whole
 
 

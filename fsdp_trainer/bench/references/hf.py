@@ -15,9 +15,9 @@ from transformers.initialization import no_init_weights
 from fsdp_trainer.bench.references import Sequences, resolved
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
+from fsdp_trainer.build import build_model
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import IGNORE
-from fsdp_trainer.models import build_model
 from fsdp_trainer.models.hf.configs import load_config
 from fsdp_trainer.tensors import fill, whole_shard
 

@@ -14,10 +14,10 @@ from fsdp_trainer.bench.references import Sequences, resolved
 from fsdp_trainer.bench.references.llama import Llama, short_name
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
+from fsdp_trainer.build import build_model
 from fsdp_trainer.config.models import LlamaShape
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.models import build_model
 from fsdp_trainer.tensors import read_whole
 
 Backward = Callable[[Tensor, Tensor, bool], Tensor]

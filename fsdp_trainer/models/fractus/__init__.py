@@ -1,8 +1,46 @@
 """The `fractus` kind: the design of the public Fractus project (AFKmoney/fractus-cte)."""
 
-from fsdp_trainer.models.fractus.growth import continue_from
-from fsdp_trainer.models.fractus.inheritance import inherit
-from fsdp_trainer.models.fractus.legacy import read_legacy
-from fsdp_trainer.models.fractus.model import Fractus
+from __future__ import annotations
 
-__all__ = ["Fractus", "continue_from", "inherit", "read_legacy"]
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from fsdp_trainer.config.fractus import FractusConfig
+from fsdp_trainer.registry import MODELS, ModelKind
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from fsdp_trainer.config.schema import Config
+    from fsdp_trainer.contracts import LanguageModel, TensorSource
+
+
+class FractusKind(ModelKind):
+    section = FractusConfig
+    has_linear_layers = False
+
+    def build(self, section: FractusConfig, module: nn.Module | None) -> LanguageModel:
+        from fsdp_trainer.models.fractus.model import skeleton
+
+        return skeleton(section)
+
+    def refusals(self, config: Config) -> Iterator[str]:
+        if config.train.length_growth:
+            yield "train.length_growth changes the number of rows, and fractus ties a lane to each."
+        if config.data.isolate_documents:
+            yield "data.isolate_documents does not work with fractus, whose state spans documents."
+
+    def inherit(self, old: FractusConfig, new: FractusConfig) -> FractusConfig:
+        from fsdp_trainer.models.fractus.inheritance import inherit
+
+        return inherit(old, new)
+
+    def grow(
+        self, old: FractusConfig, weights: TensorSource, new: FractusConfig, seed: int
+    ) -> TensorSource:
+        from fsdp_trainer.models.fractus.growth import continue_from
+
+        return continue_from(old, weights, new, seed)
+
+
+MODELS.register(FractusKind())

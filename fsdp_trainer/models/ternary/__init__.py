@@ -1,6 +1,43 @@
 """The `ternary` kind: BitLinear blocks, looped in the middle, and their 2-bit export."""
 
-from fsdp_trainer.models.ternary.model import Ternary
-from fsdp_trainer.models.ternary.packing import unpack
+from __future__ import annotations
 
-__all__ = ["Ternary", "unpack"]
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from fsdp_trainer.config.ternary import TernaryConfig
+from fsdp_trainer.registry import BACKENDS, MODELS, ModelKind
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from fsdp_trainer.config.schema import Config
+    from fsdp_trainer.contracts import LanguageModel
+
+
+class TernaryKind(ModelKind):
+    section = TernaryConfig
+    has_linear_layers = False
+    fixed_vocabulary = True
+
+    def build(self, section: TernaryConfig, module: nn.Module | None) -> LanguageModel:
+        import torch
+
+        from fsdp_trainer.models.ternary.model import Ternary
+
+        with torch.device("meta"):
+            return Ternary(section)
+
+    def refusals(self, config: Config) -> Iterator[str]:
+        sharded = BACKENDS[config.backend.name].shards_weights
+        if config.optim.in_backward and sharded and max(config.model.loops) > 1:
+            yield (
+                "optim.in_backward updates each weight before the whole gradient is known, so "
+                "with sharded weights it cannot loop blocks. Set model.loops=1."
+            )
+
+    def at_progress(self, section: TernaryConfig, progress: float) -> TernaryConfig:
+        return section.changed(loops=section.loops_at(progress))
+
+
+MODELS.register(TernaryKind())

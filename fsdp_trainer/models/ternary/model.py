@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fsdp_trainer.config.ternary import TernaryConfig
 from fsdp_trainer.contracts import IGNORE, Batch, Carry, Export, Output, Stage, TensorSource
 from fsdp_trainer.models.common.layers import Block, plain_linear
-from fsdp_trainer.models.gpt import GPT
+from fsdp_trainer.models.gpt.model import GPT
 from fsdp_trainer.models.ternary.bitlinear import BitLinear, BitNorm
 from fsdp_trainer.models.ternary.packing import pack
 from fsdp_trainer.tensors import compute_dtype

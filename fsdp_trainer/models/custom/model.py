@@ -14,7 +14,7 @@ from fsdp_trainer.contracts import Batch, Carry, LanguageModel, Output, TensorSo
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels.loss import logits_loss
 from fsdp_trainer.models.common.structure import find_blocks, matrix_flops, meta_copy
-from fsdp_trainer.models.hf import HFModel
+from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.tensors import InMemory, named_buffers, named_parameters, read_whole
 
 

@@ -1,4 +1,4 @@
-"""Whole weights on every rank: one process, or torch's DDP with one reduction a step."""
+"""The DDP backend: fp32 weights under autocast, or 16-bit weights without it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from fsdp_trainer.backends.ddp.casts import WeightCasts
 from fsdp_trainer.backends.native import NativeBackend
 from fsdp_trainer.backends.setup import Setup, UsageCheck, place_buffers
 from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, Stage
@@ -15,15 +16,20 @@ from fsdp_trainer.tensors import named_parameters, replace_parameters, whole_sha
 
 class DDP(NativeBackend):
     def __init__(self, model: LanguageModel, setup: Setup) -> None:
-        device = setup.world.device
+        config, device = setup.config, setup.world.device
         replace_parameters(
             model, lambda old: torch.empty(old.shape, dtype=setup.storage_dtype(old), device=device)
         )
         place_buffers(model, device)
         shards = {name: whole_shard(name, p) for name, p in named_parameters(model).items()}
-        super().__init__(model, setup, shards, None)
+        super().__init__(model, setup, shards)
         self._dtype = setup.dtype
-        self._mixed = setup.config.precision in ("bf16", "fp16")
+        self._mixed = config.base_precision in ("bf16", "fp16")
+        # Full activation checkpointing keeps no 16-bit weights, and ZBP probes the fp32 ones.
+        recasts = self._mixed and config.accumulation(setup.world.size) > 1
+        plain = config.recompute != "full" and config.gradient.mode == "bp"
+        casts_once = recasts and plain and config.adapter.kind == "none"
+        self._casts = WeightCasts(model, setup.dtype) if casts_once else None
         self._check_usage = UsageCheck(model)
         self._replicated: DistributedDataParallel | None = None
         self._buckets_final = False
@@ -65,7 +71,10 @@ class DDP(NativeBackend):
 
     def backward(self, micro: MicroBatch, stage: Stage) -> Output:
         replicated = self._replicated
-        with nullcontext() if replicated is None or micro.last else replicated.no_sync():
+        with (
+            nullcontext() if replicated is None or micro.last else replicated.no_sync(),
+            nullcontext() if self._casts is None else self._casts.used(micro.last),
+        ):
             with self._autocast():
                 output: Output = (replicated or self.model)(micro.batch, micro.carry)
             if replicated is not None:

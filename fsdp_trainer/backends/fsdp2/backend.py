@@ -1,26 +1,28 @@
-"""FSDP2: each rank keeps some rows of every weight, and gathers one block at a time."""
+"""The FSDP2 backend: each block is a unit of its own, and the rest of the model is one more."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 
 from fsdp_trainer import hardware
 from fsdp_trainer.backends.native import NativeBackend
 from fsdp_trainer.backends.setup import Setup, UsageCheck, place_buffers
 from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, Shard, Stage
+from fsdp_trainer.distributed.mesh import DATA, SHARD, Mesh
 from fsdp_trainer.distributed.world import ensure_group
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.private.torch import initialise_fsdp, local_tensor
 from fsdp_trainer.tensors import named_parameters, replace_parameters, self_contained
 
 
-def _mesh(setup: Setup) -> DeviceMesh:
+def _sharded(setup: Setup) -> Setup:
+    """With the mesh's shard axis at `backend.shard_size`."""
     world, size = setup.world, setup.config.backend.shard_size
     ensure_group(world.device)
     offloads = setup.config.backend.offload == "all" and world.device != hardware.CPU
@@ -29,18 +31,15 @@ def _mesh(setup: Setup) -> DeviceMesh:
             "backend.offload: the process group cannot reduce tensors on the host. Create it "
             f"with backend={hardware.collective_backend(world.device)!r}."
         )
-    shards = world.local_size if size == "node" else size or world.size
-    if shards == world.size:
-        return init_device_mesh(world.device.type, (shards,), mesh_dim_names=("shard",))
-    shape = (world.size // shards, shards)
-    return init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
+    shards = world.local_size if size == "node" else size or world.mesh.size(*DATA)
+    return replace(setup, world=replace(world, shard_size=shards))
 
 
-def _own_rows(name: str, param: Tensor, mesh: DeviceMesh) -> Shard:
+def _own_rows(name: str, param: Tensor, mesh: Mesh) -> Shard:
     rows = len(param)
-    first = min(rows, -(-rows // mesh.size()) * mesh.get_local_rank())
-    local = cast(DTensor, param)._local_tensor.detach()
-    return Shard(name, tuple(param.shape), first * math.prod(param.shape[1:]), local)
+    first = min(rows, -(-rows // mesh.size(SHARD)) * mesh.index(SHARD))
+    start = first * math.prod(param.shape[1:])
+    return Shard(name, tuple(param.shape), start, local_tensor(param).detach())
 
 
 class FSDP2(NativeBackend):
@@ -48,14 +47,15 @@ class FSDP2(NativeBackend):
         for name, param in named_parameters(model).items():
             if not param.ndim:
                 raise UserError(f"model: FSDP2 cannot shard the scalar {name}. Use ddp or zero3.")
-        device, backend, mesh = setup.world.device, setup.config.backend, _mesh(setup)
+        setup = _sharded(setup)
+        device, backend, mesh = setup.world.device, setup.config.backend, setup.world.mesh
         replace_parameters(model, lambda old: old.to("meta", setup.storage_dtype(old)))
         self._check_usage = UsageCheck(model)
         # Inputs are left alone: rotary angles and carries stay fp32.
         policy = MixedPrecisionPolicy(setup.dtype, torch.float32, cast_forward_inputs=False)
-        if setup.config.precision == "bf16_pure":
+        if setup.config.base_precision == "bf16_pure":
             policy = MixedPrecisionPolicy(cast_forward_inputs=False)
-        options: dict[str, Any] = {"mesh": mesh, "mp_policy": policy}
+        options: dict[str, Any] = {"mesh": mesh.device_mesh(*DATA), "mp_policy": policy}
         if backend.offload == "all":
             # With pinned memory, older torch calls our hook before a gradient has arrived.
             pinned = device != hardware.CPU and not setup.config.optim.in_backward
@@ -74,14 +74,12 @@ class FSDP2(NativeBackend):
         for module, key, value in buffers:
             setattr(module, key, value)
         place_buffers(model, device)
-        # The first forward pass would do this, and may then move the storage that we point to.
-        self._root._get_fsdp_state()._lazy_init()
-        rows = mesh["shard"]
-        shards = {name: _own_rows(name, p, rows) for name, p in named_parameters(model).items()}
-        super().__init__(model, setup, shards, rows.get_group() if rows.size() > 1 else None)
+        initialise_fsdp(self._root)
+        shards = {name: _own_rows(name, p, mesh) for name, p in named_parameters(model).items()}
+        super().__init__(model, setup, shards)
 
     def _local(self, grad: Tensor) -> Tensor:
-        return cast(DTensor, grad)._local_tensor
+        return local_tensor(grad)
 
     @torch.no_grad()
     def forward(self, micro: MicroBatch) -> Output:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fsdp_trainer import capabilities, hardware
+from fsdp_trainer import hardware
 from fsdp_trainer.backends import scaling
 from fsdp_trainer.backends.setup import Setup, UsageCheck, objective, place_buffers
 from fsdp_trainer.backends.zero import internals
@@ -44,7 +44,7 @@ def _settings(model: LanguageModel, setup: Setup) -> dict[str, Any]:
     settings = engine_settings(
         config,
         world_size=world.size,
-        accumulation=capabilities.accumulation(config, world.size),
+        accumulation=config.accumulation(world.size),
         total_steps=setup.total_steps,
         warmup_steps=setup.warmup_steps,
         hidden_size=embedding.shape[1],
@@ -58,6 +58,11 @@ def _settings(model: LanguageModel, setup: Setup) -> dict[str, Any]:
         # A block kept for reuse is a block that is not sharded.
         zero.setdefault("stage3_max_reuse_distance", 0)
         zero["memory_efficient_linear"] = False  # See gathered.py.
+    else:
+        # One compiled graph serves every block, and assumes the first one's alignment.
+        zero["parameter_alignment"] = True
+    # A CPU has no second stream, so there it would only cost a second bucket.
+    zero.setdefault("overlap_comm", zero["stage"] == 3 or hardware.gpu(world.device) is not None)
     for key in ("offload_optimizer", "offload_param"):
         if key in zero:
             zero[key].setdefault("pin_memory", True)
@@ -89,7 +94,6 @@ class Zero:
             )
             for block in model.blocks():
                 deepspeed.utils.set_z3_leaf_module(block, True)
-                save_weights_by_reference(block)
         else:
             replace_parameters(
                 model, lambda old: torch.zeros(old.shape, dtype=dtype, device=device)
@@ -104,6 +108,9 @@ class Zero:
         self._engine, self._zero, *_ = deepspeed.initialize(
             model=model, optimizer=self._inner, config=settings
         )
+        if settings["zero_optimization"]["stage"] == 3:
+            for block in model.blocks():
+                save_weights_by_reference(block)
         internals.skip_overflows(self._zero)
         internals.reduce_each_gradient_when_final(self._zero)
         names = {param: name for name, param in self._params.items()}

@@ -1,0 +1,187 @@
+"""Which folder and checkpoint a run carries on from, and whether it is still the same run."""
+
+from __future__ import annotations
+
+import logging
+import re
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from fsdp_trainer.build.stored import refuse_script_checkpoint
+from fsdp_trainer.checkpoint.folder import RunFolder, is_checkpoint, writing
+from fsdp_trainer.checkpoint.format import Checkpoint
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.contracts import Json
+from fsdp_trainer.distributed.world import World
+from fsdp_trainer.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+Resume = bool | str | Path | None
+"""True for the newest checkpoint in `out`; or a run folder, or one checkpoint."""
+
+RUNS = Path("runs")
+# The saved state has no meaning under another value of these.
+_OF_THE_STATE = ("adapter.kind", "adapter.rank", "adapter.alpha", "adapter.targets", "optim.name")
+_FIXED = ("seed", *_OF_THE_STATE, "train.global_batch", "data.seq_len")
+_FREE_MODEL_KEYS = ("init_from", "fused_loss", "trust_remote_code")
+_REMEDY = "Restore that, or start a new run from these weights with model.init_from."
+
+
+def _given(resume: str | Path, key: str = "--resume") -> tuple[RunFolder, Path | None]:
+    """The run that a path belongs to, and the checkpoint if it names one."""
+    path = Path(resume).expanduser().resolve()
+    refuse_script_checkpoint(path)
+    if is_checkpoint(path):
+        return RunFolder(path.parent.parent if path.parent.name == "checkpoints" else path), path
+    if not path.exists():
+        raise UserError(f"{key}: there is no run folder or checkpoint at {resume}.")
+    if path.is_file() or (path / "config.json").exists():
+        raise UserError(
+            f"{key}: {resume} is neither a run folder nor a checkpoint. To start from its "
+            "weights, use model.init_from."
+        )
+    return RunFolder(path.parent if path.name == "checkpoints" else path), None
+
+
+def choose_folder(config: Config, resume: Resume, name: str) -> Path:
+    """Without `out`: the resumed run's, else a new one that is named after the recipe."""
+    if config.out:
+        return Path(config.out).expanduser().absolute()
+    if isinstance(resume, str | Path):
+        folder, checkpoint = _given(resume)
+        if folder.path != checkpoint:
+            return folder.path
+    elif resume:
+        pattern = re.compile(re.escape(name) + r"-\d{8}-\d{6}(-\d+)?")
+        started = (recipe.parent for recipe in RUNS.glob("*/config.yaml"))  # Not a refused one.
+        if earlier := sorted(p for p in started if pattern.fullmatch(p.name)):
+            return earlier[-1].absolute()
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    with writing(RUNS):
+        RUNS.mkdir(exist_ok=True)
+        for path in (RUNS / (f"{stem}-{n}" if n else stem) for n in count()):
+            try:
+                path.mkdir()
+                break
+            except FileExistsError:
+                continue
+    return path.absolute()
+
+
+def _verified(path: Path, world: World) -> Checkpoint:
+    """The ranks share the work."""
+    checkpoint = world.first(lambda: Checkpoint.open(path))
+    files = sorted(checkpoint.manifest["files"])
+    world.each(lambda: checkpoint.verify(files[world.rank :: world.size]))
+    return checkpoint
+
+
+def find_checkpoint(out: RunFolder, resume: Resume, world: World) -> Checkpoint | None:
+    """None means a fresh start."""
+    verified = partial(_verified, world=world)
+    source, path = _given(resume) if isinstance(resume, str | Path) else (out, None)
+    elsewhere = source.path.resolve() != out.path.resolve()
+    if (elsewhere or not resume) and world.first(out.holds_a_run):
+        raise UserError(
+            f"out: {out.path} already holds a run. Carry it on with a plain --resume, or choose "
+            "another folder."
+        )
+    if path is not None:
+        return verified(path)
+    if resume and (elsewhere or world.first(source.has_ever_saved)):
+        return source.newest_whole(verified)
+    if resume:
+        logger.info("%s has no checkpoint yet, so the run starts afresh.", out.path)
+    return None
+
+
+def find_previous_stage(config: Config, world: World) -> Checkpoint | None:
+    if config.train.continue_from is None:
+        return None
+    folder, path = _given(config.train.continue_from, "train.continue_from")
+    verified = partial(_verified, world=world)
+    return verified(path) if path else folder.newest_whole(verified)
+
+
+def _unstated(config: Config, saved: Config) -> Config:
+    """With the saved run's adapters, optimizer and tokenizer, where the recipe names none."""
+    changes: Json = {"adapter": dict(saved.adapter) | config.adapter.model_dump(exclude_unset=True)}
+    if "name" not in config.optim.model_fields_set:
+        changes["optim.name"] = saved.at("optim.name")
+    return config.changed(
+        changes | {"data.tokenizer": config.data.tokenizer or saved.data.tokenizer}
+    )
+
+
+def continued(config: Config, previous: Checkpoint) -> Config:
+    """The config of a new stage. What it leaves unstated of the model is the previous stage's."""
+    saved = previous.config
+    config = _unstated(config, saved)
+    stated = config.model.model_dump(exclude_unset=True, exclude_none=True, exclude={"kind"})
+    keys = [*_OF_THE_STATE, *["model.kind"] * bool(stated)]
+    if changed := [f"{key}={saved.at(key)}" for key in keys if saved.at(key) != config.at(key)]:
+        raise UserError(
+            f"train.continue_from: {previous.folder} was trained with {' '.join(changed)}.\n"
+            f"{_REMEDY}"
+        )
+    if stated.get("init_from", saved.model.init_from) != saved.model.init_from:
+        raise UserError("train.continue_from and model.init_from each give the weights. Keep one.")
+    if "config" in stated:
+        stated["config"] = saved.model.config | stated["config"]
+    if "trust_remote_code" in type(saved.model).model_fields:  # A file never grants it.
+        stated.setdefault("trust_remote_code", False)
+    return config.changed({"model": dict(saved.model) | stated})
+
+
+def _changes(config: Config, checkpoint: Checkpoint) -> Iterator[tuple[str, object, object]]:
+    saved, manifest = checkpoint.config, checkpoint.manifest
+    yield from ((key, saved.at(key), config.at(key)) for key in _FIXED)
+    if (
+        config.train.continue_from
+        and config.model.model_dump(mode="json") == manifest["requested_model"]
+    ):
+        return
+    if saved.model.kind != config.model.kind:
+        yield "model.kind", saved.model.kind, config.model.kind
+        return
+    # The recipe may say what it said at first, or what that was resolved to.
+    resolved, requested = saved.model.model_dump(mode="json"), manifest["requested_model"]
+    for key, value in config.model.model_dump(mode="json").items():
+        if key not in _FREE_MODEL_KEYS and value != requested.get(key, resolved[key]):
+            yield f"model.{key}", resolved[key], value
+
+
+def same_run(config: Config, checkpoint: Checkpoint) -> Config:
+    """The config with the checkpoint's model and version, unless it asks for another run."""
+    saved = checkpoint.config
+    if config.train.continue_from:
+        config = _unstated(config, saved)
+    changed = [
+        f"{key} was {before} and is now {now}"
+        for key, before, now in _changes(config, checkpoint)
+        if before != now
+    ]
+    if changed:
+        raise UserError(f"Cannot resume {checkpoint.folder}: {'; '.join(changed)}.\n{_REMEDY}")
+    free = {k: v for k, v in config.model if k in _FREE_MODEL_KEYS and v is not None}
+    changes: Json = {"model": dict(saved.model) | free, "version": saved.version}
+    if config.data.tokenizer is None and changes["model"]["init_from"]:
+        changes["data.tokenizer"] = saved.data.tokenizer
+    return config.changed(changes)
+
+
+def require_same(checkpoint: Checkpoint, identity: Json) -> None:
+    """Refuse data or a model whose files have changed since the checkpoint."""
+    for what, part, prefix in (("data", "data", ""), ("model", "hf_config", "model.config.")):
+        before, now = checkpoint.manifest[part] or {}, identity[part] or {}
+        if changed := [prefix + key for key in before if key in now and before[key] != now[key]]:
+            if "data.holdout" in changed:
+                changed.append("which is 0 when eval.every=0")
+            raise UserError(
+                f"Cannot resume {checkpoint.folder}: the {what} has changed "
+                f"({', '.join(changed)}).\n{_REMEDY}"
+            )

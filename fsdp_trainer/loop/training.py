@@ -1,0 +1,75 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+from fsdp_trainer.contracts import Interrupted
+from fsdp_trainer.loop.batches import BadData, Pass, fetch, reading_ahead
+from fsdp_trainer.loop.callbacks import CALLBACKS, Callback
+from fsdp_trainer.loop.meter import Meter
+from fsdp_trainer.loop.run import Result, Run
+from fsdp_trainer.tensors import derive_seed
+
+logger = logging.getLogger(__name__)
+
+
+def _take_steps(run: Run, meter: Meter, callbacks: list[Callback]) -> None:
+    progress, schedule = run.progress, run.schedule
+    stages = map(schedule.stage, range(progress.step + 1, schedule.last_step + 1))
+    source = fetch(run.data, stages, run.world.device)
+    with reading_ahead(source, run.world, run.stop.is_made) as batches:
+        for stage, batch, cursor, data_metrics in meter.waiting_for(batches):
+            run.backend.model.begin_step(stage)
+            seed = derive_seed(run.config.seed, "step", stage.step)
+            sweep = Pass(run.world, batch, stage.micro_rows, run.carry, seed, run.stop.is_made)
+            totals, update = run.method.step(run.backend, stage, sweep)
+
+            progress.tokens += stage.rows * stage.length
+            progress.step, progress.cursor, run.carry = stage.step, cursor, totals.carry
+            meter.add(stage, totals, update, data_metrics)
+            for callback in callbacks:
+                callback.after_step(stage)
+
+
+def _stop(callbacks: list[Callback]) -> None:
+    for callback in callbacks:
+        callback.after_training()
+
+
+def _ending(run: Run) -> str:
+    step, schedule = run.progress.step, run.schedule
+    if step < schedule.last_step:
+        return f"The data ran out after step {step} of {schedule.total_steps}."
+    if step < schedule.total_steps:
+        return f"Stopped after step {step}, as train.stop_after says."
+    return f"Finished all {schedule.total_steps} steps."
+
+
+def train(run: Run) -> Result:
+    progress, schedule = run.progress, run.schedule
+    run.backend.model.train()
+    run.backend.model.begin_step(schedule.stage(min(max(1, progress.step), schedule.total_steps)))
+    with run.stop:
+        meter = Meter(run)
+        callbacks = [make(run, meter) for make in CALLBACKS]
+        try:
+            _take_steps(run, meter, callbacks)
+            _stop(callbacks)  # Saves first: a failure in the last evaluation must not cost the run.
+            if not schedule.last_step <= progress.step < schedule.total_steps:
+                for callback in callbacks:
+                    callback.after_completion()
+            ending = _ending(run)
+        except Interrupted:
+            _stop(callbacks)
+            ending = f"Stopped on request after step {progress.step}; --resume carries on."
+        except BadData:
+            run.world.any(True)  # Ranks that did read the batch take this as a request to stop.
+            _stop(callbacks)
+            raise
+        finally:
+            for callback in callbacks:
+                callback.close()
+    logger.info("%s The run is in %s.", ending, run.config.out)
+    return Result(Path(run.config.out or ""), progress.step, meter.loss, meter.val_loss)

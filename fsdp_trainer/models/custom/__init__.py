@@ -1,0 +1,35 @@
+"""The `custom` kind: a module that a program passes to `fsdp_trainer.train`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from fsdp_trainer.config.models import CustomConfig
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.registry import MODELS, ModelKind
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from fsdp_trainer.contracts import Json, LanguageModel
+
+
+class CustomKind(ModelKind):
+    section = CustomConfig
+
+    def build(self, section: CustomConfig, module: nn.Module | None) -> LanguageModel:
+        from fsdp_trainer.models.custom.model import wrap
+
+        if module is None:
+            raise UserError(
+                "model.kind=custom needs the module itself: fsdp_trainer.train(..., model=module)."
+            )
+        return wrap(module, fused_loss=section.fused_loss)
+
+    def describe(self, model: LanguageModel) -> Json | None:
+        from fsdp_trainer.models.hf.model import HFModel
+
+        return model.describe() if isinstance(model, HFModel) else None
+
+
+MODELS.register(CustomKind())

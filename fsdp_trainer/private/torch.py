@@ -1,0 +1,44 @@
+"""The private names of torch that we rely on."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+def real_tensors() -> AbstractContextManager[Any]:
+    """For code that needs values even while a run is traced on fake tensors."""
+    return _disable_current_modes()
+
+
+def local_tensor(tensor: Any) -> Tensor:
+    """A DTensor's part on this rank. Unlike `to_local`, it is the stored tensor itself."""
+    local: Tensor = tensor._local_tensor
+    return local
+
+
+def initialise_fsdp(root: Any) -> None:
+    """What FSDP2 does in its first forward pass, which may move the shards' storage."""
+    root._get_fsdp_state()._lazy_init()
+
+
+def set_parameter(module: nn.Module, name: str, value: Any) -> None:
+    """`setattr` takes only a Parameter, which cannot be the result of a computation."""
+    module._parameters[name] = value
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """The module's own buffers that belong in a checkpoint."""
+    own = module.named_buffers(recurse=False)
+    return {key: value for key, value in own if key not in module._non_persistent_buffers_set}
+
+
+def configure_compiler(shapes: int) -> None:
+    """Allow this many compiled forms of a function, and do not split graphs for DDP."""
+    from torch._dynamo import config
+
+    config.recompile_limit = max(config.recompile_limit, shapes)
+    config.optimize_ddp = False

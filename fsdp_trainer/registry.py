@@ -1,0 +1,144 @@
+"""The kinds of model and the backends. Each is one folder with one entry, in its `__init__.py`.
+
+Reading a recipe reads the entries, so they import torch only inside their methods. Another
+package adds an entry with `register`, from a module that it names as an entry point of the group
+`fsdp_trainer` if the command line is to know it too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
+from functools import cache
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from fsdp_trainer.backends.setup import Setup
+    from fsdp_trainer.config.base import ModelSection
+    from fsdp_trainer.config.schema import Config
+    from fsdp_trainer.contracts import Backend, Json, LanguageModel, TensorSource
+
+
+class Ability(Enum):
+    """Each value says why a backend without the ability refuses."""
+
+    OFFLOAD_OPTIMIZER = "it cannot offload the optimizer alone"
+    OFFLOAD_ALL = "it cannot offload parameters"
+    HYBRID = "it has no hybrid sharding"
+    MATRICES = "its optimizer sees flat slices, not matrices"
+    OWN_STEP = "DeepSpeed runs the step itself, on fp32 master weights"
+    EARLY_GRADIENTS = "its gradients are not final until the backward pass ends"
+
+
+OFFLOADS = {"optimizer": Ability.OFFLOAD_OPTIMIZER, "all": Ability.OFFLOAD_ALL}
+
+
+class BackendKind:
+    name: str
+    abilities: frozenset[Ability] = frozenset()
+    library: str = "torch"
+    """What must be installed."""
+    automatic: bool = False
+    """Whether `backend.name=auto` may choose it."""
+    shards_weights: bool = False
+
+    def make(self, model: LanguageModel, setup: Setup) -> Backend:
+        """Give the meta model empty storage. The weights are loaded afterwards."""
+        raise NotImplementedError
+
+    def can(self, ability: Ability, world_size: int) -> bool:
+        return ability in self.abilities
+
+    def layouts(self, world_size: int) -> dict[str, Json]:
+        """Its modes by label, as `backend` sections. `check` compares each with plain PyTorch."""
+        offloads = [mode for mode, ability in OFFLOADS.items() if self.can(ability, world_size)]
+        return {self.name: {"name": self.name}} | {
+            f"{self.name}, offload {mode}": {"name": self.name, "offload": mode}
+            for mode in offloads
+        }
+
+
+class ModelKind:
+    """Methods take the kind's own `model` section, unless they say `config`."""
+
+    section: type[ModelSection]
+    """Its keys. The default of `kind` is its name."""
+    methods: tuple[str, ...] = ("bp", "mezo")
+    """The values of `gradient.mode` that are defined for it."""
+    has_linear_layers: bool = True
+    """Which adapters and fp8 replace."""
+    fixed_vocabulary: bool = False
+    """Whether a packaged recipe's `model.vocab_size` stays when a tokenizer is named."""
+
+    @property
+    def name(self) -> str:
+        return str(self.section.model_fields["kind"].default)
+
+    def build(self, section: Any, module: nn.Module | None) -> LanguageModel:
+        """With its parameters on the meta device. `module` is what the caller gave to `train`."""
+        raise NotImplementedError
+
+    def refusals(self, config: Config) -> Iterable[str]:
+        """Why it cannot run with these settings, each with a remedy."""
+        return ()
+
+    def describe(self, model: Any) -> Json | None:
+        """transformers' config, for a model that the recipe alone does not define."""
+        return None
+
+    def tokenizer(self, section: Any) -> str | None:
+        """Where its own tokenizer may be."""
+        return None
+
+    def inherit(self, old: Any, new: Any) -> Any:
+        """The section of a run whose `model.init_from` is the model `old`, of the same kind."""
+        return new
+
+    def grow(self, old: Any, weights: TensorSource, new: Any, seed: int) -> TensorSource:
+        """That run's first weights."""
+        return weights
+
+    def at_progress(self, section: Any, progress: float) -> Any:
+        """The section that stands for the model after this share of its run."""
+        return section
+
+
+Entry = TypeVar("Entry", BackendKind, ModelKind)
+
+
+class Registry(Mapping[str, Entry]):
+    def __init__(self) -> None:
+        self._entries: dict[str, Entry] = {}
+
+    def register(self, entry: Entry) -> None:
+        if self._entries.setdefault(entry.name, entry) is not entry:
+            raise ValueError(f"{entry.name} is already registered.")
+
+    def __getitem__(self, name: str) -> Entry:
+        _import_entries()
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        _import_entries()
+        return iter(sorted(self._entries))
+
+    def __len__(self) -> int:
+        _import_entries()
+        return len(self._entries)
+
+
+BACKENDS = Registry[BackendKind]()
+MODELS = Registry[ModelKind]()
+
+
+@cache
+def _import_entries() -> None:
+    for package in ("backends", "models"):
+        for file in Path(__file__).with_name(package).glob("*/__init__.py"):
+            import_module(f"fsdp_trainer.{package}.{file.parent.name}")
+    for plugin in metadata.entry_points(group="fsdp_trainer"):
+        plugin.load()
