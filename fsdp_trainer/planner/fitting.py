@@ -12,7 +12,6 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-from fsdp_trainer import capabilities
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.planner.predicting import predict, settle
@@ -60,9 +59,7 @@ def allowed(config: Config, changes: Changes, target: Target) -> Config | None:
             # DeepSpeed JSON may spell out the batch's shape.
             actual = {
                 "train_micro_batch_size_per_gpu": changed.train.micro_batch,
-                "gradient_accumulation_steps": capabilities.accumulation(
-                    changed, target.world_size
-                ),
+                "gradient_accumulation_steps": changed.accumulation(target.world_size),
             }
             if value != "auto" and actual.get(key, value) != value:
                 return None

@@ -14,6 +14,7 @@ from fsdp_trainer import hardware
 from fsdp_trainer.build import build_model, resolve, resolve_engine, resolve_model
 from fsdp_trainer.build.resolve import check_length
 from fsdp_trainer.build.stored import open_stored
+from fsdp_trainer.cards import CARDS
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel
 from fsdp_trainer.errors import UserError
@@ -87,7 +88,8 @@ def _whole_model(config: Config) -> LanguageModel:
 def settle(config: Config, target: Target) -> Config:
     """As `train` would. A run of unknown length counts as not compiled, which needs more."""
     device, train, length = device_of(target), config.train, config.data.seq_len
-    config = resolve_engine(config, target.world_size, device)
+    with hardware.simulate(CARDS["rtx4080"] if device is None else None):
+        config = resolve_engine(config, target.world_size, device or hardware.CPU)
     model = _whole_model(config)
     check_length(model, config)
     tokens = train.tokens or (train.steps or 0) * train.global_batch * length

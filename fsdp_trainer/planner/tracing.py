@@ -19,10 +19,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fsdp_trainer import hardware
-from fsdp_trainer.backends import fsdp2
 from fsdp_trainer.build import Parts, assemble, build_model
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Batch, LanguageModel, MicroBatch, Output, Totals
@@ -69,15 +67,7 @@ def _fake_world(size: int) -> Iterator[World]:
 
 @contextmanager
 def _shortcuts(config: Config, card: bool, ledger: Ledger) -> Iterator[None]:
-    mesh = fsdp2._mesh
-
-    def real_mesh(setup: Any) -> Any:
-        with _disable_current_modes():  # A mesh reads its tensor of ranks.
-            return mesh(setup)
-
-    changes: list[tuple[Any, str, Any]] = [
-        (fsdp2, "_mesh", real_mesh),
-    ]
+    changes: list[tuple[Any, str, Any]] = []
     if card:
         changes += [
             (experts, "_TOKENS_TO_REPAY_A_CAST", 0),
