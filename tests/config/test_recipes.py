@@ -72,7 +72,7 @@ def test_value_means_the_same_in_a_file_and_an_override(key, text, value, tmp_pa
         ("percision=bf16", "Did you mean precision?"),
         ("optim=sgd", "Set optim.name"),
         ("model.pretrained=false", "set model.kind to hf"),
-        ("model.kind=llama", "Expected one of gpt, hf"),
+        ("model.kind=llama", "Expected one of custom, fractus, gpt, hf"),
         ("optim.name=adam", "Expected adamw, adamw8bit"),
         ("optim.lr=-1", "optim.lr cannot be -1"),
         ("optim.lr=nan", "optim.lr cannot be"),
@@ -82,7 +82,7 @@ def test_value_means_the_same_in_a_file_and_an_override(key, text, value, tmp_pa
         ("optim.betas=0.9", "too short"),
         ("model.d_model=100", "multiple of twice model.n_heads"),
         ("optim.lr", "Expected key=value"),
-        ("version=2", "version cannot be 2"),
+        ("version=3", "version cannot be 3"),
     ],
 )
 def test_mistake_is_named(override, said):
