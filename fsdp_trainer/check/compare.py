@@ -11,6 +11,8 @@ from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
+import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
 from fsdp_trainer import build, loop
@@ -46,6 +48,7 @@ class Case:
     model: str
     optimizer: str
     precision: str = "fp32"
+    compiled: bool = False
 
 
 CASES = (
@@ -53,6 +56,13 @@ CASES = (
     Case("gpt", "sgd", "bf16"),
     Case("qwen3", "adamw", "bf16"),
     Case("gpt", "sgd", "fp16"),
+    Case("fractus", "sgd"),
+    Case("fractus", "sgd", "bf16"),
+)
+COMPILED = (
+    Case("gpt", "sgd", compiled=True),
+    Case("qwen3", "adamw", "bf16", compiled=True),
+    Case("fractus", "sgd", "bf16", compiled=True),
 )
 
 
@@ -83,6 +93,7 @@ class Comparison:
         # Three micro-batches on rank 0: the last is short there, and absent on the other ranks.
         self._batches = reference.make_batches(4 * world.size + 1)
         self.expected = cache(self._expected)
+        self._fractus = load_recipe({"model": reference.FRACTUS})
         world.first(self._prepare)
 
     def _prepare(self) -> None:
@@ -90,15 +101,22 @@ class Comparison:
 
         logging.disable_progress_bar()
         np.save(self._folder / "unread.npy", np.zeros(1 << 16, np.uint16))
+        save_file(reference.fractus_weights(self._fractus), self._folder / "fractus.safetensors")
         for family in FAMILIES.values():
             reference.make_model(family).save_pretrained(self._folder / family)
 
     def _expected(self, model: str, optimizer: str) -> Curve:
+        if model == "fractus":
+            return reference.fractus_loop(self._fractus, self._batches)
         return reference.plain_loop(reference.make_model(FAMILIES[model]), self._batches, optimizer)
 
-    def _recipe(self, backend: Json, case: Case) -> Json:
-        weights = str(self._folder / FAMILIES[case.model])
-        gpt = {
+    def _model(self, name: str) -> Json:
+        if name == "fractus":
+            return reference.FRACTUS | {"init_from": str(self._folder / "fractus.safetensors")}
+        weights = str(self._folder / FAMILIES[name])
+        if name != "gpt":
+            return {"kind": "hf", "path": weights}
+        return {
             "init_from": weights,
             "vocab_size": reference.VOCABULARY,
             "d_model": reference.WIDTH,
@@ -107,13 +125,16 @@ class Comparison:
             "n_kv_heads": reference.KV_HEADS,
             "d_ff": reference.FF_WIDTH,
         }
+
+    def _recipe(self, backend: Json, case: Case) -> Json:
         rows = len(self._batches[0][0])
         return {
             "out": self._world.first(lambda: mkdtemp(dir=self._folder)),
             "device": self._world.device.type,
             "precision": case.precision,
+            "compile": case.compiled,
             "backend": backend,
-            "model": gpt if case.model == "gpt" else {"kind": "hf", "path": weights},
+            "model": self._model(case.model),
             "data": {
                 "train": str(self._folder / "unread.npy"),
                 "tokenizer": "bytes",
@@ -124,7 +145,7 @@ class Comparison:
                 "name": case.optimizer,
                 "lr": reference.RATES[case.optimizer],
                 "betas": list(reference.BETAS),
-                "weight_decay": reference.DECAY,
+                "weight_decay": 0 if case.model == "fractus" else reference.DECAY,
                 "clip": reference.CLIP,
                 "schedule": "constant",
             },
@@ -134,6 +155,8 @@ class Comparison:
 
     def error(self, backend: Json, case: Case, overrides: Sequence[str] = ()) -> float:
         """The largest relative difference in any step's loss or gradient norm."""
+        if case.compiled:
+            torch.compiler.reset()  # Past its limit on recompiling, torch would run uncompiled.
         replay: Any = _Replay(self._batches)
         with build.training(load_recipe(self._recipe(backend, case), overrides)) as run:
             run.data, run.sinks, run.final_save = replay, [replay], False

@@ -1,4 +1,4 @@
-"""The expected numbers: transformers' models in a plain fp32 loop, with none of our code."""
+"""The expected numbers, from plain fp32 loops: transformers' models, and Fractus's direct form."""
 
 from __future__ import annotations
 
@@ -9,11 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fsdp_trainer.bench.references import fractus_direct
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.models import build_model
+from fsdp_trainer.tensors import read_whole
+
 # Primes and near-primes, so that hardly any world size divides a weight or the batch.
 VOCABULARY, WIDTH, HEADS, KV_HEADS, FF_WIDTH, LAYERS = 131, 42, 3, 1, 61, 2
 LENGTH, STEPS = 16, 5
 CLIP, DECAY, BETAS, MOMENTUM = 0.5, 0.1, (0.9, 0.95), 0.9
 RATES = {"sgd": 0.2, "adamw": 3e-3}
+# Widths that a GPU's grouped products take. Five of the experts will get no token.
+FRACTUS = {"kind": "fractus", "vocab_size": VOCABULARY, "d_model": 48, "n_heads": 3}
+FRACTUS |= {"n_experts": 7, "expert_width": 32, "expert_rank": 8}
+_ANGLE = 0.45
+"""Between the first two experts' angles, and far from any other's."""
 
 Curve = list[tuple[float, float]]
 """Each step's loss and gradient norm."""
@@ -72,3 +82,29 @@ def plain_loop(model: Any, batches: Sequence[tuple[Tensor, Tensor]], optimizer_n
         optimizer.zero_grad()
         curve.append((loss.item(), norm.item()))
     return curve
+
+
+def fractus_weights(config: Config) -> dict[str, Tensor]:
+    """Our initial weights, with each block's oscillators in phase and its experts stronger.
+
+    Phases that cancel have no stable mean, so from a fresh start rounding alone changes the
+    routing. Fresh experts add too little to the gradient's norm for a fault of theirs to show.
+    """
+    source = build_model(config).initial_weights(config.seed)
+    weights = {name: read_whole(source, name).clone() for name in source.shapes}
+    for name, weight in weights.items():
+        if name.endswith("norm_kur.bias"):
+            weight.fill_(1)
+        elif name.endswith("kuramoto.projection"):
+            width, count = weight.shape
+            spread = 2 * torch.pi * torch.arange(count) / count
+            weight.copy_((_ANGLE - spread) / width)
+        elif ".moe.scale" in name:
+            weight.mul_(3)
+    return weights
+
+def fractus_loop(config: Config, batches: Sequence[tuple[Tensor, Tensor]]) -> Curve:
+    weights = {name: weight.requires_grad_() for name, weight in fractus_weights(config).items()}
+    optimizer = torch.optim.SGD(weights.values(), RATES["sgd"], MOMENTUM)
+    steps = fractus_direct.train(weights, config.model, batches, optimizer, clip=CLIP)
+    return [(loss, norm) for loss, _, norm in steps]

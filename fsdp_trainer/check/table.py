@@ -14,9 +14,10 @@ from tempfile import mkdtemp
 import torch
 
 from fsdp_trainer import hardware
-from fsdp_trainer.check.compare import CASES, TOLERANCES, Comparison, layouts
+from fsdp_trainer.check.compare import CASES, COMPILED, TOLERANCES, Case, Comparison, layouts
 from fsdp_trainer.check.reference import STEPS
 from fsdp_trainer.config.schema import Config
+from fsdp_trainer.contracts import Json
 from fsdp_trainer.distributed.world import connect
 
 
@@ -35,27 +36,39 @@ def run_checks(config: Config, overrides: Sequence[str] = ()) -> bool:
         f"{hardware.collective_backend(world.device)}, torch {torch.__version__}.\n"
         f"Largest relative difference from plain PyTorch in loss or gradient norm, {STEPS} steps."
     )
-    cases = [c for c in CASES if c.precision != "bf16" or hardware.runs_bf16(world.device)]
-    for field in ("model", "optimizer", "precision"):
-        say("", [getattr(case, field) for case in cases])
-    say("allowed", [f"{TOLERANCES[case.precision]:.0e}" for case in cases])
     logging.getLogger("fsdp_trainer").setLevel(logging.WARNING)
     # On several nodes, the working folder is the likeliest to be shared.
     parent = None if world.local_size == world.size else "."
     folder = Path(world.first(lambda: mkdtemp(prefix="fsdp-trainer-check-", dir=parent)))
-    right = True
-    try:
-        comparison = Comparison(world, folder.absolute())
-        for label, backend in layouts(world.size).items():
+
+    def table(cases: Sequence[Case], rows: dict[str, Json]) -> bool:
+        cases = [c for c in cases if c.precision != "bf16" or hardware.runs_bf16(world.device)]
+        settings, right = [*overrides, f"compile={str(cases[0].compiled).lower()}"], True
+        for field in ("model", "optimizer", "precision"):
+            say("", [getattr(case, field) for case in cases])
+        say("allowed", [f"{TOLERANCES[case.precision]:.0e}" for case in cases])
+        for label, backend in rows.items():
             if backend["name"].startswith("zero") and not find_spec("deepspeed"):
                 say(f"{label:<26}not run: deepspeed is not installed")
                 continue
             if world.rank == 0 and sys.stdout.isatty():
                 print(f"{label} ...", end="\r", flush=True)
-            errors = [comparison.error(backend, case, overrides) for case in cases]
+            errors = [comparison.error(backend, case, settings) for case in cases]
             passed = all(e <= TOLERANCES[c.precision] for e, c in zip(errors, cases, strict=True))
             say(label, [*(f"{error:.1e}" for error in errors), "ok" if passed else "WRONG"])
             right &= passed
+        return right
+
+    # Compiling takes minutes on a CPU, so there it has to be asked for.
+    on_gpu = hardware.gpu(world.device) is not None and hardware.can_compile(world.device)
+    try:
+        comparison, rows = Comparison(world, folder.absolute()), layouts(world.size)
+        right = table(CASES, rows)
+        if on_gpu if config.compile == "auto" else config.compile:
+            defaults = {f"{name}, compiled": row for name, row in rows.items() if len(row) == 1}
+            right &= table(COMPILED, defaults)
+        else:
+            say("Compiled runs were not checked. Add compile=true for them.")
     finally:
         if world.rank == 0:
             shutil.rmtree(folder, ignore_errors=True)

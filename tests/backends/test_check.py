@@ -6,6 +6,7 @@ import pytest
 
 from fsdp_trainer import capabilities
 from fsdp_trainer.backends import native
+from fsdp_trainer.bench.references import fractus_direct
 from fsdp_trainer.check import reference
 from fsdp_trainer.check.compare import CASES, Case, Comparison, layouts
 from fsdp_trainer.config.schema import Config
@@ -53,3 +54,23 @@ def test_a_gradient_that_is_one_percent_off_is_caught(tmp_path, monkeypatch):
     right = native.objective
     monkeypatch.setattr(native, "objective", lambda *args: right(*args) * 1.01)
     assert comparison.error({"name": "ddp"}, Case("gpt", "adamw")) == pytest.approx(0.01, rel=0.05)
+
+
+def test_a_fault_in_the_gradient_of_fractuss_experts_is_caught(tmp_path, monkeypatch):
+    comparison = Comparison(connect(Config(device="cpu")), tmp_path)
+    right = fractus_direct.experts
+
+    def five_percent_off(*args):
+        out = right(*args)
+        return out.detach() + 1.05 * (out - out.detach())
+
+    monkeypatch.setattr(fractus_direct, "experts", five_percent_off)
+    assert comparison.error({"name": "ddp"}, Case("fractus", "sgd")) > 10 * ALLOWED["fp32"]
+
+
+@pytest.mark.slow
+def test_compiled_runs_match_plain_pytorch():
+    command = [*PROGRAM, "check", "device=cpu", "compile=true"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count(", compiled") == len({row["name"] for row in layouts(2).values()})
