@@ -6,7 +6,9 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-slow gpu install lint docs
+GPU_PARTS := $(addprefix gpu-,check kernels waits compiled fractus fp8 liger fit backends)
+
+.PHONY: demo test test-slow gpu $(GPU_PARTS) install lint docs
 
 demo: $(INSTALLED)
 	$(BIN)/fsdp-trainer train demo
@@ -18,10 +20,12 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow $(TESTS)
 
-# One process, since each test needs the card to itself.
-gpu: $(INSTALLED)
-	$(BIN)/python -m pytest tests/gpu
-	$(BIN)/fsdp-trainer bench gpu
+# Each part can run alone. They run one after another, since each needs the card to itself.
+gpu:
+	$(MAKE) --keep-going -j1 $(GPU_PARTS)
+
+$(GPU_PARTS): gpu-%: $(INSTALLED)
+	$(BIN)/python -m pytest tests/gpu/test_$*.py
 
 install: $(INSTALLED)
 

@@ -1,87 +1,88 @@
-"""SmolLM2-135M carries on training when sharded: transformers' first loss, then a fall."""
+"""The main job from the command line: SmolLM2-135M continues training on real text."""
 
 import argparse
 import json
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import torch
-import torch.nn.functional as F
-from ranks import on_ranks
+import yaml
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fsdp_trainer import build, load_recipe, loop
 from fsdp_trainer.bench.tables import save_table
-from fsdp_trainer.loop.inference import evaluate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-LAYOUTS = {"fsdp2": {"name": "fsdp2"}, "zero3, offload all": {"name": "zero3", "offload": "all"}}
-ROWS, LENGTH, HELD_OUT = 4, 256, 4096
+STEPS, ROWS, LENGTH, HELD_OUT_ROWS = 10, 2, 256, 8
+QUICK = ["model.pretrained=false", "model.config.num_hidden_layers=1", "train.steps=2"]
 
 
-def train(recipe):
-    with build.training(load_recipe(recipe)) as run:
-        first = run.data.read(ROWS, LENGTH)
-        run.data.seek(run.progress.cursor)
-        batches = run.validation.batches(ROWS, LENGTH, HELD_OUT)
-        before, _ = evaluate(run.backend, run.world, batches, recipe["train"]["micro_batch"])
-        run.final_save = False
-        after = loop.train(run).val_loss
-    loss = json.loads(Path(recipe["out"], "metrics.jsonl").read_text().splitlines()[0])["loss"]
-    batch = [first.inputs.tolist(), first.targets.tolist()]
-    return {"first": loss, "before": before, "after": after, "batch": batch}
+def split_text():
+    """Training and held-out text. Topics repeat one another, so each paragraph is used once."""
+    paragraphs = list(dict.fromkeys(p for text in topics.values() for p in text.split("\n\n")))
+    passages = ["\n\n".join(paragraphs[i : i + 8]) for i in range(0, len(paragraphs), 8)]
+    return [p for i, p in enumerate(passages) if i % 20], passages[::20]
+
+
+def command(*words):
+    done = subprocess.run(
+        [sys.executable, "-m", "fsdp_trainer", *map(str, words)], stderr=subprocess.PIPE, text=True
+    )
+    if done.returncode or "failed its check" in done.stderr:
+        sys.exit(done.stderr)
 
 
 @torch.no_grad()
-def transformers_loss(batch, dtype):
-    from transformers import AutoModelForCausalLM
-
-    inputs, targets = map(torch.tensor, batch)
-    logits = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)(inputs).logits
-    return F.cross_entropy(logits.float().flatten(0, 1), targets.flatten()).item()
+def transformers_loss(path, passages):
+    tokens = AutoTokenizer.from_pretrained(MODEL).encode("\n\n".join(passages), verbose=False)
+    rows = torch.tensor(tokens[: HELD_OUT_ROWS * LENGTH]).view(-1, LENGTH)
+    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
+    return model(rows, labels=rows).loss.item()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="one step, uncompiled")
+    parser.add_argument("--quick", action="store_true", help="one random block, to try the script")
     parser.add_argument("--out", default=Path(__file__).parent / "results/continuing.json")
     args = parser.parse_args()
-    steps, rows = 1 if args.quick else 6, []
-    for label, backend in LAYOUTS.items():
-        with tempfile.TemporaryDirectory() as out:
-            recipe = {
-                "out": out,
-                "precision": "fp32",
-                "compile": not args.quick,
-                "backend": backend,
-                "model": {"kind": "hf", "path": MODEL},
-                "data": {"train": "pydoc", "holdout": 0.05, "seq_len": LENGTH},
-                "train": {"steps": steps, "global_batch": ROWS, "micro_batch": 2},
-                "optim": {"lr": 1e-4, "warmup": 2},
-                "eval": {"tokens": HELD_OUT},
-            }
-            got = on_ranks(2, train, recipe)[0]
-        figures = (got["first"], transformers_loss(got["batch"], torch.float32))
-        rows.append(
-            [label, *(f"{x:.6f}" for x in figures), f"{got['before']:.3f}", f"{got['after']:.3f}"]
-        )
+    training, held_out = split_text()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        text, run, export = folder / "text.jsonl", folder / "run", folder / "export"
+        text.write_text("".join(json.dumps({"text": passage}) + "\n" for passage in training))
+        recipe = {
+            "out": str(run),
+            "model": {"kind": "hf", "path": MODEL},
+            "data": {"train": str(text), "seq_len": LENGTH},
+            "train": {"steps": STEPS, "global_batch": ROWS},
+            "optim": {"lr": 1e-4, "warmup": 2},
+        }
+        (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+        # A run this short would not repay compiling, so `auto` would leave it off.
+        settings = ["compile=true", *(QUICK if args.quick else [])]
+        command("train", folder / "recipe.yaml", *settings, "--fit", "16GB")
+        command("export", run, "--out", export)
+        config = yaml.safe_load((run / "config.yaml").read_text())
+        before = transformers_loss(export if args.quick else MODEL, held_out)
+        after = transformers_loss(export, held_out)
+    chosen = [config["precision"], config["train"]["micro_batch"], config["recompute"]]
+    print(f"Held-out loss went from {before:.3f} to {after:.3f}.")
     save_table(
         args.out,
-        title="Continuing SmolLM2-135M when sharded",
+        title="Continuing SmolLM2-135M on real text",
         method=(
-            f"{steps} AdamW steps of {ROWS} × {LENGTH} tokens of Python's reference manual on 2 "
-            f"ranks, in fp32 with the fused loss{'' if args.quick else ' and compiled blocks'}. "
-            f"Held-out loss is over {HELD_OUT:,} tokens."
+            f"train --fit 16GB takes {config['train']['steps']} AdamW steps of {ROWS} × {LENGTH} "
+            "tokens of Python's reference manual, compiled and with the fused kernels. "
+            "transformers then scores the original and the export on "
+            f"{HELD_OUT_ROWS * LENGTH:,} held-out tokens."
         ),
-        columns=[
-            "Backend",
-            "First loss",
-            "transformers' loss",
-            "Held-out before",
-            "Held-out after",
-        ],
-        rows=rows,
-        data={},
+        columns=["Precision", "Micro-batch", "Recompute", "Held-out loss before", "After"],
+        rows=[[*chosen, f"{before:.3f}", f"{after:.3f}"]],
     )
+    if not args.quick and not after < before:
+        sys.exit("The held-out loss did not fall.")
 
 
 if __name__ == "__main__":

@@ -40,22 +40,27 @@ def _synthetic(folder: Path, vocabulary: int, count: int) -> Path:
     return path
 
 
+def _tokenizer(config: Config) -> Any:
+    """None for bytes."""
+    name = config.data.tokenizer or getattr(config.model, "path", None) or "bytes"
+    if name == "bytes":
+        return None
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise UserError(f"data.tokenizer: {name} cannot be loaded: {error}") from error
+
+
 def _text(folder: Path, config: Config, count: int) -> tuple[Path, int]:
     """Python's reference manual as a token file, repeated if need be, and its vocabulary."""
-    name = config.data.tokenizer or getattr(config.model, "path", None) or "bytes"
-    text = "\n\n".join(topics.values())
-    if name == "bytes":
-        ids, vocabulary = list(text.encode()), 256
-    else:
-        from transformers import AutoTokenizer
-
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(name)
-        except (OSError, ValueError) as error:
-            raise UserError(f"data.tokenizer: {name} cannot be loaded: {error}") from error
+    text, tokenizer = "\n\n".join(topics.values()), _tokenizer(config)
+    ids, vocabulary = list(text.encode()), 256
+    if tokenizer is not None:
         ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
         vocabulary = len(tokenizer)
-    path = folder / f"text-{derive_seed(name, count)}.npy"
+    path = folder / f"text-{derive_seed(getattr(tokenizer, 'name_or_path', ''), count)}.npy"
     np.save(path, np.resize(np.array(ids, np.int32), count))
     return path, vocabulary
 
@@ -64,6 +69,24 @@ def _stream(folder: Path) -> Path:
     path = folder / "stream.jsonl"
     lines = "".join(json.dumps({"text": text}) + "\n" for text in topics.values())
     path.write_text(lines * _STREAM_COPIES)
+    return path
+
+
+def _conversations(folder: Path, config: Config) -> Path:
+    """As many as fill the run's rows, so that trainers that pack differently see the same ones."""
+    from fsdp_trainer.data.chat.pydoc import conversations
+
+    tokenizer, length = _tokenizer(config), config.data.seq_len
+    if not getattr(tokenizer, "chat_template", None):
+        raise UserError("data: chat needs a tokenizer that has a chat template.")
+    room, lines = (config.train.steps or 0) * config.train.global_batch * length, []
+    for record in conversations():
+        size = len(tokenizer.apply_chat_template(record["messages"])["input_ids"])
+        if size <= min(length, room):
+            lines.append(json.dumps(record) + "\n")
+            room -= size
+    path = folder / f"chat-{derive_seed(*lines)}.jsonl"
+    path.write_text("".join(lines))
     return path
 
 
@@ -88,6 +111,8 @@ def provide(case: Case, folder: Path) -> dict[str, Any]:
     if case.data == "recipe":
         return {}
     config = case.config()
+    if case.data == "chat":
+        return {"data.train": str(_conversations(folder, config)), "data.repeat": True}
     needed = ((case.warmup + case.steps) * config.data.seq_len + 1) * config.train.global_batch
     count = max(needed, case.corpus_tokens)
     # Token files need no tokenizer, but with none named an `hf` model would download its own.

@@ -103,7 +103,7 @@ def _record(job: launch.Job, entry: Json, stamp: Json, log: Path) -> str:
     if run["status"] != "ok":
         return f"{run['status']}: {run['reason']}"
     latest = Measured("", entry | {"runs": [run]})
-    return f"{rate(latest.speed)} tok/s, {gib(latest.peak)}"
+    return ", ".join([f"{rate(latest.speed)} tok/s", gib(latest.peak), *run.get("fallbacks", ())])
 
 
 def _launches(

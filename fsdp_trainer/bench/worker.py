@@ -7,6 +7,7 @@ an earlier revision of the package on its path, so it may use only names that ev
 from __future__ import annotations
 
 import json
+import logging
 import os
 import signal
 import sys
@@ -14,6 +15,7 @@ import threading
 import traceback
 from contextlib import suppress
 from importlib import import_module
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +79,10 @@ def _measure(folder: Path, rank: int) -> dict[str, Any]:
         dist.init_process_group(
             hardware.collective_backend(device), store, rank=rank, world_size=case.ranks
         )
+    # A fused kernel that fails its check only warns, and the run is then slower than it should be.
+    warnings = BufferingHandler(capacity=1000)
+    warnings.setLevel(logging.WARNING)
+    logging.getLogger("fsdp_trainer.kernels").addHandler(warnings)
     idle = psutil.Process().memory_info().rss
     timeline = Timeline(device, split=case.rate_for is not None)
     if job["take_turns"]:
@@ -101,6 +107,7 @@ def _measure(folder: Path, rank: int) -> dict[str, Any]:
         "setup_seconds": timeline.setup_seconds,
         "save_seconds": ending if case.save else None,
         "steps": timeline.steps,
+        "fallbacks": [record.getMessage() for record in warnings.buffer],
         "memory": {"idle": idle, **memory},
     }
 

@@ -103,6 +103,7 @@ def fractus_weights(config: Config) -> dict[str, Tensor]:
             weight.mul_(3)
     return weights
 
+
 def fractus_loop(config: Config, batches: Sequence[tuple[Tensor, Tensor]]) -> Curve:
     weights = {name: weight.requires_grad_() for name, weight in fractus_weights(config).items()}
     optimizer = torch.optim.SGD(weights.values(), RATES["sgd"], MOMENTUM)

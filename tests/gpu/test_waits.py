@@ -1,10 +1,6 @@
-"""What only a card can show of the engines: NCCL's results, and a host that never waits."""
+"""Between two log records, the host never waits for the GPU."""
 
-import subprocess
-import sys
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
-from multiprocessing import get_context
 
 import pytest
 import torch
@@ -12,19 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fsdp_trainer import build, loop
 from fsdp_trainer.config.load import load_recipe
-from tests.gpu.scale import DEVICE, TOY
+from tests.gpu.running import DEVICE, TOY
 
 pytestmark = pytest.mark.gpu
 QWEN = {"model_type": "qwen3", "vocab_size": 256, "hidden_size": 64, "intermediate_size": 128}
 QWEN |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
-
-
-def test_check_passes_over_the_collective_library():
-    ranks = ["--world-size", "1"] if TOY else []
-    command = [sys.executable, "-m", "fsdp_trainer", "check", f"device={DEVICE}", *ranks]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert ("gloo" if TOY else "nccl") in done.stdout
 
 
 class NoReads(TorchDispatchMode):
@@ -74,13 +62,6 @@ def guarded_steps(recipe, overrides, read_the_norm=False):
     return guarded
 
 
-@pytest.fixture(scope="module")
-def apart():
-    """A run claims the card and caps its allocator, which the test process must not inherit."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        yield lambda function, *args: pool.submit(function, *args).result()
-
-
 @pytest.mark.parametrize(
     "run",
     [
@@ -93,6 +74,8 @@ def apart():
         "demo model.kind=hf "
         + " ".join(f"model.config.{key}={value}" for key, value in QWEN.items()),
         "ternary-tiny train.length_growth=false",
+        "fractus-tiny",
+        "demo compile=true train.micro_batch=8",
     ],
 )
 def test_no_step_waits_for_the_device_between_records(run, apart, tmp_path):

@@ -1,0 +1,71 @@
+"""Benchmark cases on the GPU, and their plans. GPU_TESTS=toy shrinks them and uses the CPU."""
+
+import json
+import os
+import subprocess
+
+import pytest
+import torch
+
+from fsdp_trainer import hardware
+from fsdp_trainer.bench.harness import run_suite
+from fsdp_trainer.bench.results import measured
+from fsdp_trainer.bench.suite import Suite
+from tests.runs import PROGRAM
+
+TOY = os.environ.get("GPU_TESTS") == "toy"
+DEVICE = "cpu" if TOY else "cuda"
+if TOY:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+CAP = 13.6
+_SHAPE = {"model.vocab_size": 512, "model.n_layers": 2, "model.d_model": 64, "model.n_heads": 2}
+_HF = {"vocab_size": 512, "num_hidden_layers": 2, "bos_token_id": 0, "eos_token_id": 0}
+_HF |= {"hidden_size": 64, "intermediate_size": 128}
+TINY = {
+    "hf": {"model.config": _HF, "model.pretrained": False},
+    "gpt": _SHAPE | {"model.d_ff": 128, "model.n_kv_heads": 2},
+    "fractus": _SHAPE | {"model.n_experts": 8, "model.expert_width": 32, "model.expert_rank": 8},
+}
+# Large enough for tensors, not the process, to be most of the peak.
+_WIDTH = {"model.vocab_size": 4096, "model.n_layers": 4, "model.d_model": 1024, "model.n_heads": 16}
+WIDE = {
+    "hf": {"model.config": _HF | {"hidden_size": 2048, "intermediate_size": 6144}},
+    "gpt": _WIDTH | {"model.d_ff": 2816},
+    "fractus": _WIDTH | {"model.n_experts": 32},
+}
+
+
+def require(ability):
+    """Skips unless the card has this property. A CPU emulates them all."""
+    if not TOY and not getattr(hardware.gpu(torch.device(DEVICE, 0)), ability):
+        pytest.skip(f"needs a card with {ability}")
+
+
+def measure(folder, cases, toy=TINY):
+    """Runs each case once, under the allocator cap of a 16 GB card."""
+    capped = {}
+    for name, case in cases.items():
+        changes = {"device": DEVICE}
+        if TOY:
+            changes |= toy[case.config().model.kind] | {"data.seq_len": 16}
+        ranks = min(case.ranks, 1 if TOY else hardware.count_gpus())
+        fields = {"cap_gib": CAP, "ranks": ranks, "repeats": 1, "set": case.set | changes}
+        capped[f"gpu/{name}"] = case.model_copy(update=fields)
+    suite = Suite("gpu", "", "", needs_gpu=False, notes={}, cases=capped)
+    runs = list(measured(run_suite(suite, list(capped), folder)).values())
+    for run in runs:
+        assert run.status == "ok", f"{run.name}: {run.reason}"
+        assert run.on_gpu != TOY
+        assert not run.runs[0]["fallbacks"]
+    return runs
+
+
+def plan(run, folder):
+    recipe = folder / "recipe.yaml"
+    recipe.write_text(json.dumps(run.config))
+    command = [*PROGRAM, "plan", str(recipe), "--world-size", str(run.case.ranks), "--json"]
+    return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+
+
+def numbers(run):
+    return [step[key] for step in run.runs[0]["steps"] for key in ("loss", "grad_norm")]
