@@ -12,6 +12,8 @@ from functools import cached_property, partial
 from fsdp_trainer.config.data import DataConfig
 from fsdp_trainer.contracts import Json, Tokenizer
 from fsdp_trainer.data import hub, packing
+from fsdp_trainer.data.chat.fields import ConversationFields, holds_conversations
+from fsdp_trainer.data.chat.source import ConversationRows, ConversationStream
 from fsdp_trainer.data.documents import Corpus, Parser
 from fsdp_trainer.data.fields import TextField
 from fsdp_trainer.data.files import digest, is_remote
@@ -30,6 +32,8 @@ from fsdp_trainer.errors import UserError
 logger = logging.getLogger(__name__)
 
 NO_DATA = "data.train is not set. Give a file, folder, glob or data set, or `pydoc`."
+
+Stream = TextStream | ConversationStream
 
 
 @dataclass(frozen=True)
@@ -96,12 +100,15 @@ class _Opener:
         bos = self.config.bos
         return choose_bos(self.tokenizer, False if self.legacy and bos == "auto" else bos)
 
-    def _open(
-        self, key: str, paths: Sequence[str], holdout: float, held: bool
-    ) -> Tokens | TextStream:
+    def holds_conversations(self, paths: Sequence[str]) -> bool:
+        if self.legacy or holds_tokens(paths[0]):
+            return False
+        return holds_conversations(paths[0], self.config.text_column)
+
+    def _open(self, key: str, paths: Sequence[str], holdout: float, held: bool) -> Tokens | Stream:
         """With a `holdout` share, that share if `held` and else the rest."""
         config = self.config
-        data: Tokens | TextStream
+        data: Tokens | Stream
         if holds_tokens(paths[0]):
             whole = self._token_files(key, paths)
             cut = len(whole) - round(len(whole) * holdout)
@@ -113,10 +120,15 @@ class _Opener:
                 "Set it to `bytes`, or to a Hugging Face name or folder."
             )
         else:
-            parser: Parser = TextField(config.text_column)
+            is_chat = self.holds_conversations(paths)
+            parser: Parser = (ConversationFields if is_chat else TextField)(config.text_column)
             readers = [open_reader(path, parser.columns) for path in paths]
             corpus = Corpus(readers, parser, holdout, held, config.bad_records)
-            data = TextStream(corpus, self.tokenizer, self.vocab_size, self._bos_id(), self.legacy)
+            reading = (corpus, self.tokenizer, self.vocab_size)
+            if is_chat:
+                data = ConversationStream(*reading, config, "held-out data" if held else key)
+            else:
+                data = TextStream(*reading, self._bos_id(), self.legacy)
             empty = corpus.is_empty()
         if empty and holdout:
             raise UserError(
@@ -151,7 +163,7 @@ class _Opener:
         holdout = config.holdout if hold_out and not (config.val or self.files.val) else 0.0
         data = self._open(self.key("train"), paths, holdout, held=False)
         if repeat is None:
-            repeat = not isinstance(data, TextStream) or config.train in BUILT_IN
+            repeat = not isinstance(data, Stream) or config.train in BUILT_IN
         shuffle = config.shuffle and not self.lanes
         order = Order(
             config.seq_len, seed if shuffle else None, self.lanes, repeat, self.key("train")
@@ -159,9 +171,14 @@ class _Opener:
 
         def fingerprint() -> Json:
             facts: Json = {"holdout": holdout, "seq_len": config.seq_len, "shuffle": shuffle}
-            if isinstance(data, TextStream):
+            if isinstance(data, Stream):
                 facts["train"], facts["tokenizer"] = data.corpus.digest(), identity(data.tokenizer)
-                facts["text_column"], facts["bos"] = config.text_column, data.bos_id is not None
+                facts["text_column"] = config.text_column
+                facts |= (
+                    {"bos": data.bos_id is not None}
+                    if isinstance(data, TextStream)
+                    else data.encoder.identity()
+                )
             else:
                 facts["train"] = digest(paths)
                 facts["token_type"] = config.token_type.replace("auto", "uint16")
@@ -169,6 +186,8 @@ class _Opener:
                 facts["revision"] = hub.commit_of(paths[0])
             return {"seed": order.seed, **{self.key(key): fact for key, fact in facts.items()}}
 
+        if isinstance(data, ConversationStream):
+            return ConversationRows(data, order), fingerprint
         return packing.PackedRows(data, order, config.isolate_documents), fingerprint
 
     def validation(self) -> ValidationLoader | None:
@@ -183,6 +202,8 @@ class _Opener:
         else:
             return None
         data = self._open(key, paths, holdout, held=holdout > 0)
+        if isinstance(data, ConversationStream):
+            return ValidationLoader(data.validation_rows, lanes=False, keep=True)
         rows = partial(packing.validation_rows, data, config.isolate_documents, self.lanes)
         return ValidationLoader(rows, self.lanes, keep=isinstance(data, TextStream))
 
@@ -212,6 +233,8 @@ def open_training(
         rows[name], fingerprint = opener.training(seed, repeat, hold_out)
         fingerprints.append(fingerprint)
     whole_rows = "Each row of a recurrent model continues its own lane" if lanes else None
+    if any(isinstance(one, ConversationRows) for one in rows.values()):
+        whole_rows = "Shorter rows would cut conversations"
     if not config.mix:
         return TrainingLoader(rows[""], config.seq_len, fingerprints[0], whole_rows)
     mixed = MixedRows(
@@ -286,4 +309,8 @@ def recorded_tokenizer(config: DataConfig) -> str | None:
 
 def needs_positions(config: DataConfig) -> bool:
     """Whether batches will isolate documents. It asks no network, so it is cheap."""
+    for own in config.sources().values():
+        with suppress(UserError):  # Opening the data will say why.
+            if (paths := _local_files(own)) and _Opener("", own).holds_conversations(paths):
+                return True
     return config.isolate_documents

@@ -18,6 +18,7 @@ from typing import Literal
 import numpy as np
 
 from fsdp_trainer.contracts import Tokenizer
+from fsdp_trainer.data.chat.fields import holds_conversations
 from fsdp_trainer.data.documents import Corpus, Position
 from fsdp_trainer.data.fields import TextField
 from fsdp_trainer.data.files import suffix
@@ -173,6 +174,11 @@ def prepare(
         raise UserError(f"--holdout: {files['val'][0]} is validation data already. Drop one.")
     if holdout:
         files["val"] = files["train"]
+    if holds_conversations(files["train"][0], text_column):
+        raise UserError(
+            f"{files['train'][0]}: holds conversations, and token files have no place for their "
+            "masks.\nGive it to `train` as data.train."
+        )
     field, corpora = TextField(text_column), {}
     for name, paths in files.items():
         readers = [open_reader(path, field.columns) for path in paths]

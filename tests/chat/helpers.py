@@ -4,8 +4,9 @@ import itertools
 import json
 from pathlib import Path
 
+import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerFast
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATES = Path(__file__).with_name("templates")
@@ -62,3 +63,26 @@ def marked(tokenizer, example):
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return str(path)
+
+
+def numbered(count):
+    """Conversations of many lengths, each with its number in its first question."""
+    records = []
+    for n in range(count):
+        messages = [user(f"q{n}"), assistant("a" * (n * 7 % 23))]
+        records.append({"messages": messages + [user("and"), assistant(f"b{n}")] * (n % 3 == 0)})
+    return records
+
+
+def save_llama(folder, style="gemma"):
+    """A tiny model with its tokenizer. Its weights are large, so that a leak shows in the loss."""
+    words = tokenizer(style)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(
+        vocab_size=len(words), initializer_range=0.2, eos_token_id=1, **sizes, **heads
+    )
+    LlamaForCausalLM(config).save_pretrained(folder)
+    words.save_pretrained(folder)
+    return str(folder)

@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from fsdp_trainer import UserError
 from fsdp_trainer.data.chat.encoder import ChatEncoder
-from fsdp_trainer.data.chat.records import BadConversation
+from fsdp_trainer.data.chat.records import BadConversation, parse
 from tests.chat import helpers
 from tests.chat.helpers import SMOLLM2, TEMPLATES, assistant, call, marked, system, tool, user
 
@@ -30,7 +30,7 @@ ADD_1, ADD_2 = (f'{{"name": "add", "arguments": {{"a": {a}}}}}' for a in (1, 2))
 
 def encode(tokenizer, messages, template=None, train_on="assistant", **fields):
     record = {"messages": messages, **fields}
-    return ChatEncoder(tokenizer, template, train_on).encode([record])[0]
+    return ChatEncoder(tokenizer, template, train_on).encode([parse(record)])[0]
 
 
 def shown(style, messages, **options):
@@ -271,7 +271,7 @@ ONE_TURN = (
     [
         (plain("", "</s>"), [user("a"), assistant(")")], "token ':)', which is part answer"),
         (with_template(COUNTING), TALK, "according to its words"),
-        (with_template(OTHER_PROMPT), TALK, "begin otherwise than"),
+        (with_template(OTHER_PROMPT), TALK, "begin unlike"),
         (with_template(ONE_TURN), TOOLS, "message 2 joined to another"),
         (GEMMA, [user("a"), user("b"), assistant("c")], "speak, in turn"),
         (MISTRAL, [assistant("a")], "opens with the assistant"),

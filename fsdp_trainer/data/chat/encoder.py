@@ -1,4 +1,4 @@
-"""Records to tokens, with a mask of those that are trained on."""
+"""Conversations to tokens, with a mask of those that are trained on."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fsdp_trainer.contracts import Json
-from fsdp_trainer.data.chat.records import BadConversation, parse
+from fsdp_trainer.data.chat.records import BadConversation, Conversation
 from fsdp_trainer.data.chat.spans import render
 from fsdp_trainer.data.chat.template import HOW_TO_GIVE, ChatTemplate, read_template
+from fsdp_trainer.data.formats.base import undecodable
 from fsdp_trainer.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,8 @@ def _mask(text: str, offsets: Sequence[tuple[int, int]], spans: Spans) -> np.nda
             if outside.strip():
                 raise BadConversation(
                     f"has the token {text[starts[token] : stops[token]]!r}, which is part answer "
-                    "and part template; the tokenizer may lack the template's special tokens"
+                    "and part template",
+                    "Use a template whose special tokens the tokenizer has, or data.train_on=all",
                 )
         trained[first:last] = True
     return trained
@@ -84,32 +86,28 @@ class ChatEncoder:
         tokenizer.init_kwargs["end_of_turn_ids"] = stops
 
     def identity(self) -> Json:
-        """What a resume must find unchanged."""
-        return {"data.chat_template": self._digest, "data.train_on": self._train_on}
+        """What a resume must find unchanged, by keys of `data`."""
+        return {"chat_template": self._digest, "train_on": self._train_on}
 
-    def _render(self, record: object) -> tuple[str, Spans]:
-        conversation = self._template.adapt(parse(record))
+    def _render(self, conversation: Conversation) -> tuple[str, Spans]:
+        conversation = self._template.adapt(conversation)
         everything = self._train_on == "all"
         if not conversation.messages or not (everything or any(conversation.trained)):
             return "", []
         rendering = render(self._template, conversation)
-        try:
-            rendering.text.encode()
-        except UnicodeEncodeError as error:
-            raise BadConversation("has half of a \\u surrogate pair") from error
+        if undecodable(rendering.text) is not None:
+            raise BadConversation("has half of a \\u surrogate pair")
         return rendering.text, [(0, len(rendering.text))] if everything else rendering.spans()
 
-    def encode(self, records: Sequence[object]) -> list[Example | BadConversation]:
-        """One result for each record, so that the caller can locate and count the bad ones."""
+    def encode(self, conversations: Sequence[Conversation]) -> list[Example | BadConversation]:
+        """One result for each, so that the caller can locate and count the bad ones."""
         results: dict[int, Example | BadConversation] = {}
         rendered: dict[int, tuple[str, Spans]] = {}
-        for index, record in enumerate(records):
+        for index, conversation in enumerate(conversations):
             try:
-                rendered[index] = self._render(record)
+                rendered[index] = self._render(conversation)
             except BadConversation as error:
                 results[index] = error
-            except RecursionError:
-                results[index] = BadConversation("is nested too deeply")
         # The template prints BOS if the model takes one; the tokenizer would add a second.
         texts = [text for text, _ in rendered.values()]
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)
@@ -121,4 +119,4 @@ class ChatEncoder:
                 continue
             trained[:1] = False
             results[index] = Example(np.array(encoding.ids, np.int32), trained)
-        return [results[index] for index in range(len(records))]
+        return [results[index] for index in range(len(conversations))]

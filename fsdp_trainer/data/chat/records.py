@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fsdp_trainer.contracts import Json
+from fsdp_trainer.data.formats.base import BadRecord
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -19,8 +20,9 @@ _ROLES = {
 _READ_HERE = {"role", "from", "content", "value", "tool_calls", "function_call", "weight"}
 
 
-class BadConversation(ValueError):
-    """Says what is wrong with one record. The reader adds the file and the line."""
+class BadConversation(BadRecord):
+    def __init__(self, cause: str, remedy: str = "Fix the record; see docs/chat.md") -> None:
+        super().__init__(cause, remedy)
 
 
 @dataclass(frozen=True)
@@ -137,27 +139,26 @@ def _prompt_and_completion(record: Json) -> Turns:
     return [(message, False) for message, _ in prompt] + completion
 
 
-_LAYOUTS: dict[tuple[str, ...], Callable[[Json], Turns]] = {
+LAYOUTS: dict[tuple[str, ...], Callable[[Json], Turns]] = {
     ("messages",): lambda record: _turns(record, "messages"),
     ("conversations",): lambda record: _turns(record, "conversations"),
     ("instruction", "output"): _alpaca,
     ("prompt", "completion"): _prompt_and_completion,
 }
+FIELDS = {"input", "history", "system", "tools"}.union(*LAYOUTS)
 
 
-def is_conversation(record: object) -> bool:
-    """Whether a record has the fields of one of the layouts, whatever they hold."""
-    return isinstance(record, Mapping) and any(set(fields) <= set(record) for fields in _LAYOUTS)
-
-
-def parse(record: object) -> Conversation:
+def parse(record: Any) -> Conversation:
     fields = _expect(_without_nulls(record), dict, "a record")
     # A layout that is only half there is read too, so that the error names what it lacks.
-    names = max(_LAYOUTS, key=lambda names: sum(name in fields for name in names) / len(names))
+    names = max(LAYOUTS, key=lambda names: sum(name in fields for name in names) / len(names))
     if fields.keys().isdisjoint(names):
-        layouts = ", ".join(" with ".join(f"`{name}`" for name in names) for names in _LAYOUTS)
+        # Like a null text, a null conversation is empty rather than malformed.
+        if any(name in record for layout in LAYOUTS for name in layout):
+            return Conversation([], [])
+        layouts = ", ".join(" with ".join(f"`{name}`" for name in names) for names in LAYOUTS)
         raise BadConversation(f"is not a conversation: it has none of {layouts}")
-    turns = _LAYOUTS[names](fields)
+    turns = LAYOUTS[names](fields)
     if fields.get("system") and not any(message["role"] == "system" for message, _ in turns):
         turns = _turn("system", fields["system"], "system") + turns
     tools = _expect(_decoded(fields.get("tools") or [], "`tools`") or [], list, "`tools`")

@@ -22,9 +22,16 @@ from fsdp_trainer.data.chat.template import ChatTemplate
 # the others are its tool calls.
 _MARKER = "Zq7m{message}p{part}qZ"
 _MARKERS = re.compile(_MARKER.format(message=r"(\d+)", part=r"(\d+)"))
-_UNKNOWN = "so the assistant's tokens cannot be told from the others"
+_OTHER_TEMPLATE = "Give a data.chat_template that has a place for this"
 
 Place = Callable[[Json], int]
+
+
+def _unclear(cause: str) -> BadConversation:
+    return BadConversation(
+        f"{cause}, so the assistant's tokens cannot be told from the others",
+        "Change the record or data.chat_template",
+    )
 
 
 def _before_trailing_space(message: Json) -> int:
@@ -81,10 +88,7 @@ class Rendering:
                 # A prompt may open a reasoning block, which earlier turns do not have.
                 lead = lead.removesuffix(self.template.prompt_only)
             if not found or not self.text.startswith(lead, at):
-                raise BadConversation(
-                    f"has message {number + 1} begin otherwise than the chat template's generation "
-                    f"prompt, {_UNKNOWN}"
-                )
+                raise _unclear(f"has message {number + 1} begin unlike the generation prompt")
             if part or self.template.prompt_only or before != number - 1:
                 return at + len(lead)
             known[key] = lead
@@ -95,7 +99,7 @@ class Rendering:
         header = self.template.header
         at = self.text.find(header, 0, min(self.places[number].values())) if header else -1
         if at < 0:
-            raise BadConversation(f"opens with the assistant's turn, {_UNKNOWN}")
+            raise _unclear("opens with the assistant's turn")
         return at + len(header)
 
     def _stop(self, number: int) -> int:
@@ -110,7 +114,7 @@ class Rendering:
                 for ending in self.template.endings:
                     if self.text.startswith(space + ending, at):
                         return at + len(space + ending)
-        raise BadConversation(f"has no clear end-of-turn token in message {number + 1}, {_UNKNOWN}")
+        raise _unclear(f"has no clear end-of-turn token in message {number + 1}")
 
     def spans(self) -> list[tuple[int, int]]:
         """The start and stop in `text` of each turn that is trained on."""
@@ -124,7 +128,7 @@ class Rendering:
             start, stop = self._start(number, known), self._stop(number)
             inside = everyone[bisect_right(offsets, start) : bisect_left(offsets, stop)]
             if start > min(self.places[number].values()) or any(n != number for _, n in inside):
-                raise BadConversation(f"has message {number + 1} joined to another, {_UNKNOWN}")
+                raise _unclear(f"has message {number + 1} joined to another")
             spans.append((start, stop))
         return spans
 
@@ -133,10 +137,14 @@ def _require_all(marked: list[Json], places: list[dict[int, int]]) -> None:
     """A template may drop the words beside a tool call, but not a call or a whole message."""
     for number, (message, found) in enumerate(zip(marked, places, strict=True), 1):
         if any(part not in found for part in range(1, len(message.get("tool_calls", ())) + 1)):
-            raise BadConversation(f"has tool calls in message {number}, which the template omits")
+            raise BadConversation(
+                f"has tool calls in message {number}, which the template omits", _OTHER_TEMPLATE
+            )
         if not found and _MARKERS.search(message["content"]):
             role = message["role"]
-            raise BadConversation(f"has a {role} turn, message {number}, which the template omits")
+            raise BadConversation(
+                f"has a {role} turn, message {number}, which the template omits", _OTHER_TEMPLATE
+            )
 
 
 def render(template: ChatTemplate, conversation: Conversation) -> Rendering:
@@ -155,4 +163,4 @@ def render(template: ChatTemplate, conversation: Conversation) -> Rendering:
             removed += len(marker[0])
         _require_all(marked, places)
         return Rendering(template, conversation, text, marked, places)
-    raise BadConversation(f"is rewritten by the chat template according to its words, {_UNKNOWN}")
+    raise _unclear("is rewritten by the chat template according to its words")

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
+from fsdp_trainer.data.chat.pydoc import conversations
 from fsdp_trainer.data.formats.base import Entry, Reader
 
-PYDOC = "pydoc"
+PYDOC, PYDOC_CHAT = "pydoc", "pydoc-chat"
 _PIECE = 1000
 
 
@@ -59,5 +60,8 @@ def pydoc_pieces() -> list[Entry]:
     return pieces
 
 
-BUILT_IN = {PYDOC: lambda: ListReader(PYDOC, pydoc_pieces())}
+BUILT_IN = {
+    PYDOC: lambda: ListReader(PYDOC, pydoc_pieces()),
+    PYDOC_CHAT: lambda: ListReader.of(PYDOC_CHAT, conversations()),
+}
 """Names that `data.train` takes in place of a path."""

@@ -1,0 +1,211 @@
+"""A corpus of conversations as rows, in rounds that can each be made again from a few integers.
+
+A round is some chunks of the corpus, packed together. A resume tokenises one round again.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from fsdp_trainer.config.data import DataConfig
+from fsdp_trainer.contracts import IGNORE, Json, Tokenizer
+from fsdp_trainer.data.chat.encoder import ChatEncoder, Example
+from fsdp_trainer.data.chat.packing import Counts, pack
+from fsdp_trainer.data.chat.records import BadConversation
+from fsdp_trainer.data.documents import Chunk, Corpus, Position, chunks
+from fsdp_trainer.data.permutation import Permutation
+from fsdp_trainer.data.rows import Order, Row
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.prefetch import Prefetcher
+
+logger = logging.getLogger(__name__)
+
+ROUND_ROWS = 256
+"""A round's last row is part empty, so a round is long. A change needs a new cursor version."""
+
+
+class RoundStart(NamedTuple):
+    """Where a round begins, and what the epoch's earlier rounds held."""
+
+    position: Position = Position()
+    refused: int = 0
+    """Conversations that could be read, but not encoded."""
+    counts: Counts = Counts()
+
+
+class PackedRound(NamedTuple):
+    start: RoundStart
+    rows: list[Row]
+    counts: Counts
+    """Of the epoch so far, as is `bad`."""
+    bad: int
+
+
+class ConversationStream:
+    def __init__(
+        self, corpus: Corpus, tokenizer: Tokenizer, vocab_size: int, config: DataConfig, key: str
+    ) -> None:
+        self.corpus, self.tokenizer = corpus, tokenizer
+        pretrained = tokenizer.pretrained  # type: ignore[attr-defined]
+        self.encoder = ChatEncoder(pretrained, config.chat_template, config.train_on)
+        self._vocab_size, self._most_bad, self._key = vocab_size, config.bad_records, key
+        self._reported: set[str] = set()
+
+    def _examples(self, chunk: Chunk, refused: int) -> list[Example]:
+        examples = []
+        results = self.encoder.encode([document.content for document in chunk.documents])
+        for document, result in zip(chunk.documents, results, strict=True):
+            if isinstance(result, BadConversation):
+                refused += 1
+                self.corpus.skip(document, result, chunk.bad + refused)
+            elif (highest := result.ids.max(initial=0)) >= self._vocab_size:
+                raise UserError(
+                    f"data.tokenizer gives the id {highest} for {document.where()}, outside the "
+                    f"model's vocabulary of {self._vocab_size}.\nUse the model's own tokenizer."
+                )
+            else:
+                examples.append(result)
+        # The corpus counts only the records that it could not read.
+        if (bad := chunk.bad + refused) > self._most_bad:
+            raise UserError(
+                f"{self._key} has {bad} bad records so far.\nFix them, or set data.bad_records to "
+                f"{bad} or more, which a resume allows."
+            )
+        return examples
+
+    def _report(self, counts: Counts, part: str = "") -> None:
+        if (line := f"{self._key}{part}: {counts.summary()}") not in self._reported:
+            self._reported.add(line)
+            logger.log(logging.WARNING if counts.skips() else logging.INFO, "%s", line)
+
+    def rounds(
+        self, length: int, start: RoundStart, key: object, report: bool, rows: int | None = None
+    ) -> Iterator[PackedRound]:
+        """The rest of one epoch, shuffled if there is a `key`, in rounds of about `rows`."""
+        examples: list[Example] = []
+        tokens, refused = 0, start.refused
+        every = itertools.chain(chunks(self.corpus, start.position, key), [None])
+        for chunk, following in itertools.pairwise(every):
+            assert chunk is not None
+            encoded = self._examples(chunk, refused)
+            examples += encoded
+            refused += len(chunk.documents) - len(encoded)
+            tokens += sum(min(len(one.ids), length) for one in encoded)
+            if following and tokens < length * (rows or ROUND_ROWS):
+                continue
+            packed, counts = pack(examples, length)
+            counts += start.counts
+            if not (following or counts.packed):
+                raise UserError(
+                    f"{self._key} has no conversation to train on. {counts.skips()}\nRaise "
+                    "data.seq_len if they are too long, or give conversations with answers."
+                )
+            if report and (not following or start.counts == Counts()):
+                self._report(counts, ", so far" if following else "")
+            yield PackedRound(start, packed, counts, chunk.bad + refused)
+            if following:
+                start, examples, tokens = RoundStart(following.position, refused, counts), [], 0
+
+    def validation_rows(self, rows: int, length: int, most: int | None) -> Iterator[Row]:
+        """Whole rows, enough to hold `most` tokens."""
+        count = most and -(-most // length)
+        rounds = self.rounds(length, RoundStart(), None, True, count and min(count, ROUND_ROWS))
+        return itertools.islice((row for one in rounds for row in one.rows), count or None)
+
+
+def _epochs(
+    stream: ConversationStream, order: Order, first: int, start: RoundStart
+) -> Iterator[tuple[int, PackedRound]]:
+    for epoch in itertools.count(first) if order.repeat else [first]:
+        key = None if order.seed is None else (order.seed, epoch)
+        for one in stream.rounds(order.seq_len, start, key, report=epoch == 0):
+            if key is not None:
+                shuffle = Permutation(len(one.rows), "rows", key, *one.start.position)
+                one = one._replace(rows=[one.rows[index] for index in shuffle])
+            yield epoch, one
+        start = RoundStart()
+
+
+class ConversationRows:
+    """A RowSource. The cursor's `used` counts a round's rows."""
+
+    def __init__(self, stream: ConversationStream, order: Order) -> None:
+        if order.lanes:
+            raise UserError(
+                f"{order.key} holds conversations, which a recurrent model cannot keep apart.\n"
+                "Use another model.kind, or give the conversations as text."
+            )
+        self._stream, self._order = stream, order
+        self.seek({"epoch": 0, "used": 0, "metrics": {}, **self._stored(RoundStart())})
+
+    @staticmethod
+    def _stored(start: RoundStart) -> Json:
+        counts = list(astuple(start.counts))
+        return {"position": list(start.position), "refused": start.refused, "counts": counts}
+
+    def cursor(self) -> Json:
+        return {**self._cursor, "metrics": self.metrics()}
+
+    def seek(self, cursor: Json) -> None:
+        self._cursor, self._metrics = dict(cursor), Counter(cursor["metrics"])
+        self._rounds: Iterator[tuple[int, PackedRound]] | None = None
+        self._rows: Sequence[Row] | None = None
+
+    def metrics(self) -> Json:
+        return {name: count for name, count in self._metrics.items() if count}
+
+    @cached_property
+    def _count(self) -> int:
+        """Rows in the first epoch. Another order packs into very nearly as many."""
+        once = replace(self._order, repeat=False)
+        return sum(len(one.rows) for _, one in _epochs(self._stream, once, 0, RoundStart()))
+
+    def tokens_per_epoch(self) -> int:
+        return self._count * self._order.seq_len
+
+    def estimate_tokens(self) -> int:
+        documents, share = self._stream.corpus.sample()
+        results = self._stream.encoder.encode([document.content for document in documents])
+        examples = [result for result in results if isinstance(result, Example)]
+        return round(pack(examples, self._order.seq_len)[1].tokens / share)
+
+    def _next_round(self) -> bool:
+        cursor = self._cursor
+        if self._rounds is None:
+            counts = Counts(*cursor["counts"])
+            start = RoundStart(Position(*cursor["position"]), cursor["refused"], counts)
+            rounds = _epochs(self._stream, self._order, cursor["epoch"], start)
+            self._rounds = Prefetcher(rounds, depth=2)
+        if (found := next(self._rounds, None)) is None:
+            return False
+        epoch, new = found
+        if epoch == 1 and not cursor["epoch"]:
+            logger.info("%s has been read once, and now starts over.", self._order.key)
+        used = cursor["used"] if self._rows is None else 0
+        cursor.update(self._stored(new.start), epoch=epoch, used=used)
+        self._rows = new.rows
+        # A union keeps the larger count, so a record counts once however many epochs skip it.
+        self._metrics |= Counter(
+            bad_records=new.bad, too_long=new.counts.too_long, nothing_to_train=new.counts.untrained
+        )
+        return True
+
+    def take(self, count: int) -> list[Row]:
+        rows: list[Row] = []
+        while len(rows) < count:
+            if self._rows is not None and self._cursor["used"] < len(self._rows):
+                rows.append(self._rows[self._cursor["used"]])
+                self._cursor["used"] += 1
+            elif not self._next_round():
+                break
+        self._metrics.update(
+            trained_tokens=sum(int((row.targets != IGNORE).sum()) for row in rows),
+            padding_tokens=sum(self._order.seq_len - len(row.targets) for row in rows),
+        )
+        return rows
