@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+GPU_RMS_NORM = torch.ops.aten._fused_rms_norm.default
+GPU_RMS_NORM_BACKWARD = torch.ops.aten._fused_rms_norm_backward.default
+
+scoped_library = torch.library._scoped_library
+"""A `torch.library.Library` whose registrations end with its `with` block."""
 
 
 def real_tensors() -> AbstractContextManager[Any]:
@@ -42,3 +54,14 @@ def configure_compiler(shapes: int) -> None:
 
     config.recompile_limit = max(config.recompile_limit, shapes)
     config.optimize_ddp = False
+
+
+def compile_time_constant(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds it takes to import Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def is_faking() -> bool:
+    """Whether new tensors are fake, as when a run is traced."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
