@@ -30,6 +30,7 @@ from fsdp_trainer.contracts import (
     Update,
 )
 from fsdp_trainer.gradients.noise import Noise, normal_table, sign_table
+from fsdp_trainer.kernels.attention import visible
 from fsdp_trainer.tensors import derive_seed
 
 Function = Callable[..., Tensor]
@@ -68,23 +69,23 @@ class _Attention(_Branch):
 
     @contextmanager
     def in_fp32(self, *context: Any) -> Iterator[Function]:
-        (mask,) = context
+        (reach,) = context
 
         def attend(*qkv: Tensor) -> Tensor:
             probes, rows = qkv[0].shape[:2]
-            masks = None if mask is None else mask.repeat(probes, 1, 1, 1)
-            out: Tensor = self.exact(*(x.flatten(0, 1) for x in qkv), masks)
+            reaches = None if reach is None else reach.repeat(probes, 1)
+            out: Tensor = self.exact(*(x.flatten(0, 1) for x in qkv), reaches)
             return out.unflatten(0, (probes, rows))
 
         yield attend
 
     def credit(self, scores: Tensor, inputs: Sequence[Tensor], *context: Any) -> list[Tensor]:
-        (mask,) = context
+        (reach,) = context
         shared = scores.unflatten(2, (inputs[1].shape[1], -1)).sum(3)
-        if mask is None:
+        if reach is None:
             later = shared.flip(-1).cumsum(-1).flip(-1)
         else:
-            later = torch.einsum("prhq,rqk->prhk", shared, mask[:, 0].float())
+            later = torch.einsum("prhq,rqk->prhk", shared, visible(reach)[:, 0].float())
         return [scores, later, later]
 
 

@@ -34,7 +34,9 @@ def _with_llama(folder, noise=0.1, **changes):
     torch.manual_seed(0)
     ours = filled(_gpt(**changes))
     replace_parameters(ours, lambda old: old + noise * torch.randn_like(old))
-    return ours, open_export(save_export(ours.export(InMemory(named_parameters(ours))), folder))
+    export = ours.export(InMemory(named_parameters(ours)))
+    export.config["max_position_embeddings"] = 64
+    return ours, open_export(save_export(export, folder))
 
 
 @pytest.mark.parametrize(

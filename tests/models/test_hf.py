@@ -6,12 +6,10 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-from fsdp_trainer import hardware
 from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.custom.model import wrap
-from fsdp_trainer.models.hf import tuning
 from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.tensors import InMemory, named_buffers, named_parameters, replace_parameters
 from tests.models.common import (
@@ -185,25 +183,7 @@ def test_all_blocks_share_one_graph_without_a_mask_or_repeated_keys():
     (graph,) = graphs
     nodes = [node for part in graph.modules() for node in part.graph.nodes]
     (call,) = (node for node in nodes if "scaled_dot" in str(node.target))
-    assert call.kwargs["attn_mask"] is None and call.kwargs["enable_gqa"]
-
-
-def test_keys_are_repeated_on_a_gpu_whose_fused_kernels_need_that(monkeypatch):
-    from transformers.integrations import sdpa_attention
-
-    def attend(query, key, *args, **kwargs):
-        heads.append(key.shape[1])
-        return original(query, key, *args, **kwargs)
-
-    heads, original = [], nn.functional.scaled_dot_product_attention
-    model, batch = filled(wrap(reference("qwen3"))), make_batch()
-    monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", attend)
-    monkeypatch.setattr(sdpa_attention, "use_gqa_in_sdpa", sdpa_attention.use_gqa_in_sdpa)
-    tuning._guard_grouped_attention.__wrapped__()
-    grouped = model(batch).loss
-    monkeypatch.setattr(hardware, "fuses_grouped_attention", lambda tensor: False)
-    torch.testing.assert_close(model(batch).loss, grouped)
-    assert heads == [2, 2, 4, 4]
+    assert call.args[3] is None and call.kwargs["enable_gqa"]
 
 
 def test_it_runs_on_fake_tensors_as_planning_does():

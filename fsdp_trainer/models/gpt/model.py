@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from fsdp_trainer.config.models import LlamaShape
 from fsdp_trainer.contracts import Batch, Carry, Export, LanguageModel, Output, Shape, TensorSource
+from fsdp_trainer.kernels import attention
 from fsdp_trainer.models.common.layers import (
     Block,
     MakeLinear,
     RMSNorm,
-    document_mask,
     plain_linear,
     rotary_angles,
 )
@@ -57,14 +57,14 @@ class GPT(LanguageModel):
 
     def features(self, batch: Batch) -> Tensor:
         """What the head reads, [rows, length, d_model]."""
-        if batch.positions is None:
+        positions = reach = batch.positions
+        if positions is None:
             positions = torch.arange(batch.inputs.shape[1], device=batch.inputs.device)[None]
-            mask = None
         else:
-            positions, mask = batch.positions, document_mask(batch.positions)
+            attention.can_fuse(positions.device)
         head_size = self.config.d_model // self.config.n_heads
         cos, sin = rotary_angles(positions, head_size, self.config.rope_theta)
-        x = self.run_blocks(self.model.embed_tokens(batch.inputs), cos, sin, mask)
+        x = self.run_blocks(self.model.embed_tokens(batch.inputs), cos, sin, reach)
         out: Tensor = self.model.norm(x)
         return out
 
@@ -101,6 +101,7 @@ class GPT(LanguageModel):
             "num_attention_heads": config.n_heads,
             "num_key_value_heads": config.kv_heads,
             "hidden_act": "silu",
+            "max_position_embeddings": None,  # The export fills in the trained length.
             "rms_norm_eps": config.norm_eps,
             "rope_theta": config.rope_theta,
             "tie_word_embeddings": config.tie_embeddings,

@@ -6,7 +6,6 @@ import inspect
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,7 @@ from fsdp_trainer.models.hf.configs import (
 from fsdp_trainer.models.hf.folders import Folder, saved_tensors
 from fsdp_trainer.models.hf.head import FusedHead
 from fsdp_trainer.models.hf.init import random_weights
-from fsdp_trainer.models.hf.tuning import one_document_a_row, tune
+from fsdp_trainer.models.hf.tuning import call, tune
 
 log = logging.getLogger(__name__)
 
@@ -131,14 +130,9 @@ class HFModel(LanguageModel):
         self._isolates = True
 
     def _run(self, batch: Batch, **options: Any) -> Any:
-        if batch.positions is not None:
-            if not is_fake(batch.positions):
-                self.check_isolation()
-            options["position_ids"] = batch.positions
-        with one_document_a_row() if batch.positions is None else nullcontext():
-            return self.wrapped(
-                input_ids=batch.inputs, use_cache=False, return_dict=True, **options
-            )
+        if batch.positions is not None and not is_fake(batch.positions):
+            self.check_isolation()
+        return call(self.wrapped, batch.inputs, batch.positions, **options)
 
     def forward(self, batch: Batch, carry: Carry | None = None) -> Output:
         if batch.targets is None:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
@@ -13,9 +11,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsdp_trainer import hardware
+from fsdp_trainer.contracts import Batch
+from fsdp_trainer.kernels.attention import attend, can_fuse, visible
 from fsdp_trainer.models.common.layers import RMSNorm
 from fsdp_trainer.tensors import to_autocast
+
+_ATTENTION = "fsdp_trainer"
+_REACH = torch.int32  # No other mask has this type.
+_EXTRAS = ("softcap", "s_aux", "position_bias")
+# transformers hands a mask function no positions.
+_current: ContextVar[Batch | None] = ContextVar("batch", default=None)
+
+
+def attention_name(config: Any) -> str:
+    return str(config._attn_implementation)
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
+def takes_any_attention(model: Any) -> bool:
+    """Whether it calls the AttentionInterface, and hands it any mask unread, as for flash."""
+    return bool(model._supports_attention_backend and model._supports_flash_attn)
 
 
 def _is_plain_rms_norm(module: nn.Module) -> bool:
@@ -45,19 +63,6 @@ def _narrow_angles(module: nn.Module, args: Any, output: Any) -> Any:
     return output
 
 
-@cache
-def _guard_grouped_attention() -> None:
-    """transformers passes fewer key heads even where only the quadratic kernel takes them."""
-    from transformers.integrations import sdpa_attention
-
-    theirs = sdpa_attention.use_gqa_in_sdpa
-
-    def use_gqa(mask: Tensor | None, key: Tensor, *rest: Any) -> bool:
-        return hardware.fuses_grouped_attention(to_autocast(key)) and theirs(mask, key, *rest)
-
-    sdpa_attention.use_gqa_in_sdpa = use_gqa
-
-
 def _skip_hub_kernel_routing(module: nn.Module) -> None:
     """If the `kernels` package is installed, it wraps attention in code that sets a global, and
     torch.compile then gives up on a recomputed block. We load no kernel for it to route to."""
@@ -66,9 +71,70 @@ def _skip_hub_kernel_routing(module: nn.Module) -> None:
         module.forward = MethodType(getattr(forward, "__wrapped__", forward), module)
 
 
+def _mask(**arguments: Any) -> Tensor | None:
+    """For transformers' AttentionMaskInterface. Inside `call` it gives None for causal attention,
+    each token's reach for documents and sliding windows, and a dense mask for any other pattern."""
+    from transformers.masking_utils import sdpa_mask
+
+    current = _current.get()
+    if current is None:
+        return sdpa_mask(**arguments)
+    length, window, reach = arguments["q_length"], arguments.get("local_size"), current.positions
+    if not arguments.get("allow_is_causal_skip"):
+        mask = sdpa_mask(
+            **arguments | {"attention_mask": None, "allow_is_bidirectional_skip": False}
+        )
+        return mask if reach is None else mask & visible(reach)
+    if window is not None and window < length:
+        reach = torch.arange(length, device=arguments["device"])[None] if reach is None else reach
+        reach = reach.clamp(max=window - 1)
+    if reach is None:
+        return None
+    can_fuse(reach.device)
+    return reach.to(_REACH)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """For transformers' AttentionInterface. Whatever `attend` cannot do goes to its "sdpa"."""
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    mask, causal = attention_mask, options.get("is_causal")
+    causal = getattr(module, "is_causal", True) if causal is None else causal
+    is_reach = mask is not None and mask.dtype == _REACH
+    ours = is_reach or (mask is None and causal)
+    if ours and query.shape[2] == key.shape[2] and all(options.get(k) is None for k in _EXTRAS):
+        return attend(query, key, value, mask, scaling, dropout).transpose(1, 2).contiguous(), None
+    if mask is not None and is_reach:
+        mask = visible(mask)
+    return sdpa_attention_forward(
+        module, query, key, value, mask, dropout=dropout, scaling=scaling, **options
+    )
+
+
+def _use_our_attention(model: Any) -> None:
+    """Soft caps and sinks need transformers' eager attention, and such models keep it."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    config = model.config.get_text_config(decoder=True)
+    # A chunked mask is announced by `local_size` too, and could not be told from a window.
+    chunked = getattr(config, "attention_chunk_size", None)
+    if attention_name(config) == "sdpa" and takes_any_attention(model) and not chunked:
+        AttentionInterface.register(_ATTENTION, _attention)
+        AttentionMaskInterface.register(_ATTENTION, _mask)
+        set_attention_name(config, _ATTENTION)
+
+
 def tune(model: nn.Module) -> None:
-    if hardware.count_gpus():
-        _guard_grouped_attention()
+    _use_our_attention(model)
     for module in model.modules():
         if hasattr(module, "_kernel_funcs"):
             _skip_hub_kernel_routing(module)
@@ -79,14 +145,19 @@ def tune(model: nn.Module) -> None:
             module.register_forward_hook(_narrow_angles)
 
 
-@contextmanager
-def one_document_a_row() -> Iterator[None]:
-    """Skip transformers' search for packed documents, which waits for the device each pass."""
-    from transformers import masking_utils
-
-    search = masking_utils.find_packed_sequence_indices
-    masking_utils.find_packed_sequence_indices = lambda position_ids: None
+def call(model: Any, inputs: Tensor, positions: Tensor | None, **options: Any) -> Any:
+    """Run a tuned model. If `positions` are given, attention stays inside documents."""
+    options = {"use_cache": False, "return_dict": True, **options}
+    if positions is not None:
+        options["position_ids"] = positions
+    name = attention_name(model.config.get_text_config(decoder=True))
+    needs_no_search = name == _ATTENTION or (name == "eager" and positions is None)
+    if options["use_cache"] or not needs_no_search:
+        return model(input_ids=inputs, **options)
+    # Without a padding mask, transformers searches for documents, which waits for the GPU.
+    unpadded = torch.ones_like(inputs)
+    token = _current.set(Batch(inputs, None, positions))
     try:
-        yield
+        return model(input_ids=inputs, attention_mask=unpadded, **options)
     finally:
-        masking_utils.find_packed_sequence_indices = search
+        _current.reset(token)

@@ -1,0 +1,186 @@
+"""Attention inside documents and windows, against a softmax written out in fp64."""
+
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from fsdp_trainer import hardware
+from fsdp_trainer.cards import CARDS
+from fsdp_trainer.kernels import attention
+from fsdp_trainer.kernels.base import COSTS
+
+ROWS = [(1, 150, 3, 1, 1, 140, 4), (300,)]
+
+
+def positions(rows=ROWS):
+    return torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows])
+
+
+def inputs(reach, heads=4, key_heads=2, size=8, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(len(reach), n, reach.shape[1], size) for n in (heads, key_heads, key_heads, heads)]
+    return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+
+
+def direct(q, k, v, reach, scale):
+    group, length = q.shape[1] // k.shape[1], q.shape[2]
+    q, k, v = q.double(), *(t.double().repeat_interleave(group, 1) for t in (k, v))
+    bias = torch.full((len(q), 1, length, length), -torch.inf)
+    for row, counts in enumerate(reach.tolist()):
+        for token, count in enumerate(counts):
+            bias[row, 0, token, token - count : token + 1] = 0
+    return (q @ k.mT * scale + bias).softmax(-1) @ v
+
+
+def assert_right(form, reach, tolerance=1e-5, **shape):
+    *qkv, grad = inputs(reach, **shape)
+    results = []
+    for each in (form, direct):
+        leaves = [t.clone().requires_grad_() for t in qkv]
+        out = each(*leaves, reach, 0.3).to(grad.dtype)
+        results.append([out, *torch.autograd.grad((out * grad).sum(), leaves)])
+    torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("form", [attention.fused_attention, attention.plain_attention])
+@pytest.mark.parametrize("window", [1, 20, 1000])
+def test_values_and_gradients(form, window):
+    assert_right(form, positions().clamp(max=window - 1))
+
+
+def test_bf16():
+    assert_right(attention.attend, positions(), 4e-2, dtype=torch.bfloat16)
+
+
+def test_it_compiles_to_one_graph():
+    torch.compiler.reset()
+    assert_right(torch.compile(attention.attend, backend="aot_eager", fullgraph=True), positions())
+
+
+def test_the_fakes_match_the_operators():
+    reach = positions()
+    q, k, v, grad = (t.transpose(1, 2).contiguous() for t in inputs(reach))
+    arguments = (q, k, v, reach, 0.3)
+    torch.library.opcheck(attention.document_attention, arguments, test_utils="test_faketensor")
+    arguments = (grad, q, k, v, reach, *attention.document_attention(*arguments), 0.3)
+    backward = attention.document_attention_backward
+    torch.library.opcheck(backward, arguments, test_utils="test_faketensor")
+
+
+def test_a_cpu_attends_document_by_document(monkeypatch):
+    def record(q, *args, attn_mask, **options):
+        calls.append((q.shape[2], attn_mask is not None))
+        return original(q, *args, attn_mask=attn_mask, **options)
+
+    calls, original = [], attention.CPU_ATTENTION
+    monkeypatch.setattr(attention, "CPU_ATTENTION", record)
+    attention.fused_attention(*inputs(positions())[:3], positions(), 0.3)
+    assert calls == [(1, False), (150, False), (5, True), (140, False), (4, False), (300, False)]
+
+
+def test_the_declared_flops_are_those_of_the_causal_half():
+    q = torch.empty(2, 64, 4, 8)
+    with FlopCounterMode(display=False) as counter:
+        x = q.transpose(1, 2)
+        (x @ x.mT) @ x
+    assert COSTS["fsdp_trainer::document_attention"](q, q, q).flops == counter.get_total_flops() / 2
+
+
+def test_a_wrong_kernel_is_reported_and_not_used(monkeypatch, caplog):
+    original = attention.CPU_ATTENTION
+    monkeypatch.setattr(attention, "CPU_ATTENTION", lambda q, *a, **k: original(2 * q, *a, **k))
+    monkeypatch.setattr(attention.KERNEL, "_verdicts", {})
+    with caplog.at_level(logging.WARNING):
+        assert_right(attention.attend, positions())
+    assert "document attention" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "isolated", "expected"),
+    [
+        ("h100", torch.bfloat16, False, [(2, 1024)]),
+        ("h100", torch.float32, False, [(4, 1024)]),
+        ("t4", torch.float16, False, [(4, 1024)]),
+        ("rx7900gre", torch.bfloat16, False, [(4, 1024)]),
+        ("h100", torch.bfloat16, True, []),
+        ("rx7900gre", torch.bfloat16, True, []),
+        ("t4", torch.float16, True, [(4, 256), (4, 512), (4, 768), (4, 1024)]),
+    ],
+)
+def test_the_keys_that_each_gpu_hands_to_torch(monkeypatch, card, dtype, isolated, expected):
+    def record(q, k, *args, **options):
+        calls.append(tuple(k.shape[1:3]))
+        return torch.empty_like(q)
+
+    calls = []
+    monkeypatch.setattr(F, "scaled_dot_product_attention", record)
+    with hardware.simulate(CARDS[card]), FakeTensorMode():
+        q, k = (torch.empty(1, heads, 1024, 64, dtype=dtype) for heads in (4, 2))
+        reach = torch.empty(1, 1024, dtype=torch.int64) if isolated else None
+        assert attention.attend(q, k, k, reach).shape == q.shape
+    assert calls == expected
+
+
+def interpret():
+    reach = positions([(1, 70, 3, 1, 75), (150,)])
+    reach[1].clamp_(max=40)
+    with hardware.simulate(CARDS["h100"]):
+        assert_right(attention.fused_attention, reach, size=24)
+        assert_right(attention.fused_attention, reach[:1], 1e-2, size=16, dtype=torch.float16)
+
+
+def test_triton_under_its_interpreter():
+    """In a process of its own, because Triton reads the setting when it is imported."""
+    pytest.importorskip("triton")
+    script = f"import runpy; runpy.run_path({__file__!r})['interpret']()"
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize(
+    ("backend", "architecture", "shared_kib"),
+    [
+        ("cuda", 75, 64),
+        ("cuda", 89, 99),
+        ("cuda", 90, 227),
+        ("cuda", 120, 99),
+        ("hip", "gfx1100", 64),
+    ],
+)
+def test_triton_compiles_within_shared_memory(backend, architecture, shared_kib, size):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from fsdp_trainer.kernels import attention_triton as kernels
+
+    if architecture == 75 and size > 64:
+        pytest.skip("SM 75 takes the plain form, so one size is enough")
+    constants = kernels.constants(16, 8, size)
+    types = {"reach": "*i64", "lse": "*fp32", "delta": "*fp32", "scale": "fp32", "length": "i32"}
+    types |= dict.fromkeys(constants, "constexpr")
+    half = "*fp16" if architecture == 75 else "*bf16"
+    for kernel in (
+        kernels.forward_kernel,
+        kernels.query_gradient_kernel,
+        kernels.key_gradient_kernel,
+    ):
+        signature = {name: types.get(name, half) for name in kernel.arg_names}
+        # As at run time: aligned pointers let Triton prefetch into shared memory.
+        pointers = [index for index, kind in enumerate(signature.values()) if kind[0] == "*"]
+        aligned = {(index,): [["tt.divisibility", 16]] for index in pointers}
+        compiled = triton.compile(
+            triton.compiler.ASTSource(kernel, signature, constants, aligned),
+            GPUTarget(backend, architecture, 32),
+            kernels.launch_options(size),
+        )
+        assert compiled.metadata.shared <= shared_kib * 1024
