@@ -10,7 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_trainer.config.models import LlamaShape
-from fsdp_trainer.contracts import Batch, Carry, Export, LanguageModel, Output, Shape, TensorSource
+from fsdp_trainer.contracts import (
+    Batch,
+    Carry,
+    Export,
+    Json,
+    LanguageModel,
+    Output,
+    Shape,
+    TensorSource,
+)
 from fsdp_trainer.kernels import attention
 from fsdp_trainer.models.common.layers import (
     Block,
@@ -90,8 +99,11 @@ class GPT(LanguageModel):
         return matrix_flops(weights) + causal_attention
 
     def export(self, weights: TensorSource) -> Export:
+        return replace(super().export(weights), config=self.llama_config())
+
+    def llama_config(self) -> Json:
         config = self.config
-        llama = {
+        return {
             "architectures": ["LlamaForCausalLM"],
             "model_type": "llama",
             "vocab_size": self.vocab_size,
@@ -108,4 +120,3 @@ class GPT(LanguageModel):
             "bos_token_id": None,
             "eos_token_id": None,
         }
-        return replace(super().export(weights), config=llama)
