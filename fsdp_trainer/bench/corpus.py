@@ -16,6 +16,7 @@ from fsdp_trainer.tensors import derive_seed
 
 _PIECE = 1 << 22
 _STREAM_COPIES = 20
+_PACKED_SHARE = 0.95
 
 
 def _vocabulary(config: Config) -> int:
@@ -79,7 +80,8 @@ def _conversations(folder: Path, config: Config) -> Path:
     tokenizer, length = _tokenizer(config), config.data.seq_len
     if not getattr(tokenizer, "chat_template", None):
         raise UserError("data: chat needs a tokenizer that has a chat template.")
-    room, lines = (config.train.steps or 0) * config.train.global_batch * length, []
+    rows, lines = (config.train.steps or 0) * config.train.global_batch, []
+    room = _PACKED_SHARE * rows * length
     for record in conversations():
         size = len(tokenizer.apply_chat_template(record["messages"])["input_ids"])
         if size <= min(length, room):

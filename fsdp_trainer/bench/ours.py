@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
-from typing import Any
+from torch import Tensor
 
 from fsdp_trainer import build, loop
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.contracts import MicroBatch, Output, Record, Stage
+from fsdp_trainer.contracts import IGNORE, Backend, MicroBatch, Output, Record, Stage
 
 
-class _StepSink:
-    def __init__(self, timeline: Timeline) -> None:
-        self._timeline = timeline
+class _Watcher:
+    """A sink for the steps, and a wrapper for the backend's micro-batches."""
+
+    def __init__(self, case: Case, backend: Backend, timeline: Timeline) -> None:
+        self._chat, self._backward, self._timeline = case.data == "chat", backend.backward, timeline
+        self._trained: list[Tensor] = []
+
+    def backward(self, micro: MicroBatch, stage: Stage) -> Output:
+        if self._chat and micro.batch.targets is not None:
+            self._trained.append((micro.batch.targets != IGNORE).sum())
+        output = self._backward(micro, stage)
+        self._timeline.micro_batch()
+        return output
 
     def write(self, record: Record) -> None:
         if record.kind == "train":
-            kept = ("grad_norm", "data_wait", "skipped")
-            self._timeline.step(record.values["loss"], **{key: record.values[key] for key in kept})
+            values = {key: record.values[key] for key in ("grad_norm", "data_wait", "skipped")}
+            if self._chat:
+                values["trained"], self._trained = int(sum(self._trained)), []
+            self._timeline.step(record.values["loss"], **values)
 
     def close(self) -> None:
         pass
@@ -26,17 +38,9 @@ class _StepSink:
 
 def train(case: Case, config: Config, timeline: Timeline) -> Config:
     with build.training(config) as run:
-        backend: Any = run.backend
-        backward = backend.backward
-
-        def timed_backward(micro: MicroBatch, stage: Stage) -> Output:
-            output: Output = backward(micro, stage)
-            timeline.micro_batch()
-            return output
-
-        if case.rate_for:
-            backend.backward = timed_backward
-        run.sinks.append(_StepSink(timeline))
+        watcher = _Watcher(case, run.backend, timeline)
+        run.backend.backward = watcher.backward  # type: ignore[method-assign]
+        run.sinks.append(watcher)
         run.final_save = case.save
         timeline.built()
         loop.train(run)

@@ -63,8 +63,8 @@ class Case(Section):
             raise ValueError("rate_for needs ranks: 1, since micro-batches also communicate")
         if self.rate_for and (self.data == "chat" or self.runner == "direct"):
             raise ValueError("rate_for works with neither data: chat nor runner: direct")
-        if self.alternate == "steps" and self.ranks > 1:
-            raise ValueError("alternate: steps needs ranks: 1")
+        if (self.alternate == "steps" or self.data == "chat") and self.ranks > 1:
+            raise ValueError("alternate: steps and data: chat need ranks: 1")
         if (self.runner == "release") != bool(self.revision):
             raise ValueError("runner: release and a revision need each other")
         if self.save and self.runner not in ("ours", "release"):

@@ -23,11 +23,10 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from fsdp_trainer import hardware
+from fsdp_trainer import build, hardware, models
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.tables import write_json
 from fsdp_trainer.bench.timeline import Timeline
-from fsdp_trainer.build import build_model
 from fsdp_trainer.contracts import DTYPES
 from fsdp_trainer.errors import UserError
 
@@ -93,7 +92,8 @@ def _measure(folder: Path, rank: int) -> dict[str, Any]:
         raise UserError(f"The run ended after {len(timeline.steps)} steps. Give it more data.")
 
     # Only now, so that none of this adds to the peak.
-    model = build_model(config)
+    builder: Any = build if hasattr(build, "build_model") else models  # As in release 0.1.
+    model = builder.build_model(config)
     if dist.is_initialized():
         dist.barrier()
     return {

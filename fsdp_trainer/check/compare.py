@@ -21,6 +21,7 @@ from fsdp_trainer.check.reference import Curve
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.contracts import Batch, Json, Record
 from fsdp_trainer.distributed.world import World
+from fsdp_trainer.registry import BACKENDS
 
 FAMILIES = {"gpt": "llama", "qwen3": "qwen3"}
 TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 5e-3}
@@ -28,19 +29,12 @@ TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 5e-3}
 
 
 def layouts(world_size: int) -> dict[str, Json]:
-    """Every backend with every offload mode that it has."""
-    group = max(size for size in range(1, max(2, world_size)) if world_size % size == 0)
-    found: dict[str, Json] = {
-        "ddp": {"name": "ddp"},
-        "fsdp2": {"name": "fsdp2"},
-        "fsdp2, shard_grad_op": {"name": "fsdp2", "reshard": False},
-        "fsdp2, hybrid_shard": {"name": "fsdp2", "shard_size": group},
-        "fsdp2, offload all": {"name": "fsdp2", "offload": "all"},
+    """Every mode of every backend, by label."""
+    return {
+        label: layout
+        for backend in BACKENDS.values()
+        for label, layout in backend.layouts(world_size).items()
     }
-    for name in ("zero1", "zero2", "zero3"):
-        found[name] = {"name": name}
-        found[f"{name}, offload optimizer"] = {"name": name, "offload": "optimizer"}
-    return found | {"zero3, offload all": {"name": "zero3", "offload": "all"}}
 
 
 @dataclass(frozen=True)
@@ -77,6 +71,9 @@ class _Replay:
         return Batch(*next(self._batches))
 
     def cursor(self) -> Json:
+        return {}
+
+    def metrics(self) -> Json:
         return {}
 
     def write(self, record: Record) -> None:

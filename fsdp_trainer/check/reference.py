@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fsdp_trainer.bench.references import fractus_direct
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.models import build_model
+from fsdp_trainer.models import plain_model
 from fsdp_trainer.tensors import read_whole
 
 # Primes and near-primes, so that hardly any world size divides a weight or the batch.
@@ -90,7 +90,7 @@ def fractus_weights(config: Config) -> dict[str, Tensor]:
     Phases that cancel have no stable mean, so from a fresh start rounding alone changes the
     routing. Fresh experts add too little to the gradient's norm for a fault of theirs to show.
     """
-    source = build_model(config).initial_weights(config.seed)
+    source = plain_model(config).initial_weights(config.seed)
     weights = {name: read_whole(source, name).clone() for name in source.shapes}
     for name, weight in weights.items():
         if name.endswith("norm_kur.bias"):

@@ -19,6 +19,7 @@ from fsdp_trainer.check.reference import STEPS
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.distributed.world import connect
+from fsdp_trainer.registry import BACKENDS
 
 
 def run_checks(config: Config, overrides: Sequence[str] = ()) -> bool:
@@ -48,8 +49,8 @@ def run_checks(config: Config, overrides: Sequence[str] = ()) -> bool:
             say("", [getattr(case, field) for case in cases])
         say("allowed", [f"{TOLERANCES[case.precision]:.0e}" for case in cases])
         for label, backend in rows.items():
-            if backend["name"].startswith("zero") and not find_spec("deepspeed"):
-                say(f"{label:<26}not run: deepspeed is not installed")
+            if not find_spec(library := BACKENDS[backend["name"]].library):
+                say(f"{label:<26}not run: {library} is not installed")
                 continue
             if world.rank == 0 and sys.stdout.isatty():
                 print(f"{label} ...", end="\r", flush=True)
@@ -62,10 +63,10 @@ def run_checks(config: Config, overrides: Sequence[str] = ()) -> bool:
     # Compiling takes minutes on a CPU, so there it has to be asked for.
     on_gpu = hardware.gpu(world.device) is not None and hardware.can_compile(world.device)
     try:
-        comparison, rows = Comparison(world, folder.absolute()), layouts(world.size)
-        right = table(CASES, rows)
+        comparison = Comparison(world, folder.absolute())
+        right = table(CASES, layouts(world.size))
         if on_gpu if config.compile == "auto" else config.compile:
-            defaults = {f"{name}, compiled": row for name, row in rows.items() if len(row) == 1}
+            defaults = {f"{name}, compiled": {"name": name} for name in BACKENDS}
             right &= table(COMPILED, defaults)
         else:
             say("Compiled runs were not checked. Add compile=true for them.")

@@ -98,6 +98,27 @@ def test_litgpt(tmp_path):
     assert theirs == pytest.approx(mine, rel=1e-4)
 
 
+def test_trl_trains_on_the_same_tokens_to_the_same_gradient(tmp_path):
+    pytest.importorskip("trl")
+    from fsdp_trainer.bench.references import trl
+
+    llama = QWEN["model.config"] | {"vocab_size": 49152}
+    settings = QWEN | {"model.path": "HuggingFaceTB/SmolLM2-135M-Instruct", "model.config": llama}
+    settings |= {"data.seq_len": 256, "train.global_batch": 2, "data.holdout": 0}
+    case = Case(recipe="smollm2-chat", set=settings, data="chat", steps=1)
+    data = corpus.provide(case, tmp_path)
+    # Few enough for one step to hold them all, however they are packed.
+    file = Path(data["data.train"])
+    file.write_text("".join(file.read_text().splitlines(keepends=True)[:3]))
+    first = []
+    for name, runner in (("ours", ours), ("trl", trl)):
+        timeline = Timeline(hardware.CPU, split=False)
+        runner.train(case, case.config(data | {"out": str(tmp_path / name)}), timeline)
+        first.append(timeline.steps[0])
+    assert first[0]["trained"] == first[1]["trained"] > 0
+    assert numbers(first[1:]) == pytest.approx(numbers(first[:1]), rel=1e-4)
+
+
 def bare_loops(folder):
     found = []
     for name, offload in BARE:

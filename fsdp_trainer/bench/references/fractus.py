@@ -8,14 +8,14 @@ import torch
 from fsdp_trainer.bench.references import fractus_direct, resolved
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
-from fsdp_trainer.build import build_model
 from fsdp_trainer.config.schema import Config
+from fsdp_trainer.models import plain_model
 from fsdp_trainer.tensors import read_whole
 
 
 def train(case: Case, config: Config, timeline: Timeline) -> Config:
     device, config = timeline.device, resolved(config, timeline.device)
-    source, optim = build_model(config).initial_weights(config.seed), config.optim
+    source, optim = plain_model(config).initial_weights(config.seed), config.optim
     weights = {
         name: read_whole(source, name).to(device, copy=True).requires_grad_()
         for name in source.shapes

@@ -15,9 +15,9 @@ from transformers.initialization import no_init_weights
 from fsdp_trainer.bench.references import Sequences, resolved
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
-from fsdp_trainer.build import build_model
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import IGNORE
+from fsdp_trainer.models import plain_model
 from fsdp_trainer.models.hf.configs import load_config
 from fsdp_trainer.tensors import fill, whole_shard
 
@@ -42,7 +42,7 @@ def load_model(config: Config) -> Any:
             spec.path, config=load_config(spec), dtype=dtype
         )
     else:
-        weights = build_model(config).initial_weights(config.seed)
+        weights = plain_model(config).initial_weights(config.seed)
         with no_init_weights():
             model = AutoModelForCausalLM.from_config(load_config(spec), dtype=dtype)
         model.tie_weights()

@@ -14,10 +14,10 @@ from fsdp_trainer.bench.references import Sequences, resolved
 from fsdp_trainer.bench.references.llama import Llama, short_name
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
-from fsdp_trainer.build import build_model
 from fsdp_trainer.config.models import LlamaShape
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.config.schema import Config
+from fsdp_trainer.models import plain_model
 from fsdp_trainer.tensors import read_whole
 
 Backward = Callable[[Tensor, Tensor, bool], Tensor]
@@ -28,7 +28,7 @@ Update = Callable[[], Any]
 
 @torch.no_grad()
 def _fill(model: Llama, config: Config, device: torch.device) -> None:
-    source = build_model(config).initial_weights(config.seed)
+    source = plain_model(config).initial_weights(config.seed)
     stored = {short_name(name): name for name in source.shapes}
     model.to_empty(device=device)
     for name, weight in model.named_parameters():

@@ -49,6 +49,18 @@ groups:
       ours: {recipe: qwen3-1.7b-dora, against: [all-weights]}
       all-weights: {recipe: qwen3-1.7b-cpt}
 
+  smollm2-chat:
+    note: >
+      Assistant tokens a second, on the recipe's conversations packed into 2 × 512 tokens a step.
+      TRL's SFTTrainer packs too, is compiled, and uses fused AdamW and no checkpointing.
+    recipe: smollm2-chat
+    data: chat
+    tolerance: 0.5 # The two pack differently, so their first batches differ.
+    set: {data.seq_len: 512, train.global_batch: 2, train.micro_batch: 2}
+    cases:
+      ours: {}
+      trl: {runner: trl}
+
   fractus-1b:
     note: 12 of the 16 blocks, so that both cases fit in memory, at 2 × 128 tokens a step, compiled.
     recipe: fractus-1b
