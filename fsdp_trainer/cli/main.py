@@ -22,6 +22,7 @@ PROGRAM = "fsdp-trainer"
 COMMANDS = {
     "train": "Train a model from a recipe.",
     "plan": "Predict a run's memory, and find settings that fit a card.",
+    "show": "Print a run's first rows, with the trained tokens marked.",
     "prepare": "Tokenise text into token files.",
     "eval": "Measure a model's loss and perplexity.",
     "sample": "Continue a prompt.",

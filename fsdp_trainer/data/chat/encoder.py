@@ -76,7 +76,7 @@ class ChatEncoder:
                 "not learn to stop.\nAdd {{ eos_token }} there, or set data.train_on=all."
             )
         stops = self._template.end_of_turn_ids()
-        if not stops and "end_of_turn_ids" not in tokenizer.init_kwargs:
+        if not stops and tokenizer.init_kwargs.get("end_of_turn_ids") != []:
             logger.warning(
                 "The chat template ends a turn with %r, which is not one token of this tokenizer, "
                 "so generation will not stop there.",

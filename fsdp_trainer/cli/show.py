@@ -1,0 +1,76 @@
+"""`show RECIPE`.
+
+Trained tokens are marked in the margin, not inside the text, so no text can pass for a mark.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, pairwise
+from typing import TYPE_CHECKING
+
+from fsdp_trainer.cli.options import add_recipe_arguments, recipe_from
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.reporting.text import visible
+
+if TYPE_CHECKING:
+    from fsdp_trainer.contracts import Json
+
+MOST_ROWS = 10_000
+
+Decode = Callable[[Sequence[int]], str]
+Line = tuple[str, str]
+"""Its text and its style."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_recipe_arguments(parser)
+    parser.add_argument("--rows", type=int, default=2, metavar="N", help="how many (default: 2)")
+    parser.add_argument("--json", action="store_true", help="end with one JSON object")
+
+
+def _text_lines(ids: list[int], trained: list[bool], decode: Decode) -> Iterator[Line]:
+    for is_trained, run in groupby(zip(ids, trained, strict=True), key=lambda pair: pair[1]):
+        text = visible(decode([token for token, _ in run])).replace("\n", "\\n\n")
+        for line in text.removesuffix("\n").split("\n"):
+            yield (f"  train | {line}", "green") if is_trained else (f"        | {line}", "dim")
+
+
+def _row_lines(number: int, row: Json, decode: Decode) -> Iterator[Line]:
+    from fsdp_trainer.contracts import IGNORE
+
+    ids, targets, positions = list(row["inputs"]), row["targets"], row["positions"]
+    trained = [False, *(target != IGNORE for target in targets)]
+    yield f"Row {number}: {sum(trained):,} of {len(ids):,} tokens are trained on.", "bold"
+    starts = [at for at, position in enumerate(positions or [0]) if position == 0]
+    if trained[-1]:
+        ids.append(targets[-1])
+    for start, stop in pairwise([*starts, len(ids)]):
+        if start and stop == len(ids) and len(set(ids[start:])) == 1 and not any(trained[start:]):
+            yield f"  -- padding: {stop - start:,} tokens", "bold"
+            continue
+        if positions:
+            yield f"  -- from token {start:,}, which sees nothing before it", "bold"
+        yield from _text_lines(ids[start:stop], trained[start:stop], decode)
+
+
+def run(args: argparse.Namespace) -> None:
+    if not 1 <= args.rows <= MOST_ROWS:
+        raise UserError(f"--rows {args.rows}: expected 1 to {MOST_ROWS:,}.")
+    config = recipe_from(args)
+    from rich.console import Console
+
+    from fsdp_trainer.build.preview import first_rows
+
+    rows, tokenizer = first_rows(config, args.rows)
+    decode: Decode = tokenizer.decode if tokenizer else lambda ids: " ".join(map(str, ids))
+    console, encoding = Console(), sys.stdout.encoding
+    for number, row in enumerate(rows, 1):
+        for text, style in _row_lines(number, row, decode):
+            encodable = text.encode(encoding, "backslashreplace").decode(encoding)
+            console.out(encodable, style=style, highlight=False)
+    if args.json:
+        print(json.dumps({"rows": rows}))
