@@ -141,6 +141,8 @@ class LanguageModel(nn.Module):
     max_length: int | None = None
     foreign: bool = False
     """Code that is not ours, so the promises above are checked as it runs."""
+    grown: bool = False
+    """Whether the recipe gives a pretrained embedding new rows."""
 
     def forward(self, batch: Batch, carry: Carry | None = None) -> Output:
         raise NotImplementedError

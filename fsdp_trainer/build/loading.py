@@ -1,30 +1,34 @@
-"""A stored model put to use: on a device for `eval` and `sample`, or written out by `export`."""
+"""A stored model opened for use, and put on a device for `eval` and `sample`."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-
-import torch
+from contextlib import suppress
+from dataclasses import dataclass
 
 from fsdp_trainer import hardware
 from fsdp_trainer.backends.setup import Setup
 from fsdp_trainer.build import resolve
 from fsdp_trainer.build.assembly import make_backend
 from fsdp_trainer.build.data import validation_data
-from fsdp_trainer.build.resolve import check_length
-from fsdp_trainer.build.stored import check_fit, open_stored
-from fsdp_trainer.checkpoint.export import write_export
+from fsdp_trainer.build.stored import (
+    Stored,
+    check_fit,
+    from_checkpoint,
+    open_stored,
+    relocated,
+    stored_source,
+)
 from fsdp_trainer.config.load import apply_overrides
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.contracts import DTYPES, Backend, LanguageModel, TensorSource, Tokenizer
+from fsdp_trainer.contracts import Backend, LanguageModel, TensorSource, Tokenizer
 from fsdp_trainer.distributed.world import World, connect
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.loop.inference import validate
+from fsdp_trainer.loop.sampling import sample
 from fsdp_trainer.models import plain_model
-from fsdp_trainer.models.ternary.model import Ternary
-from fsdp_trainer.registry import BACKENDS, Ability
+from fsdp_trainer.registry import BACKENDS, MODELS, Ability
 from fsdp_trainer.transforms import transform
 
 # How the model was trained has no bearing on how it is run.
@@ -40,24 +44,53 @@ _TRAINING_ONLY = {
 }
 
 
-def _open(
-    name: str, overrides: Sequence[str]
-) -> tuple[Config, LanguageModel, TensorSource, Tokenizer | None]:
+@dataclass(frozen=True)
+class Opened:
+    stored: Stored
+    config: Config
+    model: LanguageModel
+    """On the meta device, with no adapters: they are merged into `weights`."""
+    weights: TensorSource
+    tokenizer: Tokenizer | None
+
+
+def _with_overrides(stored: Stored, overrides: Sequence[str]) -> tuple[Stored, Config]:
+    assert stored.config is not None
+    config = stored.config.changed({**_TRAINING_ONLY, "precision": stored.config.base_precision})
+    if stored.checkpoint is None:
+        return stored, apply_overrides(config, overrides)
+    # For a run, `path` and `init_from` say where its base is now, and `config` holds changes.
+    cleared = {k: v for k, v in (("path", None), ("config", {})) if hasattr(config.model, k)}
+    config = apply_overrides(config.changed({"model": config.model.changed(**cleared)}), overrides)
+    if moved := relocated(stored.checkpoint.config.model, config.model):
+        stored = from_checkpoint(stored.checkpoint, moved)
+    if cleared and stored.config and stored.config.model.kind == config.model.kind:
+        section = config.model.changed(path=None, init_from=None)
+        config = config.changed(
+            {"model": MODELS[section.kind].inherit(stored.config.model, section)}
+        )
+    return stored, config
+
+
+def open_model(name: str, overrides: Sequence[str] = ()) -> Opened:
     stored = open_stored(name)
-    if stored.config is None:
+    if (trained := stored.config) is None:
         raise UserError(
             f"{name}: holds weights but no model config. Give its folder, or start a run from it "
             "with model.init_from."
         )
-    config = apply_overrides(stored.config.changed(_TRAINING_ONLY), overrides)
-    resolve.warn_of_other_meaning(stored.config, config)
+    stored, config = _with_overrides(stored, overrides)
+    resolve.warn_of_other_meaning(trained, config)
     if getattr(config.model, "vocab_size", 0) is None:
-        config = config.changed({"model.vocab_size": stored.config.at("model.vocab_size")})
+        config = config.changed({"model.vocab_size": trained.at("model.vocab_size")})
+    if config.version == 1 and config.data.bos == "auto":
+        config = config.changed({"data.bos": False})
     config, tokenizer = resolve.resolve_model(config)
     model = plain_model(config)
     if model.max_length and "seq_len" not in config.data.model_fields_set:
         config = config.changed({"data.seq_len": min(config.data.seq_len, model.max_length)})
-    return config, model, check_fit(model, stored.weights(plain_model(config)), name), tokenizer
+    weights = check_fit(model, stored.weights(plain_model(config)), name)
+    return Opened(stored, config, model, weights, tokenizer)
 
 
 @dataclass(frozen=True)
@@ -66,6 +99,7 @@ class Loaded:
     world: World
     backend: Backend
     tokenizer: Tokenizer | None
+    stored: Stored
 
     def evaluate(self) -> tuple[float, int]:
         """The mean loss on the validation data, and its number of targets."""
@@ -76,51 +110,52 @@ class Loaded:
         losses, targets = validate(self.backend, self.world, validation, config, config.eval.tokens)
         return losses["val_loss"], targets
 
+    def _stop_ids(self) -> list[int]:
+        """Those of the source's generation config: an instruct model has several."""
+        with suppress(UserError, KeyError, ValueError):
+            source = stored_source(
+                self.stored, getattr(self.config.model, "trust_remote_code", False)
+            )
+            if source is not None:
+                ids = json.loads(source.others["generation_config.json"].read_bytes())[
+                    "eos_token_id"
+                ]
+                return ids if isinstance(ids, list) else [ids]
+        return []
+
+    def sample(
+        self, prompt: str, *, tokens: int, temperature: float, top_k: int, chat: bool
+    ) -> str:
+        assert self.tokenizer is not None
+        return sample(
+            self.backend,
+            self.world,
+            self.tokenizer,
+            prompt,
+            tokens=tokens,
+            window=self.config.data.seq_len,
+            seed=self.config.seed,
+            temperature=temperature,
+            top_k=top_k,
+            bos=self.config.data.bos,
+            chat=chat,
+            stop_ids=self._stop_ids(),
+        )
+
 
 def load(name: str, overrides: Sequence[str] = ()) -> Loaded:
-    config, model, weights, tokenizer = _open(name, overrides)
-    check_length(model, config)
+    opened = open_model(name, overrides)
+    config, model = opened.config, opened.model
+    resolve.check_length(model, config)
     world = connect(config)
     if config.precision == "auto" and world.device == hardware.CPU:
         config = config.changed({"precision": "fp32"})
+    card, stated = hardware.gpu(world.device), any(o.startswith("precision=") for o in overrides)
+    if card and not card.has_bf16 and "bf16" in config.precision and not stated:
+        config = config.changed({"precision": "auto"})
     config = resolve.resolve_engine(config, world.size, world.device)
     if not BACKENDS[config.backend.name].can(Ability.OWN_STEP, world.size):
         raise UserError(f"backend.name={config.backend.name} only trains. Use ddp or fsdp2.")
     backend = make_backend(transform(model, config), Setup(config, world))
-    backend.load_weights(weights)
-    return Loaded(config, world, backend, tokenizer)
-
-
-def export(
-    name: str,
-    out: Path,
-    overrides: Sequence[str] = (),
-    *,
-    packed: bool = False,
-    dtype: torch.dtype | None = None,
-) -> None:
-    config, model, weights, tokenizer = _open(name, overrides)
-    if isinstance(model, Ternary):
-        computed_in = DTYPES.get(config.precision, torch.float32)
-        made = model.export(weights, packed=packed, dtype=computed_in)
-    elif packed:
-        raise UserError(f"--packed is for ternary models, and this one is {config.model.kind}.")
-    else:
-        made = model.export(weights)
-    if dtype is not None:
-        cast = (
-            (n, t.to(dtype) if t.is_floating_point() and t.ndim else t) for n, t in made.tensors
-        )
-        made = replace(made, tensors=cast)
-    # No path goes in, since an export is meant to be shared.
-    recipe = {
-        "precision": config.precision,
-        "model": config.model.model_dump(mode="json", exclude={"init_from", "path", "config"}),
-        "data": {
-            "seq_len": config.data.seq_len,
-            "tokenizer": "bytes" if config.data.tokenizer == "bytes" else None,
-            "isolate_documents": config.data.isolate_documents,
-        },
-        "train": config.train.model_dump(include={"global_batch", "micro_batch"}),
-    }
-    write_export(out, made, recipe, tokenizer)
+    backend.load_weights(opened.weights)
+    return Loaded(config, world, backend, opened.tokenizer, opened.stored)

@@ -23,6 +23,7 @@ from fsdp_trainer.build.resume import (
 from fsdp_trainer.build.stored import (
     base_digest,
     check_fit,
+    keep_source,
     starting_weights,
     with_base,
 )
@@ -52,7 +53,7 @@ def _weights(
     config, plain = resolved.config, resolved.plain
     if checkpoint is None:
         base = starting_weights(config, plain, resolved.stored)
-        return adapter_weights(plain, config.adapter, base, config.seed)
+        return adapter_weights(model, config.adapter, base, config.seed)
     saved: TensorSource = checkpoint.section("weights")
     if checkpoint.manifest["base"] is not None:
         saved = with_base(checkpoint, starting_weights(config, plain))
@@ -95,6 +96,10 @@ def _write_run_folder(folder: RunFolder, run: Run, checkpoint: Checkpoint | None
             folder.set_aside(folder.recipe)
         if not folder.has_ever_saved() and str(folder.tokenizer) != run.config.data.tokenizer:
             folder.set_aside(folder.tokenizer)
+        if not folder.has_ever_saved() and str(folder.source) != getattr(
+            run.config.model, "path", None
+        ):
+            folder.set_aside(folder.source)
         if checkpoint and not folder.holds_a_run():
             with suppress(FileNotFoundError):
                 shutil.copyfile(RunFolder(checkpoint.folder.parent.parent).metrics, folder.metrics)
@@ -206,6 +211,7 @@ def training(
         elif previous is not None:
             _begin_stage(run, previous, identity)
         world.first(lambda: _write_run_folder(folder, run, resumed))
+        world.first(lambda: keep_source(folder, run.config, resolved.stored, resumed or previous))
         if world.rank == 0:
             first, total = run.progress.step, run.schedule.total_steps
             run.sinks += open_sinks(folder.path, run.config, first_step=first, total_steps=total)

@@ -5,24 +5,28 @@ from __future__ import annotations
 import hashlib
 import logging
 import math
+import shutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from fsdp_trainer.checkpoint.export import exported_recipe
-from fsdp_trainer.checkpoint.folder import RunFolder, is_checkpoint
+from fsdp_trainer.checkpoint.folder import RunFolder, is_checkpoint, writing
 from fsdp_trainer.checkpoint.format import Checkpoint
+from fsdp_trainer.config.base import ModelSection
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.contracts import LanguageModel, TensorSource
+from fsdp_trainer.contracts import Json, LanguageModel, TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import plain_model
+from fsdp_trainer.models.common.vocabulary import grown
 from fsdp_trainer.models.fractus.legacy import read_legacy
 from fsdp_trainer.models.hf.model import read_folder
+from fsdp_trainer.models.hf.source import Source, open_source
 from fsdp_trainer.models.ternary.packing import unpack
 from fsdp_trainer.registry import MODELS
 from fsdp_trainer.tensor_files import TensorFiles, folder_tensors
@@ -38,6 +42,7 @@ class Stored:
     """Builds the model with no adapter and nothing else at hand. None for bare weights."""
     weights: Callable[[LanguageModel], TensorSource]
     """For a plain model that no backend has taken yet. This is where files are verified."""
+    checkpoint: Checkpoint | None = None
 
 
 def refuse_script_checkpoint(path: Path) -> None:
@@ -58,9 +63,9 @@ def open_stored(name: str) -> Stored:
         section, weights = read_legacy(path)
         return Stored(Config(model=section), lambda _: weights)
     if is_checkpoint(path):
-        return _from_checkpoint(_open_weights(path))
+        return from_checkpoint(_open_weights(path))
     if (folder := RunFolder(path)).checkpoints.is_dir():
-        return _from_checkpoint(folder.newest_whole(_open_weights))
+        return from_checkpoint(folder.newest_whole(_open_weights))
     if path.is_dir() and (recipe := exported_recipe(path)) is not None:
         return _from_export(path, load_recipe(recipe))
     where = str(path) if path.exists() else name
@@ -68,7 +73,8 @@ def open_stored(name: str) -> Stored:
 
 
 def _from_export(path: Path, config: Config) -> Stored:
-    changes: dict[str, object] = {}
+    # The first exports record no `bos`, and were trained without one.
+    changes: Json = {} if "bos" in config.data.model_fields_set else {"data.bos": False}
     if config.data.tokenizer != "bytes":
         changes["data.tokenizer"] = str(path) if (path / "tokenizer_config.json").exists() else None
     if config.model.kind != "hf":
@@ -83,32 +89,105 @@ def _open_weights(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def _from_checkpoint(checkpoint: Checkpoint) -> Stored:
-    manifest = checkpoint.manifest
+def _run_folder(checkpoint: Checkpoint) -> RunFolder:
+    return RunFolder(checkpoint.folder.resolve().parent.parent)
+
+
+def relocated(saved: ModelSection, given: ModelSection) -> Json:
+    """The `model` keys that tell a stored run where its base model is now."""
+    old = {key: getattr(saved, key, None) for key in ("path", "init_from")}
+    new = {
+        key: value for key in old if (value := getattr(given, key, None)) not in (None, old[key])
+    }
+    if len(new) == 1 and old["init_from"] and old["path"] in (None, old["init_from"]):
+        # The run has one base, so either key may name its new place.
+        return {key: next(iter(new.values())) for key in old if old[key]}
+    return new
+
+
+def from_checkpoint(checkpoint: Checkpoint, moved: Json | None = None) -> Stored:
+    """`moved` is what `relocated` gave."""
+    manifest, folder = checkpoint.manifest, _run_folder(checkpoint)
+    if moved:
+        stated = manifest["config"] | {"model": manifest["config"]["model"] | moved}
+        checkpoint = replace(checkpoint, manifest=manifest | {"config": stated})
     run = checkpoint.config
     progress = (checkpoint.step - 1) / manifest["total_steps"]
     section = MODELS[run.model.kind].at_progress(run.model, progress).changed(init_from=None)
-    changes: dict[str, object] = {"model": section, "adapter": {}, "train.continue_from": None}
-    if manifest["hf_config"] is not None:
-        # Trust is given on the command line, never by a file that may come from someone else.
+    changes: Json = {"model": section, "adapter": {}, "train.continue_from": None}
+    if (described := manifest["hf_config"]) is not None:
+        code = None  # Trust is given on the command line, never by a file.
+        if getattr(run.model, "trust_remote_code", False) and "auto_map" in described:
+            code = str(folder.source) if folder.source.is_dir() else run.at("model.path")
         changes["model"] = {
             "kind": "hf",
-            "path": run.at("model.path") if getattr(run.model, "trust_remote_code", 0) else None,
-            "config": manifest["hf_config"],
+            "path": code,
+            "config": {k: v for k, v in described.items() if not (code and k == "auto_map")},
             "pretrained": False,
             "fused_loss": getattr(run.model, "fused_loss", True),
         }
-    if (tokenizer := RunFolder(checkpoint.folder.resolve().parent.parent).tokenizer).is_dir():
-        changes["data.tokenizer"] = str(tokenizer)
+    if folder.tokenizer.is_dir():
+        changes["data.tokenizer"] = str(folder.tokenizer)
 
     def weights(model: LanguageModel) -> TensorSource:
         saved: TensorSource = checkpoint.section("weights")
         if manifest["base"] is not None:
-            source = plain_model(run) if run.model.kind == "hf" else model
-            saved = with_base(checkpoint, starting_weights(run, source))
-        return saved if run.adapter.kind == "none" else adapters.merged(model, run.adapter, saved)
+            base = plain_model(run) if described is not None else model
+            saved = with_base(checkpoint, starting_weights(run, base))
+        return adapters.merged(model, run.adapter, saved)
 
-    return Stored(run.changed(changes), weights)
+    return Stored(run.changed(changes), weights, checkpoint)
+
+
+def stored_source(stored: Stored, trusted: bool) -> Source | None:
+    if stored.checkpoint is not None:
+        return run_source(stored.checkpoint, trusted)
+    return stored.config and _new_source(stored.config, trusted)
+
+
+def _new_source(config: Config, trusted: bool, stored: Stored | None = None) -> Source | None:
+    """That of the model which gives a run its first weights."""
+    section = config.model
+    if not isinstance(section, HFConfig):
+        return None
+    if section.init_from:
+        stored = stored or open_stored(section.init_from)
+        if source := stored_source(stored, trusted):
+            return source
+    return open_source(section.changed(trust_remote_code=trusted)) if section.path else None
+
+
+def run_source(checkpoint: Checkpoint, trusted: bool) -> Source | None:
+    """The run's own copy, or else the original."""
+    if (kept := _run_folder(checkpoint).source).is_dir():
+        return open_source(HFConfig(path=str(kept), trust_remote_code=trusted))
+    return _new_source(checkpoint.config, trusted)
+
+
+def keep_source(
+    folder: RunFolder, config: Config, stored: Stored | None, earlier: Checkpoint | None
+) -> None:
+    """Copy what an export needs of the source. An adapter run needs all of it, so keeps none."""
+    if config.adapter.kind != "none" or folder.source.exists():
+        return
+    trusted, draft = getattr(config.model, "trust_remote_code", False), folder.path / ".source.tmp"
+    try:
+        has_copy = earlier is not None and _run_folder(earlier).source.is_dir()
+        source = (
+            run_source(earlier, trusted)
+            if earlier and has_copy
+            else _new_source(config, trusted, stored)
+        )
+        if source is not None:
+            with writing(draft):
+                shutil.rmtree(draft, ignore_errors=True)
+                source.keep(draft)
+                draft.rename(folder.source)
+    except UserError as error:
+        logger.warning(
+            "The run keeps no copy of its source's files, so `export` will need the original. %s",
+            error,
+        )
 
 
 def base_digest(base: TensorSource, names: Iterable[str]) -> str:
@@ -128,7 +207,7 @@ def with_base(checkpoint: Checkpoint, base: TensorSource) -> TensorSource:
         key = "init_from" if model["init_from"] else "path"
         raise UserError(
             f"model.{key}: {model.get(key)} no longer holds the weights that the adapters in "
-            f"{checkpoint.folder} were trained on. Restore them."
+            f"{checkpoint.folder} were trained on. Give their place with model.{key}=PATH."
         )
     return Layered(saved, base)
 
@@ -156,4 +235,6 @@ def starting_weights(
     if stored.config and stored.config.model.kind == config.model.kind:
         kind = MODELS[config.model.kind]
         weights = kind.grow(stored.config.model, weights, config.model, config.seed)
+    if model.grown or config.adapter.kind == "none":  # Frozen new rows could learn nothing.
+        weights = grown(weights, weight_shapes(model), model.vocab_size)
     return check_fit(model, weights, f"model.init_from: {config.model.init_from}")

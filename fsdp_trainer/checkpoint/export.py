@@ -1,28 +1,63 @@
-"""A Hugging Face folder: safetensors, config and tokenizer, written a file at a time."""
+"""Writes a Hugging Face folder, holding at most 256 MiB of weights or one tensor at a time."""
 
 from __future__ import annotations
 
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from fsdp_trainer.checkpoint.folder import writing
-from fsdp_trainer.contracts import Export, Json, Tokenizer
+from fsdp_trainer.contracts import Export, Json
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.tensor_files import INDEX, write_tensors
+from fsdp_trainer.tensor_files import INDEX, write_layout, write_tensors
 
 VERSION = 1
 SIDECAR = "fsdp_trainer.json"
-_OURS = "fsdp_trainer"
 FILE_BYTES = 256 << 20
+_OURS = "fsdp_trainer"
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+
+Tensors = Iterable[tuple[str, Tensor]]
+Layout = Mapping[str, Mapping[str, Tensor]]
 
 
-def _files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+@contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """A draft, which becomes `out` only if it is finished."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"--out: {out} is not empty. Choose a new folder.")
+    out = out.resolve()
+    draft = out.with_name(f".{out.name}.unfinished-{os.getpid()}")
+    try:
+        with writing(out):
+            draft.mkdir(parents=True)
+            yield draft
+            draft.replace(out)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def write_json(path: Path, contents: Json) -> None:
+    path.write_text(json.dumps(contents, indent=2) + "\n")
+
+
+def cast(name: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """Scalars keep their precision, and integers their type."""
+    if dtype is None or not (tensor.is_floating_point() and tensor.ndim):
+        return tensor
+    out = tensor.to(dtype)
+    if dtype == torch.float16 and not out.is_meta and out.isinf().sum() > tensor.isinf().sum():
+        raise UserError(f"{name} has values too large for fp16. Export with --dtype bf16 or fp32.")
+    return out
+
+
+def _batches(tensors: Tensors) -> Iterator[dict[str, Tensor]]:
     held: dict[str, Tensor] = {}
     for name, tensor in tensors:
         if held and sum(t.nbytes for t in held.values()) + tensor.nbytes > FILE_BYTES:
@@ -32,58 +67,59 @@ def _files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]
     yield held
 
 
-def _write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> torch.dtype:
-    """Returns the widest floating-point type among them."""
-    parts, size, widest = [], 0, torch.bfloat16
-    for number, held in enumerate(_files(tensors)):
+def _write_in_order(folder: Path, tensors: Tensors) -> Layout:
+    parts = []
+    for number, held in enumerate(_batches(tensors)):
         write_tensors(folder / str(number), held)
-        parts.append(list(held))
-        size += sum(t.nbytes for t in held.values())
-        types = [t.dtype for t in held.values() if t.is_floating_point()]
-        widest = max([*types, widest], key=lambda dtype: dtype.itemsize)
-    index: dict[str, str] = {}
-    for number, names in enumerate(parts):
+        parts.append({name: tensor.to("meta") for name, tensor in held.items()})
+    layout = {}
+    for number, part in enumerate(parts):
         suffix = f"-{number + 1:05d}-of-{len(parts):05d}" if len(parts) > 1 else ""
-        file = (folder / str(number)).rename(folder / f"model{suffix}.safetensors")
-        index |= dict.fromkeys(names, file.name)
-    if len(parts) > 1:
-        _write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": index})
-    return widest
+        layout[(folder / str(number)).rename(folder / f"model{suffix}.safetensors").name] = part
+    return layout
 
 
-def _write_json(path: Path, contents: Json) -> None:
-    path.write_text(json.dumps(contents, indent=2) + "\n")
+def _write_weights(folder: Path, export: Export, dtype: torch.dtype | None) -> list[Tensor]:
+    """Returns what was written, as meta tensors."""
+    if export.layout is None:
+        layout = _write_in_order(folder, ((n, cast(n, t, dtype)) for n, t in export.tensors))
+    else:
+        layout = {
+            file: {name: cast(name, tensor, dtype) for name, tensor in planned.items()}
+            for file, planned in export.layout.items()
+        }
+        dtypes = {name: t.dtype for planned in layout.values() for name, t in planned.items()}
+        tensors = ((n, cast(n, t, dtypes[n]).to(dtypes[n])) for n, t in export.tensors)
+        write_layout({folder / file: planned for file, planned in layout.items()}, tensors)
+    written = [tensor for planned in layout.values() for tensor in planned.values()]
+    if list(layout) != ["model.safetensors"]:
+        index = {name: file for file, planned in layout.items() for name in planned}
+        size = sum(tensor.nbytes for tensor in written)
+        write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": index})
+    return written
 
 
-def write_export(out: Path, export: Export, recipe: Json, tokenizer: Tokenizer | None) -> None:
+def _with_dtype(config: Json, name: str) -> Json:
+    """Under whichever key the config and its parts use for it."""
+    parts = {k: _with_dtype(v, name) for k, v in config.items() if isinstance(v, dict)}
+    return config | parts | {key: name for key in _DTYPE_KEYS if key in config}
+
+
+def write_model(folder: Path, export: Export, recipe: Json, dtype: torch.dtype | None) -> None:
     """`recipe` holds what we need to load the model again."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"--out: {out} is not empty. Choose a new folder.")
-    out = out.resolve()
-    draft = out.with_name(f".{out.name}.unfinished-{os.getpid()}")
-    ours = {"model_type": _OURS, "version": VERSION, "recipe": recipe}
-    try:
-        with writing(out):
-            draft.mkdir(parents=True)
-            dtype = _write_weights(draft, export.tensors)
-            for name, path in export.files.items():
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, draft / name)
-            if tokenizer is not None:
-                tokenizer.save(str(draft))
-            if export.config is None:
-                _write_json(draft / "config.json", ours)
-            else:
-                config = {**export.config, "dtype": str(dtype).removeprefix("torch.")}
-                if tokenizer is not None and config.get("eos_token_id") is None:
-                    config["eos_token_id"] = tokenizer.eos_id
-                if config.get("max_position_embeddings", 0) is None:
-                    config["max_position_embeddings"] = recipe["data"]["seq_len"]
-                _write_json(draft / "config.json", config)
-                _write_json(draft / SIDECAR, ours)
-            draft.replace(out)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    written = _write_weights(folder, export, dtype)
+    for name, path in export.files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / name)
+    config, ours = export.config, {"model_type": _OURS, "version": VERSION, "recipe": recipe}
+    if config is not None and (dtype or export.layout is None):
+        floats = [tensor.dtype for tensor in written if tensor.is_floating_point()]
+        widest = dtype or max([*floats, torch.bfloat16], key=lambda each: each.itemsize)
+        stated = {} if config.keys() & _DTYPE_KEYS else {"dtype": None}
+        config = _with_dtype(config | stated, str(widest).removeprefix("torch."))
+    write_json(folder / "config.json", config or ours)
+    if config is not None:
+        write_json(folder / SIDECAR, ours)
 
 
 def exported_recipe(folder: Path) -> Json | None:

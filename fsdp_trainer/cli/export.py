@@ -12,9 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser)
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="a new folder")
     parser.add_argument(
-        "--dtype", choices=("fp32", "bf16", "fp16"), help="by default, as the weights were saved"
+        "--dtype", choices=("fp32", "bf16", "fp16"), help="by default, as in the source model"
     )
     parser.add_argument("--packed", action="store_true", help="store ternary weights in 2 bits")
+    parser.add_argument("--adapter", action="store_true", help="write only the adapters, for peft")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -24,7 +25,6 @@ def run(args: argparse.Namespace) -> None:
     from fsdp_trainer.contracts import DTYPES
 
     out = args.out.expanduser()
-    build.export(
-        args.run, out, overrides_from(args), packed=args.packed, dtype=DTYPES.get(args.dtype)
-    )
+    options = {"packed": args.packed, "adapter": args.adapter}
+    build.export(args.run, out, overrides_from(args), dtype=DTYPES.get(args.dtype), **options)
     print(f"Wrote {out}.")

@@ -10,7 +10,10 @@ from fsdp_trainer.errors import UserError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     add_overrides(parser)
-    parser.add_argument("--prompt", required=True, metavar="TEXT", help="the text to continue")
+    parser.add_argument(
+        "--prompt", required=True, metavar="TEXT", help="the text to continue, or to answer"
+    )
+    parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument("--tokens", type=int, default=100, help="most tokens to add (100)")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (0.8)")
     parser.add_argument("--top-k", type=int, default=40, help="0 keeps every token (40)")
@@ -22,23 +25,20 @@ def run(args: argparse.Namespace) -> None:
             raise UserError(f"--{flag.replace('_', '-')} must be 0 or more.")
     from fsdp_trainer import build
     from fsdp_trainer.distributed import shutdown
-    from fsdp_trainer.loop.sampling import sample
+    from fsdp_trainer.loop.sampling import has_chat_template
     from fsdp_trainer.reporting.text import visible
 
     with shutdown.failing_together():
         loaded = build.load(args.model, overrides_from(args))
         if loaded.tokenizer is None:
             raise UserError(f"{args.model}: comes with no tokenizer. Give data.tokenizer=NAME.")
-        text = sample(
-            loaded.backend,
-            loaded.world,
-            loaded.tokenizer,
+        chat = has_chat_template(loaded.tokenizer) and not args.raw
+        text = loaded.sample(
             args.prompt,
             tokens=args.tokens,
-            window=loaded.config.data.seq_len,
-            seed=loaded.config.seed,
             temperature=args.temperature,
             top_k=args.top_k,
+            chat=chat,
         )
     if loaded.world.rank == 0:
-        print(visible(args.prompt + text))
+        print(visible(f"{args.prompt}\n{text}" if chat else args.prompt + text))

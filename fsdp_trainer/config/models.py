@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from fsdp_trainer.config.base import BelowOne, ModelSection, Positive, Section, Size
+from fsdp_trainer.config.base import BelowOne, Count, ModelSection, Positive, Section, Size
 
 
 class LlamaShape(ModelSection):
@@ -64,6 +64,8 @@ class HFConfig(ModelSection):
     """A Hugging Face name, a folder, or a config.json (which gives random weights)."""
     config: dict[str, Any] = {}
     """Values that replace those in the model's config.json; with no `path`, all of it."""
+    vocab_size: Count = 0
+    """Rows of the embedding, which grows for added tokens. 0 keeps the model's own number."""
     pretrained: bool = True
     """False takes only the config from `path`, and starts from random weights."""
     fused_loss: bool = True

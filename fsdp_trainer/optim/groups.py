@@ -14,10 +14,28 @@ from fsdp_trainer.tensors import named_parameters
 
 # Some models (OPT, for one) declare these ahead of the blocks that they follow.
 _OUTPUT_NAME = re.compile(r"head|final|ln_f|norm_f|project_out")
+_NORMS = (nn.LayerNorm, nn.RMSNorm)
+_TABLES_AND_FILTERS = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def make_groups(model: LanguageModel, config: OptimConfig) -> list[ParamGroup]:
-    """Call it before sharding. Groups and their names keep the model's order."""
+def _roles(model: LanguageModel) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
+    """Weights that may have a matrix's shape but are scales or biases; and tables and filters,
+    which decay but are not linear maps for Muon to orthogonalise."""
+
+    def owned_by(kinds: tuple[type, ...]) -> set[nn.Parameter]:
+        return {p for m in model.modules() if isinstance(m, kinds) for p in m.parameters(False)}
+
+    params = named_parameters(model)
+    elementwise = {params[name] for name in model.elementwise_weights() if name in params}
+    return elementwise | owned_by(_NORMS), owned_by(_TABLES_AND_FILTERS)
+
+
+def make_groups(model: LanguageModel, config: OptimConfig, version: int = 2) -> list[ParamGroup]:
+    """Call it before sharding. Groups and their names keep the model's order.
+
+    Runs of config `version` 1 go on sorting weights by `is_matrix` alone.
+    """
+    elementwise, not_for_muon = _roles(model) if version > 1 else (set(), set())
     blocks = model.blocks()
     # Bottom last, so that a weight shared between blocks belongs to the lowest.
     in_block = {p: depth for depth, b in enumerate(reversed(blocks)) for p in b.parameters()}
@@ -35,10 +53,11 @@ def make_groups(model: LanguageModel, config: OptimConfig) -> list[ParamGroup]:
         else:
             depth = 0
         if param.requires_grad:
-            matrix = model.is_matrix(name, tuple(param.shape))
-            muon = config.name == "muon" and matrix and param in in_block
+            matrix = model.is_matrix(name, tuple(param.shape)) and param not in elementwise
+            linear_map = matrix and param in in_block and param not in not_for_muon
+            muon = config.name == "muon" and linear_map
             decay, scale = config.weight_decay if matrix else 0.0, config.layer_decay**depth
-            # A tied embedding keeps the bottom's rate, but is also the head, which thaws first.
+            # A tied embedding keeps the bottom's rate, but is unfrozen first, with the head.
             if not by_depth or (param in embeddings and owners[param] > 1):
                 depth = 0
             members.setdefault(ParamGroup((), decay, depth, muon, scale), []).append(name)

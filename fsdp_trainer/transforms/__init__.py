@@ -11,7 +11,7 @@ from fsdp_trainer.transforms.blocks import checkpoint_blocks, compile_blocks
 
 TRANSFORMS: list[Callable[[LanguageModel, Config], None]] = [
     # Layers are replaced first, so that what wraps a block sees its final layers.
-    lambda model, config: add_adapters(model, config.adapter),
+    lambda model, config: add_adapters(model, config.adapter, config.version),
     checkpoint_blocks,
     # Last, so that the compiler schedules the recomputation too.
     compile_blocks,

@@ -1,38 +1,41 @@
-"""LoRA and DoRA. peft puts in the layers; their first and merged weights are made here, one tensor
-at a time, because the model is sharded before it has any."""
+"""LoRA and DoRA. peft inserts the layers. Their initial and merged weights are made here, one
+tensor at a time, because the model is sharded before it has any."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fsdp_trainer.config.models import AdapterConfig
-from fsdp_trainer.contracts import LanguageModel, Shape, TensorSource
+from fsdp_trainer.contracts import Json, LanguageModel, Shape, TensorSource
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.models.common.usage import weights_read_by
+from fsdp_trainer.private.peft import MAGNITUDE, A, B, keep_input_dtype, saved_key
 from fsdp_trainer.tensors import (
     Computed,
     Draw,
     Layered,
     Seeded,
     constant,
+    named_parameters,
     read_whole,
     stored_name,
     uniform,
 )
 from fsdp_trainer.transforms.dora import Magnitude, is_transposed
 
-_A, _B, _MAGNITUDE = (f".lora_{part}.default.weight" for part in ("A", "B", "magnitude_vector"))
 # By exact class: a subclass may quantise or route, and merging would then change its function.
 _LINEAR = {"Linear", "FalconLinear", "Conv1D"}
 
 
-def _targets(model: LanguageModel, config: AdapterConfig) -> dict[str, nn.Module]:
-    """The plain layers to adapt, by path, whether or not the adapters are in yet."""
+def _linear_layers(model: LanguageModel) -> dict[str, nn.Module]:
+    """Those in blocks, by path, whether or not the adapters are in yet."""
     inside = {module for block in model.blocks() for module in block.modules()}
-    layers = {
+    return {
         path.removesuffix(".base_layer"): module
         for path, module in model.named_modules()
         if module in inside
@@ -40,46 +43,71 @@ def _targets(model: LanguageModel, config: AdapterConfig) -> dict[str, nn.Module
         and ".lora_" not in path
         and not hasattr(module, "base_layer")
     }
-    if not layers:
+
+
+def _is_read_directly(model: nn.Module, path: str) -> bool:
+    parent, _, name = path.rpartition(".")
+    return name in weights_read_by(type(model.get_submodule(parent)))
+
+
+def _targets(model: LanguageModel, config: AdapterConfig, version: int) -> dict[str, nn.Module]:
+    """Runs of config `version` 1 keep their adapters on layers that are never called."""
+    layers = _linear_layers(model)
+    bypassed = model.bypassed_layers() if version > 1 else ()
+    usable = [path for path in layers if stored_name(path) not in bypassed]
+    for name in config.targets:
+        if not any(path.endswith(f".{name}") for path in usable):
+            exists = any(path.endswith(f".{name}") for path in layers)
+            problem = (
+                f"the model never calls {name}" if exists else f"no linear layer is named {name}"
+            )
+            names = ", ".join(sorted({path.rpartition(".")[2] for path in usable})) or "none"
+            raise UserError(f"adapter.targets: {problem}. There are: {names}.")
+    if config.targets:
+        usable = [path for path in usable if path.endswith(tuple(f".{n}" for n in config.targets))]
+    elif version > 1:
+        usable = [path for path in usable if not _is_read_directly(model, path)]
+    if not usable:
         raise UserError(
             "adapter.kind: this model's blocks have no plain linear layer to adapt. "
             "Set adapter.kind=none."
         )
-    for name in config.targets:
-        if not any(path.endswith(f".{name}") for path in layers):
-            names = ", ".join(sorted({path.rpartition(".")[2] for path in layers}))
-            raise UserError(
-                f"adapter.targets: no linear layer is named {name}. There are: {names}."
-            )
-    endings = tuple(f".{name}" for name in config.targets)
-    return {path: layer for path, layer in layers.items() if path.endswith(endings or "")}
+    return {path: layers[path] for path in usable}
 
 
-def add_adapters(model: LanguageModel, config: AdapterConfig) -> None:
-    """In place, on the meta device. Everything else is frozen."""
-    if config.kind == "none":
-        return
-    from peft import LoraConfig, inject_adapter_in_model
+def _peft_config(config: AdapterConfig, layers: dict[str, nn.Module], **others: Any) -> Any:
+    from peft import LoraConfig
 
-    layers = _targets(model, config)
-    model.requires_grad_(False)
-    # peft sees the blocks alone, so that it draws no conclusions from a model's config.
-    blocks = nn.ModuleList(model.blocks())
-    chosen = set(layers.values())
-    lora = LoraConfig(
+    return LoraConfig(
         r=config.rank,
         lora_alpha=config.alpha,
         lora_dropout=config.dropout,
         use_dora=config.kind == "dora",
-        fan_in_fan_out=any(map(is_transposed, chosen)),
-        target_modules="|".join(re.escape(p) for p, m in blocks.named_modules() if m in chosen),
+        fan_in_fan_out=any(map(is_transposed, layers.values())),
+        **others,
     )
+
+
+def add_adapters(model: LanguageModel, config: AdapterConfig, version: int = 2) -> None:
+    """In place, on the meta device. All else is frozen, except a grown embedding and head."""
+    if config.kind == "none":
+        return
+    from peft import inject_adapter_in_model
+
+    layers = _targets(model, config, version)
+    model.requires_grad_(False)
+    if model.grown:  # Or the added tokens could not be learned.
+        in_blocks = {value for block in model.blocks() for value in block.parameters()}
+        for value in set(model.parameters()) - in_blocks:
+            value.requires_grad_(value.shape[:1] == (model.vocab_size,))
+    # peft sees the blocks alone, so that it draws no conclusions from a model's config.
+    blocks, chosen = nn.ModuleList(model.blocks()), set(layers.values())
+    pattern = "|".join(re.escape(path) for path, m in blocks.named_modules() if m in chosen)
     with torch.device("meta"):
-        inject_adapter_in_model(lora, blocks)
+        inject_adapter_in_model(_peft_config(config, layers, target_modules=pattern), blocks)
     for path in layers:
         layer: Any = model.get_submodule(path)
-        # peft would cast the input up to fp32 adapters, and autocast would cast it down again.
-        layer.cast_input_dtype_enabled = False
+        keep_input_dtype(layer)
         if config.kind == "dora":
             magnitudes = layer.lora_magnitude_vector
             magnitudes["default"] = Magnitude(magnitudes["default"].weight)
@@ -91,26 +119,32 @@ def _matrix(weights: TensorSource, name: str, layer: nn.Module) -> Tensor:
     return matrix.T if is_transposed(layer) else matrix
 
 
+def _adapted(model: LanguageModel, names: Container[str]) -> dict[str, nn.Module]:
+    """The layers, by stored name, that have an adapter among these weights' names."""
+    layers = {stored_name(path): layer for path, layer in _linear_layers(model).items()}
+    return {name: layer for name, layer in layers.items() if name + A in names}
+
+
 def adapter_weights(
     model: LanguageModel, config: AdapterConfig, base: TensorSource, seed: int
 ) -> TensorSource:
-    """`base`, and adapters that leave its function unchanged, drawn as peft draws them."""
+    """`base`, and weights for the model's adapters that leave its function unchanged."""
     if config.kind == "none":
         return base
-    layers = {stored_name(path): layer for path, layer in _targets(model, config).items()}
+    layers = _adapted(model, named_parameters(model))
     factors: dict[str, Shape] = {}
     magnitudes: dict[str, Shape] = {}
     for name, layer in layers.items():
         outputs, inputs = base.shapes[f"{name}.weight"][:: -1 if is_transposed(layer) else 1]
-        factors |= {name + _A: (config.rank, inputs), name + _B: (outputs, config.rank)}
+        factors |= {name + A: (config.rank, inputs), name + B: (outputs, config.rank)}
         if config.kind == "dora":
-            magnitudes[name + _MAGNITUDE] = (outputs,)
+            magnitudes[name + MAGNITUDE] = (outputs,)
 
-    def rule(name: str, shape: Shape) -> Draw:
-        return uniform(-(shape[1] ** -0.5), shape[1] ** -0.5) if name.endswith(_A) else constant(0)
+    def rule(name: str, shape: Shape) -> Draw:  # As peft draws them.
+        return uniform(-(shape[1] ** -0.5), shape[1] ** -0.5) if name.endswith(A) else constant(0)
 
     def norms(name: str) -> Tensor:
-        name = name.removesuffix(_MAGNITUDE)
+        name = name.removesuffix(MAGNITUDE)
         return torch.linalg.vector_norm(_matrix(base, name, layers[name]), dim=1)
 
     return Layered(base, Seeded(factors, seed, rule), Computed(magnitudes, norms))
@@ -120,19 +154,37 @@ def merged(model: LanguageModel, config: AdapterConfig, weights: TensorSource) -
     """The plain model's weights with the adapters folded in; those matrices come in fp32."""
     if config.kind == "none":
         return weights
-    layers = {stored_name(path): layer for path, layer in _targets(model, config).items()}
+    layers = _adapted(model, weights.shapes)
 
     def merge(key: str) -> Tensor:
         name = key.removesuffix(".weight")
-        a, b = (read_whole(weights, name + part).float() for part in (_A, _B))
+        a, b = (read_whole(weights, name + part).float() for part in (A, B))
         matrix = _matrix(weights, name, layers[name]).addmm(b, a, alpha=config.alpha / config.rank)
         if config.kind == "dora":
-            magnitude = read_whole(weights, name + _MAGNITUDE).float()
+            magnitude = read_whole(weights, name + MAGNITUDE).float()
             matrix *= (magnitude / torch.linalg.vector_norm(matrix, dim=1)).unsqueeze(1)
         return matrix.T if is_transposed(layers[name]) else matrix
 
     changed = {f"{name}.weight": weights.shapes[f"{name}.weight"] for name in layers}
     source = Layered(Computed(changed, merge), weights)
-    added = {name + part for name in layers for part in (_A, _B, _MAGNITUDE)}
-    source.shapes = {name: shape for name, shape in weights.shapes.items() if name not in added}
+    source.shapes = {n: s for n, s in weights.shapes.items() if not n.endswith((A, B, MAGNITUDE))}
     return source
+
+
+def for_peft(
+    model: LanguageModel, config: AdapterConfig, weights: TensorSource, base: str | None
+) -> tuple[Json, Iterator[tuple[str, Tensor]]]:
+    """The contents of adapter_config.json and of adapter_model.safetensors."""
+    layers = _adapted(model, weights.shapes)
+    # Short names, which servers such as vLLM expect, unless they would select other modules too.
+    short = {name.rpartition(".")[2] for name in layers}
+    selected = {stored_name(p) for p, _ in model.named_modules() if p.rpartition(".")[2] in short}
+    targets = sorted(short if selected == layers.keys() else layers)
+    lora = _peft_config(config, layers, task_type="CAUSAL_LM", base_model_name_or_path=base)
+    tensors = (
+        (saved_key(name, part), read_whole(weights, name + part))
+        for name in layers
+        for part in (A, B, MAGNITUDE)
+        if name + part in weights.shapes
+    )
+    return {**lora.to_dict(), "target_modules": targets, "inference_mode": True}, tensors

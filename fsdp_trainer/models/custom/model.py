@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Collection, Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from fsdp_trainer.contracts import Batch, Carry, LanguageModel, Output, TensorSo
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels.loss import logits_loss
 from fsdp_trainer.models.common.structure import find_blocks, matrix_flops, meta_copy
+from fsdp_trainer.models.common.usage import trace
 from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.tensors import InMemory, named_buffers, named_parameters, read_whole
 
@@ -49,6 +50,7 @@ class LogitsModel(LanguageModel):
         self.vocab_size = _vocab_size(module)
         self.wrapped = meta_copy(module)
         self._blocks = find_blocks(self.wrapped)
+        self._usage = cache(partial(trace, partial(meta_copy, module), _logits))
 
     def forward(self, batch: Batch, carry: Carry | None = None) -> Output:
         if batch.positions is not None:
@@ -63,6 +65,12 @@ class LogitsModel(LanguageModel):
 
     def blocks(self) -> Sequence[nn.Module]:
         return self._blocks
+
+    def elementwise_weights(self) -> Collection[str]:
+        return self._usage().elementwise
+
+    def bypassed_layers(self) -> Collection[str]:
+        return self._usage().bypassed
 
     def flops_per_token(self, length: int) -> float:
         """Of its matrices alone, since nothing is known about its attention."""

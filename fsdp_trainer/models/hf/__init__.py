@@ -23,6 +23,11 @@ class HFKind(ModelKind):
 
         return HFModel(section)
 
+    def build_v1(self, section: HFConfig, module: nn.Module | None) -> LanguageModel:
+        from fsdp_trainer.models.hf.model import HFModel
+
+        return HFModel(section, version=1)
+
     def describe(self, model: HFModel) -> Json:
         return model.describe()
 
@@ -30,7 +35,14 @@ class HFKind(ModelKind):
         return section.path if section.path and not Path(section.path).is_file() else None
 
     def inherit(self, old: HFConfig, new: HFConfig) -> HFConfig:
-        return new if new.path else new.changed(path=old.path, config=old.config | new.config)
+        from fsdp_trainer.models.hf.configs import is_whole, overridden
+
+        if new.path:
+            return new
+        section = new.changed(path=old.path, config=old.config | new.config)
+        if is_whole(old.config) and not is_whole(new.config) and "model_type" not in new.config:
+            return section.changed(config=overridden(old.config, new.config, section))
+        return section
 
 
 MODELS.register(HFKind())

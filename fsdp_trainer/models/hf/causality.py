@@ -10,13 +10,15 @@ from torch import Tensor, nn
 
 from fsdp_trainer.models.common.structure import find_blocks
 from fsdp_trainer.models.hf.configs import decoder_of
+from fsdp_trainer.models.hf.tuning import call, tune
 from fsdp_trainer.tensors import replace_parameters
 
-_HALF, _LENGTH = 3, 6
+# Two documents of unequal length, so that no pattern in the model lines up with both.
+_FIRST, _SECOND = torch.tensor([3, 4, 5, 6, 7]), torch.tensor([8, 9, 10])
 
 
 class _Reached(Exception):
-    """Carries the last block's output past the head, which is costly and beside the point."""
+    """Carries the last block's output past the head, which is costly and not needed."""
 
 
 def _stop(module: nn.Module, args: Any, output: Any) -> None:
@@ -26,8 +28,10 @@ def _stop(module: nn.Module, args: Any, output: Any) -> None:
 @torch.inference_mode(False)
 @torch.enable_grad()
 @torch.autocast("cpu", enabled=False)
-def _gradients(blank: Any, position: int, **inputs: Tensor) -> Tensor:
-    """Of the output at `position`, towards each token of a three-token document given twice.
+def _trial(
+    blank: Any, ids: Tensor, watched: slice, positions: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The outputs at the watched positions, and their gradient for each token's embedding.
 
     A masked token's gradient is exactly zero, so this needs no real weights. It uses `blank` up.
     """
@@ -45,39 +49,61 @@ def _gradients(blank: Any, position: int, **inputs: Tensor) -> Tensor:
             return pool.as_strided(old.shape, (1,) * old.ndim)
         return pool[: old.numel()].view(old.shape)
 
+    tune(blank)
     replace_parameters(blank.requires_grad_(False).eval(), stand_in)
     embedded = []
 
     def embed(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        document = torch.randn(_HALF, output.shape[-1], generator=generator)
-        embedded.append(document.repeat(2, 1).view(output.shape).requires_grad_())
+        table = torch.randn(int(_SECOND[-1]) + 1, output.shape[-1], generator=generator)
+        embedded.append(table[ids].view(output.shape).requires_grad_())
         return embedded[-1].clone()
 
-    blank.get_input_embeddings().register_forward_hook(embed)
+    table = blank.get_input_embeddings()
+    table.register_forward_hook(embed)
     blocks[-1].register_forward_hook(_stop)
     try:
-        blank(input_ids=torch.ones(1, _LENGTH, dtype=torch.int64), use_cache=False, **inputs)
+        call(blank, ids[None] % len(table.weight), positions)
     except _Reached as reached:
-        hidden = reached.args[0].reshape(_LENGTH, -1)[position]
+        hidden = reached.args[0].reshape(len(ids), -1)[watched]
     else:
         raise RuntimeError("the last block was never called")
-    (grad,) = torch.autograd.grad(
-        hidden, embedded[0], torch.randn(hidden.shape, generator=generator)
-    )
-    return grad.reshape(_LENGTH, -1)
+    direction = torch.randn(hidden.shape, generator=generator)
+    (grad,) = torch.autograd.grad(hidden, embedded[0], direction)
+    return hidden.detach(), grad.reshape(len(ids), -1)
 
 
 def sees_ahead(make_blank: Callable[[], Any]) -> bool:
-    return bool(_gradients(make_blank(), _HALF - 1)[_HALF:].any())
+    _, grad = _trial(make_blank(), torch.cat((_FIRST, _SECOND)), slice(len(_FIRST)))
+    return bool(grad[len(_FIRST) :].any())
 
 
 def isolation_fault(make_blank: Callable[[], Any]) -> str | None:
     """Why a packed document would not be treated as if it stood alone, if it would not."""
-    positions = torch.arange(_HALF).repeat(1, 2)
-    packed = _gradients(make_blank(), _LENGTH - 1, position_ids=positions)
-    if packed[:_HALF].any():
+    second = slice(len(_FIRST), None)
+    positions = torch.cat((torch.arange(len(_FIRST)), torch.arange(len(_SECOND))))[None]
+    hidden, grad = _trial(make_blank(), torch.cat((_FIRST, _SECOND)), second, positions)
+    if grad[: len(_FIRST)].any():
         return "earlier documents still reach later ones"
-    alone = _gradients(make_blank(), _HALF - 1)[:_HALF]
-    if not (packed[_HALF:] - alone).norm() < 1e-4 * alone.norm():
-        return "it does not count positions from 0"
+    for packed, alone in zip(
+        (hidden, grad[second]), _trial(make_blank(), _SECOND, slice(None)), strict=True
+    ):
+        if not (packed - alone).norm() < 1e-4 * alone.norm():
+            return "it does not count positions from 0"
     return None
+
+
+def isolation_limit(text: Any) -> tuple[int, str] | None:
+    """The row length past which documents affect each other in ways that a short trial misses."""
+    limits = []
+    if "chunked_attention" in (getattr(text, "layer_types", None) or ()):
+        limits.append((text.attention_chunk_size, "its attention chunks start with the row"))
+    if getattr(text, "attn_temperature_tuning", False):
+        limits.append((text.floor_scale - 1, "its attention temperature follows the row"))
+    rope = getattr(text, "rope_parameters", None) or {}
+    for each in [value for value in rope.values() if isinstance(value, dict)] or [rope]:
+        cause = "its rotary frequencies follow the longest document in the batch"
+        if each.get("rope_type") == "longrope":
+            limits.append((each["original_max_position_embeddings"], cause))
+        elif each.get("rope_type") == "dynamic":
+            limits.append((text.max_position_embeddings, cause))
+    return min(limits, default=None)

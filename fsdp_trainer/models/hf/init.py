@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fsdp_trainer.contracts import TensorSource
+from fsdp_trainer.private.transformers import init_rule
 from fsdp_trainer.tensors import (
     Computed,
     Draw,
@@ -61,19 +62,19 @@ class _Watch(TorchDispatchMode):
 def _initialise(blank: Any, name: str, value: Tensor, seed: int) -> Tensor | None:
     """Apply the model's rules with `value` as that weight, while all others stay on meta."""
     *path, key = name.split(".")
-    # A parent may redraw its child's weight (GPT-2 does, by depth), so each ancestor has its turn,
-    # with the rule of the nearest transformers model around it.
-    turns = [(blank, blank._init_weights)]
+    # A parent may redraw its child's weight (GPT-2 does, by depth), so the rule is applied to each
+    # ancestor too. The rule is that of the nearest enclosing transformers model.
+    ancestors: list[tuple[Any, Any]] = [(blank, init_rule(blank))]
     for part in path:
-        module = turns[-1][0].get_submodule(part)
-        turns.append((module, getattr(module, "_init_weights", turns[-1][1])))
-    owner = turns[-1][0]
+        module = ancestors[-1][0].get_submodule(part)
+        ancestors.append((module, init_rule(module) or ancestors[-1][1]))
+    owner = ancestors[-1][0]
     meta = getattr(owner, key)
     setattr(owner, key, nn.Parameter(value))
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            for module, rule in reversed(turns):
+            for module, rule in reversed(ancestors):
                 rule(module)
         return getattr(owner, key)
     except NotImplementedError:  # The rule read a neighbour, which has no values.

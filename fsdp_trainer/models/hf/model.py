@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import inspect
 import logging
-import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,22 +19,28 @@ from fsdp_trainer.contracts import Batch, Carry, Export, Json, LanguageModel, Ou
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels.loss import logits_loss
 from fsdp_trainer.models.common.structure import find_blocks, matrix_flops
-from fsdp_trainer.models.hf.causality import isolation_fault, sees_ahead
+from fsdp_trainer.models.common.usage import Usage, trace
+from fsdp_trainer.models.hf.causality import isolation_fault, isolation_limit, sees_ahead
 from fsdp_trainer.models.hf.configs import (
     blank_model,
     config_json,
     decoder_of,
+    is_whole,
     load_config,
-    summary,
+    parse_values,
 )
-from fsdp_trainer.models.hf.folders import Folder, saved_tensors
+from fsdp_trainer.models.hf.files import summary
 from fsdp_trainer.models.hf.head import FusedHead
 from fsdp_trainer.models.hf.init import random_weights
+from fsdp_trainer.models.hf.saved_config import config_alone
 from fsdp_trainer.models.hf.tuning import call, tune
+from fsdp_trainer.models.hf.weights import Pretrained, saved_tensors
+from fsdp_trainer.private.transformers import balance_loss
 
 log = logging.getLogger(__name__)
 
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len")
+_CACHE_KEYS = ("past_key_values", "cache_params")
 
 
 class HFModel(LanguageModel):
@@ -42,17 +48,25 @@ class HFModel(LanguageModel):
 
     foreign = True
 
-    def __init__(self, config: HFConfig, blank: Callable[..., Any] | None = None) -> None:
-        """`blank` makes the model without weights, when it does not come from the config."""
+    def __init__(
+        self, config: HFConfig, blank: Callable[..., Any] | None = None, version: int = 2
+    ) -> None:
+        """`blank` makes the model without weights, when it does not come from the config.
+        `version` is that of the run's config."""
         super().__init__()
         self.config = config
         # Loading, drawing and probing each take a spare copy, which no backend has changed.
-        self.blank = blank or partial(blank_model, load_config(config), config.trust_remote_code)
+        self.blank = blank or partial(
+            blank_model, load_config(config, version), config.trust_remote_code
+        )
         self.wrapped: Any = self.blank()
         self._text = self.wrapped.config.get_text_config(decoder=True)
         self._accepts = set(inspect.signature(self.wrapped.forward).parameters)
         self._blocks = find_blocks(decoder_of(self.wrapped))
+        overrides_size = version > 1 and config.path and not is_whole(config.config)
+        self.grown = bool(config.vocab_size or (overrides_size and "vocab_size" in config.config))
         self._isolates = False
+        self._cache: Json | None = None
 
         head = self.wrapped.get_output_embeddings()
         self.vocab_size = getattr(head, "out_features", None) or self._text.vocab_size
@@ -103,7 +117,7 @@ class HFModel(LanguageModel):
                     "Set model.config.output_router_logits=true to train with it."
                 )
             return None
-        balance = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
+        balance = balance_loss(model)
         if balance is None or weight is None or not hasattr(model, "num_experts_per_tok"):
             raise UserError(
                 f"model.config.output_router_logits: {type(model).__name__} has no balance loss "
@@ -112,32 +126,49 @@ class HFModel(LanguageModel):
         experts, top = model.num_experts, model.num_experts_per_tok
         return lambda logits: weight * balance(logits, experts, top)
 
-    def check_isolation(self) -> None:
+    def _isolation_fault(self, length: int) -> str | None:
+        if (limit := isolation_limit(self._text)) and length > limit[0]:
+            return f"past data.seq_len={limit[0]} {limit[1]}"
+        if "position_ids" not in self._accepts:
+            return "it takes no positions"
+        try:
+            return None if self._isolates else isolation_fault(self.blank)
+        except (RuntimeError, ValueError, TypeError, IndexError) as error:
+            return f"a trial on the CPU failed ({summary(error)})"
+
+    def check_isolation(self, length: int = 0) -> None:
         """Refuse a model in which `Batch.positions` would not keep documents apart."""
-        if self._isolates:
-            return
-        cause: str | None = "it takes no positions"
-        if "position_ids" in self._accepts:
-            try:
-                cause = isolation_fault(self.blank)
-            except (RuntimeError, ValueError, TypeError) as error:
-                cause = f"a trial on the CPU failed ({summary(error)})"
-        if cause:
+        if cause := self._isolation_fault(length):
             raise UserError(
-                f"data.isolate_documents: {type(self.wrapped).__name__} cannot keep attention "
-                f"inside documents, because {cause}. Set it to false."
+                f"{type(self.wrapped).__name__} cannot keep attention inside packed documents or "
+                f"conversations, because {cause}. For documents, set data.isolate_documents=false."
             )
         self._isolates = True
 
     def _run(self, batch: Batch, **options: Any) -> Any:
         if batch.positions is not None and not is_fake(batch.positions):
-            self.check_isolation()
+            self.check_isolation(batch.positions.shape[1])
         return call(self.wrapped, batch.inputs, batch.positions, **options)
+
+    @contextmanager
+    def decoding(self) -> Iterator[bool]:
+        has_cache = not self._accepts.isdisjoint(_CACHE_KEYS)
+        self._cache = {"use_cache": True} if has_cache else None
+        try:
+            yield has_cache
+        finally:
+            self._cache = None
+
+    def _next_logits(self, batch: Batch) -> Tensor:
+        last = {"logits_to_keep": 1} if "logits_to_keep" in self._accepts else {}
+        output = self._run(batch, **last, **self._cache or {})
+        if self._cache is not None:
+            self._cache |= {key: output[key] for key in _CACHE_KEYS if key in output}
+        return output.logits[:, -1].float()
 
     def forward(self, batch: Batch, carry: Carry | None = None) -> Output:
         if batch.targets is None:
-            last = {"logits_to_keep": 1} if "logits_to_keep" in self._accepts else {}
-            return Output(None, logits=self._run(batch, **last).logits[:, -1].float())
+            return Output(None, logits=self._next_logits(batch))
         if self.config.fused_loss:
             head = self.wrapped.get_output_embeddings()
             loss, output = head.loss(partial(self._run, batch), batch.targets)
@@ -154,6 +185,20 @@ class HFModel(LanguageModel):
 
     def blocks(self) -> Sequence[nn.Module]:
         return self._blocks
+
+    @cached_property
+    def _usage(self) -> Usage:
+        def run(blank: Any, ids: Tensor) -> None:
+            blank.set_experts_implementation("eager")
+            blank(input_ids=ids, use_cache=False)
+
+        return trace(self.blank, run)
+
+    def elementwise_weights(self) -> Collection[str]:
+        return self._usage.elementwise
+
+    def bypassed_layers(self) -> Collection[str]:
+        return self._usage.bypassed
 
     def initial_weights(self, seed: int) -> TensorSource:
         path = self.config.path
@@ -179,7 +224,13 @@ class HFModel(LanguageModel):
         return config_json(self.wrapped)
 
     def export(self, weights: TensorSource) -> Export:
-        return Export(self.describe(), saved_tensors(self.blank(), weights))
+        """With no source to follow. `Source.export` is for a model that has one."""
+
+        def describe(values: Json) -> Json:
+            config = parse_values(values, self.config)
+            return config_json(blank_model(config, self.config.trust_remote_code))
+
+        return Export(config_alone(self.describe(), describe), saved_tensors(self.blank(), weights))
 
 
 def read_folder(model: LanguageModel, folder: Path | str) -> TensorSource:
@@ -187,4 +238,6 @@ def read_folder(model: LanguageModel, folder: Path | str) -> TensorSource:
 
     The first read fails unless every weight (adapters aside) is there with its shape.
     """
-    return Folder(model.blank() if isinstance(model, HFModel) else model, str(folder))
+    if not isinstance(model, HFModel):
+        return Pretrained(model, str(folder), model.vocab_size)
+    return Pretrained(model.blank(), str(folder), model.vocab_size if model.grown else 0)

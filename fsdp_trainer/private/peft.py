@@ -1,0 +1,20 @@
+"""The private and undocumented names that we use of peft."""
+
+from __future__ import annotations
+
+from typing import Any
+
+A, B, MAGNITUDE = (f".lora_{part}.default.weight" for part in ("A", "B", "magnitude_vector"))
+"""What peft appends to a layer's name for each of its adapter's weights."""
+
+_IN_FILES = {A: ".lora_A.weight", B: ".lora_B.weight", MAGNITUDE: ".lora_magnitude_vector"}
+
+
+def saved_key(layer: str, part: str) -> str:
+    """An adapter weight's name in adapter_model.safetensors."""
+    return f"base_model.model.{layer}{_IN_FILES[part]}"
+
+
+def keep_input_dtype(layer: Any) -> None:
+    """peft would cast the input up to fp32 adapters, and autocast would cast it down again."""
+    layer.cast_input_dtype_enabled = False

@@ -1,0 +1,94 @@
+"""The private and undocumented names that we use of transformers, each imported on first use."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def download(repository: str, name: str) -> str | None:
+    """The cached path of a repository's file, or None if it has no such file."""
+    from transformers.utils import cached_file
+
+    return cached_file(repository, name, _raise_exceptions_for_missing_entries=False)
+
+
+def parse_config(config_class: Any, values: Mapping[str, Any]) -> Any:
+    return config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(values)))
+
+
+def construct(model_class: Any, config: Any) -> Any:
+    return model_class._from_config(config, dtype=torch.float32)
+
+
+def skipping_init() -> AbstractContextManager[None]:
+    from transformers.initialization import no_init_weights
+
+    return no_init_weights()
+
+
+def init_rule(module: Any) -> Callable[[Any], None] | None:
+    """The function with which a transformers model initialises each module inside it."""
+    return getattr(module, "_init_weights", None)
+
+
+def ignored_on_load(model: Any) -> Sequence[str]:
+    """Patterns of the saved weights that the model is known not to use."""
+    return tuple(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+
+
+def balance_loss(model: Any) -> Callable[..., Tensor] | None:
+    return getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
+
+
+def natural_order(name: str) -> Any:
+    from transformers.core_model_loading import dot_natural_key
+
+    return dot_natural_key(name)
+
+
+class Conversions:
+    """How a model's weights are renamed, stacked and joined between its files and memory."""
+
+    def __init__(self, model: Any) -> None:
+        from transformers import core_model_loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        table = get_model_conversion_mapping(model)
+        self._model, self._state, self._loading = model, model.state_dict(), core_model_loading
+        self._renames = [r for r in table if isinstance(r, core_model_loading.WeightRenaming)]
+        self._converters = [r for r in table if isinstance(r, core_model_loading.WeightConverter)]
+
+    def route(self, key: str) -> tuple[str, str | None]:
+        """A saved weight's name in memory, and its converter's pattern if it needs converting."""
+        name, pattern = self._loading.rename_source_key(
+            key, self._renames, self._converters, self._model.base_model_prefix, self._state
+        )
+        if name in self._state:
+            return name, pattern
+        return key if key in self._state else name, None
+
+    def convert(
+        self, name: str, patterns: Mapping[str, str], read: Callable[[str], Tensor]
+    ) -> dict[str, Tensor]:
+        """The weights made from the saved ones that `route` sends to `name`."""
+        first = next(iter(patterns.values()))
+        rule = copy.deepcopy(next(r for r in self._converters[::-1] if first in r.source_patterns))
+        for key, pattern in patterns.items():
+            rule.add_tensor(name, key, pattern, partial(read, key))
+        made = rule.convert(name, model=self._model, config=self._model.config)
+        return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
+
+
+def as_saved(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Weights under the names, and in the shapes, that `save_pretrained` gives them."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, weights)
