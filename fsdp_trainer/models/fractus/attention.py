@@ -39,7 +39,9 @@ def _spans(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.split(SPAN, 1) if tensor.shape[1] > SPAN else (tensor,)
 
 
-class Attention(nn.Module):
+class LinearAttention(nn.Module):
+    autocast_weights = ("w_qkv", "b_qkv", "w_out", "b_out")
+
     def __init__(self, width: int, heads: int, head_size: int, levels: int) -> None:
         super().__init__()
         self.w_qkv = nn.Parameter(torch.empty(3, width, heads * head_size))

@@ -1,4 +1,4 @@
-"""Settles the config of a run that starts from another Fractus model."""
+"""Resolves the config of a run that starts from another Fractus model."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def check_growth(old: FractusConfig, new: FractusConfig) -> None:
     if smaller := [f"model.{key}={b} (it has {a})" for key, (a, b) in sizes.items() if b < a]:
         raise UserError(
             f"model.init_from: a model can grow but not shrink, and the run asks for "
-            f"{', '.join(smaller)}. Ask for at least what it has."
+            f"{', '.join(smaller)}. Set sizes at least as large as its own."
         )
     if new.expert_rank and not old.expert_rank:
         raise UserError(

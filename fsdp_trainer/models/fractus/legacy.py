@@ -33,7 +33,7 @@ _THEIR_KEYS = {
     "expert_width": "expert_d_ff",
     "expert_rank": "siren_rank",
 }
-# What the last batch before the save left behind.
+# The recurrent state and loss of the last batch before the save.
 _TRANSIENT = ("last_lb_loss", "thought_state", "attn_S", "attn_z", "kuramoto_phases")
 
 
@@ -117,9 +117,9 @@ def _weights(config: FractusConfig, state: dict[str, Tensor]) -> dict[str, Tenso
     for name in sorted(state.keys() - shapes.keys()):
         ours = next((value for end, value in derived.items() if name.endswith(end)), None)
         if ours is None:
-            raise ValueError(f"it holds {name}, which this model has no place for")
+            raise ValueError(f"it holds {name}, which is not a weight of this model")
         if not _same(state[name], ours):
-            raise ValueError(f"its {name} differs from what the design prescribes")
+            raise ValueError(f"its {name} differs from the value that Fractus derives")
     return {name: state[name] for name in shapes}
 
 

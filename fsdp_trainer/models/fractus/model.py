@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from fsdp_trainer.config.fractus import FractusConfig
-from fsdp_trainer.contracts import Batch, Carry, Json, LanguageModel, Output, Shape, TensorSource
+from fsdp_trainer.contracts import (
+    Batch,
+    Carry,
+    Export,
+    Json,
+    LanguageModel,
+    Output,
+    Shape,
+    TensorSource,
+)
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.models.common.remote_code import with_code
 from fsdp_trainer.models.fractus.attention import SPAN
 from fsdp_trainer.models.fractus.fused import FusedExperts, FusedKuramoto
 from fsdp_trainer.models.fractus.network import Network
@@ -98,6 +109,14 @@ class Fractus(Network, LanguageModel):
             "expert_entropy": entropy / math.log(experts) if experts > 1 else 1.0,
             "expert_histogram": counts.sum(0).round().long().tolist(),
         }
+
+    def export(self, weights: TensorSource) -> Export:
+        sizes = self.config.model_dump(exclude={"init_from"})
+        sizes["head_width"] = self.config.head_width
+        config = {"vocab_size": self.vocab_size, "tie_word_embeddings": False, "sizes": sizes}
+        modules = ("network", "attention", "routing", "experts")
+        tensors = super().export(weights).tensors
+        return with_code("Fractus", config, tensors, Path(__file__).parent, *modules)
 
 
 def skeleton(config: FractusConfig) -> Fractus:

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention import Attention, level_offsets
+from .attention import LinearAttention, level_offsets
 from .experts import Experts
 from .routing import Kuramoto, gate_matrix, route
 
@@ -29,7 +29,7 @@ class FractusBlock(nn.Module):
         c, width = config, config.d_model
         self.top_k, self.by_token = c.top_k, c.router == "token"
         self.norm_attn = Norm(width, c.norm_eps)
-        self.attn = Attention(width, c.n_heads, c.head_width, c.n_levels)
+        self.attn = LinearAttention(width, c.n_heads, c.head_width, c.n_levels)
         self.norm_kur = Norm(width, c.norm_eps)
         self.kuramoto = kuramoto(c.n_oscillators, c.coupling_rank, width if self.by_token else None)
         self.norm_moe = Norm(width, c.norm_eps)

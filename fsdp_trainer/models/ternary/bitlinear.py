@@ -1,4 +1,4 @@
-"""Ternary weights and 8-bit activations, with gradients passed straight through.
+"""A linear layer with ternary weights and 8-bit inputs. Gradients pass straight through both.
 
 A layer multiplies by int8 codes that were made earlier, and reads its real weight only to hand it
 a gradient. The codes are widened for each product and never kept wide, since 16-bit copies that
@@ -13,35 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_trainer.models.common.layers import RMSNorm
+from fsdp_trainer.models.ternary.quantise import eight_bits, ternarise
 from fsdp_trainer.tensors import compute_dtype
-
-FLOOR = 1e-5
-
-
-def ternarise(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 codes in -1, 0, 1, and their fp32 scale gamma."""
-    # Summed in fp64 so that gamma, and with it each code, does not depend on the order of the sum.
-    gamma = (weight.abs().sum(dtype=torch.float64) / weight.numel()).float().clamp(min=FLOOR)
-    return (weight.float() / gamma).round_().clamp_(-1, 1).to(torch.int8), gamma
-
-
-class _EightBits(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        # Two reductions allocate nothing, where abs() would copy the input.
-        peak = torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True))
-        scale = 127 / peak.float().clamp(min=FLOOR)
-        return x.to(torch.float32, copy=True).mul_(scale).round_().div_(scale).to(x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
-
-
-def eight_bits(x: Tensor) -> Tensor:
-    """Round each token to 255 levels that span its largest magnitude."""
-    out: Tensor = _EightBits.apply(x)
-    return out
 
 
 class _Product(torch.autograd.Function):

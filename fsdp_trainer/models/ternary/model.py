@@ -1,13 +1,13 @@
 """The ternary model: GPT with BitLinear, looped middle blocks and multi-token prediction.
 
-A block is quantised by a hook that exists for one call. Being the newest hook, it runs after the
-backend's has gathered the weights, and before the forward that is compiled and recomputed, so that
-neither of those ever meets a stale cache.
+A block is quantised by a temporary forward pre-hook. It runs after the backend's hook has gathered
+the weights, and outside compilation and activation checkpointing, so neither sees stale codes.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from fsdp_trainer.config.ternary import TernaryConfig
 from fsdp_trainer.contracts import IGNORE, Batch, Carry, Export, Output, Stage, TensorSource
 from fsdp_trainer.models.common.layers import Block, plain_linear
+from fsdp_trainer.models.common.remote_code import with_code
 from fsdp_trainer.models.gpt.model import GPT
 from fsdp_trainer.models.ternary.bitlinear import BitLinear, BitNorm
 from fsdp_trainer.models.ternary.packing import pack
-from fsdp_trainer.tensors import compute_dtype
+from fsdp_trainer.tensors import compute_dtype, read_whole
 
 
 def _share_rounding(block: Block, config: TernaryConfig) -> None:
@@ -112,8 +113,15 @@ class Ternary(GPT):
         self, weights: TensorSource, *, packed: bool = False, dtype: torch.dtype = torch.float32
     ) -> Export:
         """`dtype` is the type that the run computed in, which decides codes on the threshold."""
-        # No Llama config: transformers would load these weights and compute another function.
-        if not packed:
-            return Export(None, super().export(weights).tensors)
-        names = {f"{path}.weight" for path, m in self.named_modules() if isinstance(m, BitLinear)}
-        return Export(None, pack(weights, names, dtype))
+        config, looped = self.config, self.config.looped
+        layers = {f"{path}.weight" for path, m in self.named_modules() if isinstance(m, BitLinear)}
+        whole = ((name, read_whole(weights, name)) for name in weights.shapes)
+        described = self.llama_config() | {
+            "num_hidden_layers": config.n_layers + (self.loops - 1) * len(looped),
+            "blocks": config.n_layers,
+            "looped": list(looped),
+            "packed": packed,
+            "quantise_dtype": str(dtype).removeprefix("torch."),
+        }
+        tensors = pack(weights, layers, dtype) if packed else whole
+        return with_code("Ternary", described, tensors, Path(__file__).parent, "quantise")

@@ -11,18 +11,16 @@ import math
 from collections.abc import Collection, Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fsdp_trainer.contracts import Shape, TensorSource
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models.ternary.bitlinear import ternarise
+from fsdp_trainer.models.ternary.quantise import from_bytes, ternarise, to_bytes
 from fsdp_trainer.tensors import Computed, read_whole
 
 VERSION = 1
 _VERSION_NAME = "ternary_packing_version"
 _PARTS = (".codes", ".gamma", ".shape")
-_SHIFTS = (0, 2, 4, 6)
 
 
 def pack(
@@ -36,9 +34,7 @@ def pack(
             yield name, weight
             continue
         codes, gamma = ternarise(weight.to(dtype))
-        digits = F.pad(codes.flatten() + 1, (0, -codes.numel() % 4)).to(torch.uint8).view(-1, 4)
-        shifted = digits << torch.tensor(_SHIFTS, dtype=torch.uint8)
-        yield f"{name}.codes", shifted.sum(1, dtype=torch.uint8)
+        yield f"{name}.codes", to_bytes(codes)
         yield f"{name}.gamma", gamma
         yield f"{name}.shape", torch.tensor(weight.shape)
 
@@ -85,10 +81,10 @@ class _Unpacked:
         gamma = float(read_whole(self._source, f"{name}.gamma"))
         if data.dtype != torch.uint8 or data.shape != (-(-size // 4),) or not 0 < gamma < math.inf:
             raise _damaged(name)
-        digits = (data[:, None] >> torch.tensor(_SHIFTS, dtype=torch.uint8)).flatten()[:size] & 3
-        if (digits == 3).any():
+        codes = from_bytes(data, size)
+        if (codes > 1).any():
             raise _damaged(name)
-        return _weights_for(digits.to(torch.int8) - 1, gamma)
+        return _weights_for(codes, gamma)
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         owner = self._packed if name in self._packed.shapes else self._source
