@@ -100,7 +100,7 @@ def test_mistake_in_a_file_has_its_line(tmp_path):
     path = tmp_path / "mine.yaml"
     path.write_text("seed: 1\noptim:\n  lr: 1e-3\n  warmpu: 5\n")
     assert refusal(load_recipe, path).startswith(f"{path}:4: Unknown key optim.warmpu. Did you")
-    path.write_text("version: 2\nnew_key: 1\n")
+    path.write_text("version: 3\nnew_key: 1\n")
     assert "Upgrade" in refusal(load_recipe, path)
     assert "Did you mean gpt-124m?" in refusal(load_recipe, "gpt124m")
 
