@@ -9,8 +9,8 @@ from torch import nn
 from fsdp_trainer import build, hardware, loop
 from fsdp_trainer.build.stored import open_stored
 from fsdp_trainer.config.load import Recipe, load_recipe
+from fsdp_trainer.config.parse import Overrides
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.config.settings import Overrides
 from fsdp_trainer.distributed import shutdown
 from fsdp_trainer.loop import Result
 from fsdp_trainer.models import plain_model

@@ -140,8 +140,8 @@ def _dispatch(argv: list[str]) -> int:
 def _report(error: UserError) -> None:
     label = "error"
     if _rank("LOCAL_RANK"):
-        # A launcher ends every rank as soon as one exits. Waiting keeps it from ending local
-        # rank 0 before that has spoken; and to outlive the wait is to be alone with this error.
+        # A launcher ends all ranks when one exits, so wait for local rank 0 to print the error.
+        # If this rank is still alive afterwards, no other rank had the error.
         signal.signal(signal.SIGTERM, lambda *_: os._exit(2))
         time.sleep(PATIENCE_SECONDS)
         label = f"error on rank {_rank('RANK')}"

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def stated_keys(args: argparse.Namespace) -> set[str]:
     """What the command line has set, which `--fit` leaves alone."""
     from fsdp_trainer.compat.fsdp import fsdp_settings
-    from fsdp_trainer.config.settings import parse_overrides
+    from fsdp_trainer.config.parse import parse_overrides
 
     ours = [word for word in overrides_from(args) if word.startswith(_FITTED)]
     keys = {setting.key for setting in parse_overrides(ours)}

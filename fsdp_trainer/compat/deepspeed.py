@@ -1,7 +1,7 @@
 """DeepSpeed JSON, as people write it for HF Trainer, folded into a run. Imports no deepspeed.
 
-Every entry has one of four fates. It chooses the backend; it describes the training, and must
-agree with the run; it tunes the engine, and is handed on; or it is refused by name.
+An entry either chooses the backend, or describes the training and must agree with the run, or tunes
+the engine and is passed on. Any other entry is refused by name.
 """
 
 import logging
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from fsdp_trainer.compat import deepspeed_entries as entries
 from fsdp_trainer.compat.deepspeed_entries import AUTO, OPTIMIZER_DEVICE, PARAM_DEVICE, STAGE
+from fsdp_trainer.config.parse import shown
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.config.settings import shown
 from fsdp_trainer.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Any
 
 from fsdp_trainer.config.files import Bare, typed
 from fsdp_trainer.config.keys import nearest
-from fsdp_trainer.config.settings import shown
+from fsdp_trainer.config.parse import shown
 from fsdp_trainer.errors import UserError
 
 AUTO = "auto"

@@ -1,9 +1,10 @@
 """`--fsdp WORDS`: HF Trainer's words for FSDP, as `backend.*` keys."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fsdp_trainer.config.keys import nearest
-from fsdp_trainer.config.settings import shown
+from fsdp_trainer.config.parse import Setting, shown, values_of
 from fsdp_trainer.errors import UserError
 
 # A strategy that leaves out `backend.shard_size` is hybrid: the user may choose the size.
@@ -41,3 +42,17 @@ def fsdp_settings(text: str) -> dict[str, Any]:
             "which also works in one process."
         )
     return _STRATEGIES[strategies[0]] | {"backend.offload": "all"}
+
+
+def fsdp_flags(
+    words: str, recipe: Sequence[Setting], overrides: Sequence[Setting]
+) -> list[Setting]:
+    decided, old, new = fsdp_settings(words), values_of(recipe), values_of(overrides)
+    for key, value in decided.items():
+        if new.get(key, value) != value:
+            raise UserError(
+                f'--fsdp "{words}" means {key}={shown(value)}, which contradicts '
+                f"{key}={shown(new[key])}. Remove one of them."
+            )
+    decided.setdefault("backend.shard_size", old.get("backend.shard_size") or "node")
+    return [Setting(key, value, "--fsdp") for key, value in decided.items()]

@@ -16,7 +16,7 @@ from fsdp_trainer.config.base import Count, NonNegative
 from fsdp_trainer.config.files import Bare, read_yaml, typed
 from fsdp_trainer.config.keys import all_keys, nearest
 from fsdp_trainer.config.load import combine, read_recipe, recipe_names
-from fsdp_trainer.config.settings import Setting, flatten, parse_overrides, parse_value, shown
+from fsdp_trainer.config.parse import Setting, flatten, parse_overrides, parse_value, shown
 from fsdp_trainer.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def translate(
         if alias.key is None:
             logger.info("%s has no effect: data is always read ahead of the step.", alias.name)
     plain = [
-        Setting(alias.key, latest[alias.name].value, latest[alias.name].origin or alias.name)
+        Setting.read(alias.key, latest[alias.name].value, latest[alias.name].origin or alias.name)
         for alias in aliases
         if alias.key and not alias.convert
     ]
@@ -77,7 +77,7 @@ def translate(
             except ValueError as error:
                 cause = f"{alias.name} cannot be {shown(setting.value)}. {error}."
                 raise setting.refuse(cause) from None
-            plain.append(Setting(alias.key, value, setting.origin or alias.name))
+            plain.append(Setting.read(alias.key, value, setting.origin or alias.name))
     return base, [*plain, *own]
 
 

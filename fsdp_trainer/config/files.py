@@ -4,10 +4,10 @@ YAML guesses the type of an unquoted word, and guesses badly: `1e-3` is text, `0
 a folder named `1.10` loses its zero. So such words stay `Bare` until the schema says what they are.
 """
 
+import io
 import json
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,12 @@ _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,99}")
 _REAL = re.compile(r"[-+]?([0-9][0-9_]{0,99}(\.[0-9_]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _LAYOUT = re.compile(r'^[ \xa0]*+(?:[\w."-]++:[ \xa0]*+)?', re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
-_PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_SCALARS = ("bare", "str", "int", "float", "bool", "null")
+_BACKSLASH = "a backslash inside double quotes is an escape. Use single quotes"
+_ALIAS = "`*` starts an alias, and no such anchor is complete. Quote a pattern"
+# By a word of the parser's message.
+_HINTS = {"nesting": _TOO_DEEP, "escape": _BACKSLASH, "hexdecimal": _BACKSLASH}
+_HINTS |= {"undefined alias": _ALIAS, "recursive node": _ALIAS}
 
 
 class Bare(str):
@@ -36,7 +41,12 @@ class Bare(str):
 class Name(str):
     """A mapping's key, which remembers its line for messages."""
 
-    line = 0
+    line: int | None
+
+    def __new__(cls, text: str, line: int | None = None) -> "Name":
+        name = super().__new__(cls, text)
+        name.line = line
+        return name
 
 
 def typed(value: Any) -> Any:
@@ -56,7 +66,7 @@ def typed(value: Any) -> Any:
     return _WORDS.get(value.lower(), str(value))
 
 
-def read_text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         with open(os.path.expanduser(path), "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -65,13 +75,12 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise UserError(f"{path}: over 1 MiB, which is the limit for a config. Is it data?")
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}:{line}: not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-    text = re.sub(r"\r\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a")
     # Text pasted from a web page has no-break spaces, which look like indentation and are not.
-    return _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), text)
+    return _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), text.strip("\ufeff\x1a"))
 
 
 def check_limits(tree: Any, source: str) -> None:
@@ -87,102 +96,76 @@ def check_limits(tree: Any, source: str) -> None:
             pending.extend((child, depth + 1) for child in children)
 
 
-class _Builder:
-    """Builds plain data from the parser's events, so that a limit stops the parser too."""
+def _refusal(at: Any, cause: str) -> yaml.YAMLError:
+    return yaml.MarkedYAMLError(problem=cause, problem_mark=at.start_mark)
 
-    def __init__(self, events: Iterator[Any], source: str) -> None:
-        self.events, self.source = events, source
-        self.anchors: dict[str, Any] = {}
-        self.values = 0
 
-    def refuse(self, event: Any, cause: str) -> UserError:
-        return UserError(f"{self.source}:{event.start_mark.line + 1}: {cause}.")
+class _Loader(yaml.composer.Composer, yaml.CSafeLoader):  # type: ignore[misc]
+    """The safe loader, but words stay `Bare`, keys know their lines, and size is limited."""
 
-    def until(self, end: type) -> Iterator[Any]:
-        while not isinstance(event := next(self.events), end):
-            yield event
+    def __init__(self, text: str) -> None:
+        yaml.CSafeLoader.__init__(self, text)
+        yaml.composer.Composer.__init__(self)
+        self._nodes = 0
+        self._sizes: dict[yaml.Node | None, int] = {}
 
-    def node(self, event: Any, depth: int) -> Any:
-        self.count(event, 1)
-        if depth > MAX_DEPTH:
-            raise self.refuse(event, _TOO_DEEP)
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self.anchors:
-                raise self.refuse(
-                    event, "`*` starts an alias, and no such anchor is complete. Quote a pattern"
-                )
-            return self.anchors[event.anchor]
-        tag = (event.tag or "").removeprefix(_TAG)
-        if tag not in ("", "str", "int", "float", "bool", "null", "seq", "map"):
-            raise self.refuse(event, f"the tag {tag[:60]} is not plain data. Remove it")
-        value: Any
-        if isinstance(event, yaml.ScalarEvent):
-            is_text = tag == "str" or (event.style and not tag)
-            value = event.value if is_text else Bare(event.value)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self.node(item, depth + 1) for item in self.until(yaml.SequenceEndEvent)]
-        else:
-            value = self.mapping(depth + 1)
-        if event.anchor:
-            self.anchors[event.anchor] = value
-        return value
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        before, node = self._nodes, super().compose_node(parent, index)
+        self._nodes += self._sizes.get(node, 1)  # An alias counts as all that it stands for.
+        self._sizes.setdefault(node, self._nodes - before)
+        if self._nodes > 2 * MAX_VALUES:  # Keys are nodes too.
+            raise _refusal(node, _TOO_MANY)
+        return node
 
-    def count(self, event: Any, values: int) -> None:
-        self.values += values
-        if self.values > 2 * MAX_VALUES:  # keys are nodes too
-            raise self.refuse(event, _TOO_MANY)
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        tag = node.tag.removeprefix(_TAG)
+        if tag not in (*_SCALARS, "seq", "map"):
+            raise _refusal(node, f"the tag {tag[:60]} is not plain data. Remove it")
+        if isinstance(node, yaml.ScalarNode):
+            return node.value if tag == "str" else Bare(node.value)
+        return super().construct_object(node, deep=True)
 
-    def mapping(self, depth: int) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        inherited: dict[str, Any] = {}
-        for event in self.until(yaml.MappingEndEvent):
-            key, value = self.node(event, depth), self.node(next(self.events), depth)
-            if not isinstance(key, str):
-                raise self.refuse(event, "a key must be a word")
-            if key == "<<" and isinstance(key, Bare):
-                for parent in value if isinstance(value, list) else [value]:
-                    if not isinstance(parent, dict):
-                        raise self.refuse(event, "`<<` takes a mapping")
-                    self.count(event, len(inherited) + len(parent))
-                    inherited = parent | inherited
-                continue
-            if key in own:
-                raise self.refuse(event, f"{key[:60]} is given twice. Keep one")
-            name = Name(key)
-            name.line = event.start_mark.line + 1
-            own[name] = value
-        return inherited | own
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        is_word = kind is yaml.ScalarNode and implicit[0] and value != "<<"
+        return _TAG + "bare" if is_word else str(super().resolve(kind, value, implicit))
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        own = [key for key, _ in node.value if key.tag != _TAG + "merge"]
+        mapping = super().construct_mapping(node, deep)
+        lines: dict[str, int] = {}
+        for key in own:
+            if key.value in lines:
+                raise _refusal(key, f"{key.value[:60]} is given twice. Keep one")
+            lines[key.value] = key.start_mark.line + 1
+        return {Name(key, lines.get(key)): value for key, value in mapping.items()}
 
 
 def parse_yaml(text: str, source: str) -> Any:
     """One document, with its unquoted values `Bare`; None if there is none."""
-    builder = _Builder(yaml.parse(text, Loader=_PARSER), source)
-    tree = None
     try:
-        for event in builder.events:
-            if isinstance(event, yaml.NodeEvent) and (found := builder.node(event, 0)) != "":
-                if tree is not None:
-                    raise builder.refuse(event, "a second document follows `---`. Keep one")
-                tree = found
+        trees = [tree for tree in yaml.load_all(text, _Loader) if tree != ""]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
+        cause = str(error.problem)
         if re.match(r" *\t", "".join(text.split("\n")[line : line + 1])):
             cause = "YAML cannot be indented with tabs. Use spaces"
-        elif "nesting" in str(error.problem):  # the scanner reads ahead, and has a limit too
-            cause = _TOO_DEEP
-        else:
-            cause = f"not valid YAML: {error.problem}. Check the indentation, quotes and brackets"
-            if "escape" in str(error.problem) or "hex" in str(error.problem):
-                cause = "a backslash inside double quotes is an escape. Use single quotes"
+        elif hint := next((hint for word, hint in _HINTS.items() if word in cause), None):
+            cause = hint
+        elif type(error) is not yaml.MarkedYAMLError:
+            cause = f"not valid YAML: {cause}. Check the indentation, quotes and brackets"
         raise UserError(f"{source}:{line + 1}: {cause}.") from None
+    except RecursionError:
+        raise UserError(f"{source}: {_TOO_DEEP}.") from None
     except (yaml.YAMLError, UnicodeError):
         raise UserError(f"{source}: holds control characters, so it is not YAML text.") from None
-    check_limits(tree, source)
-    return tree
+    if len(trees) > 1:
+        raise UserError(f"{source}: a second document follows `---`. Keep one.")
+    check_limits(trees[0] if trees else None, source)
+    return trees[0] if trees else None
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    tree = parse_yaml(read_text(path), str(path))
+    tree = parse_yaml(_read_text(path), str(path))
     if not isinstance(tree, dict):
         found = "is empty" if tree is None else "is not a mapping"
         raise UserError(f"{path}: {found}. A recipe is YAML with lines of `key: value`.")
@@ -190,7 +173,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object. Comments and trailing commas pass, as they do in DeepSpeed's own reader."""
+    """A JSON object, read as DeepSpeed reads it: comments and trailing commas pass."""
+    import hjson
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -200,21 +184,17 @@ def read_json(path: Path) -> dict[str, Any]:
             found[key] = value
         return found
 
-    def blank(match: re.Match[str]) -> str:
-        return match[0] if match[0][0] == '"' else re.sub(r"[^\n]", " ", match[0])
-
-    string = r'"(?:[^"\\\n]|\\.)*+"?'
-    text = re.sub(string + r"|(?://|#).*|/\*(?s:.*?)(?:\*/|\Z)", blank, read_text(path))
-    text = re.sub(string + r"|,(?=\s*+[}\]])", blank, text)
     try:
-        tree = json.loads(text, object_pairs_hook=unique)
-    except json.JSONDecodeError as error:
+        tree = hjson.loads(_read_text(path), object_pairs_hook=unique)
+    except hjson.HjsonDecodeError as error:
         raise UserError(
             f"{path}:{error.lineno}: not valid JSON: {error.msg} (column {error.colno})."
         ) from None
     except RecursionError:
         raise UserError(f"{path}: {_TOO_DEEP}.") from None
-    except ValueError:
+    except IndexError:
+        raise UserError(f"{path}: not valid JSON: it is cut short.") from None
+    except (ValueError, OverflowError):
         raise UserError(f"{path}: holds a number that is too long to read.") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path}: expected one JSON object, {{...}}.")

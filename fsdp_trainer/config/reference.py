@@ -5,7 +5,7 @@ import json
 from fsdp_trainer.config.files import MAX_BYTES, MAX_DEPTH, MAX_VALUES
 from fsdp_trainer.config.keys import Key, keys_of
 from fsdp_trainer.config.schema import DEFAULT_KIND
-from fsdp_trainer.config.settings import unknown_key
+from fsdp_trainer.config.validate import unknown_key
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.registry import MODELS
 

@@ -107,7 +107,7 @@ def test_without_a_file_clipping_is_still_stated():
 @pytest.mark.parametrize(
     ("content", "entry", "override"),
     [
-        ({"gradient_clipping": 1.0}, "gradient_clipping", "optim.clip=1.0"),
+        ({"gradient_clipping": 1.0}, "gradient_clipping", "optim.clip=1"),
         ({"train_batch_size": 32}, "train_batch_size", "train.global_batch=32"),
         ({"train_micro_batch_size_per_gpu": 1}, "train_micro_batch", "train.micro_batch=1"),
         ({"gradient_accumulation_steps": 8}, "gradient_accumulation", "train.global_batch=32"),

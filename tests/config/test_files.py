@@ -69,7 +69,7 @@ BAD_RECIPES = {
     "cycle": (b"a: &a [*a]\n", "alias"),
 }
 BAD_JSON = {
-    "broken": (b'{\n"a": 1\n"b": 2}', ":3: not valid JSON"),
+    "broken": (b'{\n"a": 1,\n"b" 2}', ":3: not valid JSON"),
     "twice": (b'{"a": 1, "a": 2}', "a is given twice"),
     "list": (b"[]", "one JSON object"),
     "deep": (b'{"a":' * 100_000, "levels deep"),

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from fsdp_trainer import UserError, capabilities, load_recipe
+from fsdp_trainer.cards import CARDS
 from tests import runs
 
 REFUSED = [
@@ -63,3 +64,23 @@ def test_auto_backend(overrides, ranks, gpu, chosen):
 
 def test_the_docs_table_is_the_declared_one():
     assert capabilities.table() in (Path(__file__).parents[2] / "docs/backends.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("card", "precision", "instead"),
+    [
+        ("t4", "bf16", "fp16"),
+        ("t4", "bf16_pure", "fp16"),
+        ("t4", "fp8", "fp16"),
+        ("a100", "fp8", "bf16"),
+        ("rx7900gre", "fp8_pure", "bf16_pure"),
+    ],
+)
+def test_a_card_refuses_a_precision_and_takes_the_one_that_it_names(card, precision, instead):
+    def check(precision):
+        config = load_recipe("demo", ["backend.name=ddp", f"precision={precision}"])
+        capabilities.check(config, 1, CARDS[card])
+
+    with pytest.raises(UserError, match=rf"Set precision={instead}\b"):
+        check(precision)
+    check(instead)

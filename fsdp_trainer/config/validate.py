@@ -1,24 +1,19 @@
-"""A recipe as a flat list of settings that remember where they were written, and its way from
-there to a `Config`. Every message about a key or a value is worded here."""
+"""Last stage: settings become a `Config`. Every message about a key or a value is worded here."""
 
-import os
-import reprlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from types import NoneType
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import ValidationError
 
 from fsdp_trainer.compat.aliases import ALIASES
-from fsdp_trainer.config.credentials import scrub, scrub_text
-from fsdp_trainer.config.files import MAX_DEPTH, Bare, check_limits, parse_yaml, typed
-from fsdp_trainer.config.keys import Key, all_keys, keys_of, nearest, sections, with_any_name
+from fsdp_trainer.config.credentials import scrub
+from fsdp_trainer.config.files import MAX_DEPTH, check_limits
+from fsdp_trainer.config.keys import all_keys, keys_of, nearest, sections, with_any_name
+from fsdp_trainer.config.parse import Setting, is_inside_mapping, shown
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.registry import MODELS
-
-Overrides = Sequence[str] | Mapping[str, Any]
 
 # What other trainers call our keys, where spelling alone would not lead to them.
 _SYNONYMS = {alias.name.lstrip("-"): alias.key for alias in ALIASES} | {
@@ -33,83 +28,6 @@ _SYNONYMS = {alias.name.lstrip("-"): alias.key for alias in ALIASES} | {
     "gradient_checkpointing": "recompute",
     "dtype": "precision",
 }
-
-
-@dataclass(frozen=True)
-class Setting:
-    key: str
-    value: Any
-    origin: str = ""
-    """A file and line, or a flag; empty for a plain override."""
-
-    def refuse(self, cause: str) -> UserError:
-        return UserError(scrub_text(f"{self.origin}: {cause}" if self.origin else cause))
-
-
-def shown(value: Any) -> str:
-    """A value, short enough for a message."""
-    printer = reprlib.Repr()
-    printer.maxstring, printer.maxlevel = 80, 2
-    value = scrub(typed(value))
-    if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
-    return printer.repr(value)
-
-
-def flatten(tree: Mapping[str, Any], source: str = "", prefix: str = "") -> Iterator[Setting]:
-    for name, value in tree.items():
-        key = f"{prefix}{name}"
-        origin = f"{source}:{name.line}" if source and hasattr(name, "line") else source
-        if isinstance(value, Mapping) and key not in all_keys() and not _inside_mapping(key):
-            yield from flatten(value, source, key + ".")
-        elif not (key in sections() and source and typed(value) is None):
-            yield Setting(key, value, origin)
-
-
-def _inside_mapping(name: str) -> bool:
-    return any(name.startswith(f"{k.name}.") and k.takes(dict) for k in all_keys().values())
-
-
-def parse_overrides(overrides: Overrides) -> list[Setting]:
-    if isinstance(overrides, Mapping):
-        check_limits(dict(overrides), "overrides")
-        return list(flatten(overrides))
-    settings: list[Setting] = []
-    for override in [overrides] if isinstance(overrides, str) else overrides:
-        name, equals, text = override.partition("=")
-        name = name.strip()
-        if not equals or not name:
-            raise UserError(
-                f"Expected key=value, such as optim.lr=1e-3, but got {shown(override)}. "
-                "Put no spaces around `=`, and quote a value that has spaces."
-            )
-        settings.extend(flatten({name: parse_value(name, text)}))
-    return settings
-
-
-def parse_value(name: str, text: str) -> Any:
-    key = all_keys().find(name)
-    if key and key.takes(str):
-        # The shell has dealt with quotes, and a path or a prompt may hold any character.
-        is_list = key.takes(tuple) and text.startswith("[") and text.endswith("]")
-        return parse_yaml(text, name) if is_list else Bare(text)
-    text = text.strip()
-    if key and key.takes(tuple) and not text.startswith("[") and text.lower() != "null":
-        text = f"[{text.removeprefix('(').removesuffix(')')}]"
-    return parse_yaml(text, name) if text.startswith(("[", "{", '"', "'")) else Bare(text)
-
-
-def read_value(key: Key, value: Any) -> Any:
-    """`value` as the type that `key` wants, where it was written without quotes."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if not isinstance(value, Bare):
-        return typed(value)
-    if value.lower() in key.choices:
-        return value.lower()
-    if key.takes(NoneType) and (typed(value) is None or value.lower() == "none"):
-        return None
-    return str(value) if key.takes(str) and typed(value) is not None else typed(value)
 
 
 def unknown_key(name: str, kind: str | None) -> str:
@@ -153,20 +71,16 @@ def validate(settings: Sequence[Setting], kind: str) -> Config:
     tree: dict[str, Any] = {}
     for setting in settings:
         parts = setting.key.split(".")
-        if key := keys.find(setting.key):
-            value = read_value(key, setting.value)
-        elif _inside_mapping(setting.key) and all(parts) and len(parts) <= MAX_DEPTH:
-            if (owner := ".".join(parts[:2])) not in keys:
-                raise setting.refuse(unknown_key(owner, kind))
-            value = typed(setting.value)
-        else:
-            raise setting.refuse(unknown_key(setting.key, kind))
+        is_part = is_inside_mapping(setting.key) and all(parts) and len(parts) <= MAX_DEPTH
+        name, value = ".".join(parts[:2]) if is_part else setting.key, setting.value
+        if keys.find(name) is None:
+            raise setting.refuse(unknown_key(name, kind))
         if scrub({parts[-1]: value}) != {parts[-1]: value}:
             raise setting.refuse(
                 f"{setting.key} holds a credential, which would be saved with the run. "
                 "Put it in the environment (HF_TOKEN, WANDB_API_KEY) or log in first."
             )
-        _place(tree, setting, value)
+        _place(tree, setting, copy.deepcopy(value))
     tree.setdefault("model", {})["kind"] = kind
     check_limits(tree, "The recipe with its overrides")
     try:

@@ -1,0 +1,102 @@
+"""Second stage: overrides go on top of a recipe, and drop the keys that they make stale.
+
+An override never drops another (but for the run's length, where the last one wins), so their order
+does not matter.
+"""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fsdp_trainer.config.keys import all_keys
+from fsdp_trainer.config.parse import (
+    Setting,
+    shown,
+    values_of,
+)
+from fsdp_trainer.config.schema import DEFAULT_KIND
+from fsdp_trainer.registry import BACKENDS, MODELS, OFFLOADS
+
+logger = logging.getLogger(__name__)
+
+PACKAGED = "packaged recipe "
+LENGTHS = ("train.steps", "train.tokens", "train.epochs")
+DESCRIBE_DATA_SET = ("data.subset", "data.split", "data.val_split", "data.revision")
+
+
+def merge(
+    recipe: Sequence[Setting], flags: Sequence[Setting], overrides: Sequence[Setting]
+) -> tuple[list[Setting], str]:
+    """The settings that count, weakest first, and the kind of model. `flags` choose a backend."""
+    lengths = [s for s in overrides if s.key in LENGTHS and s.value is not None]
+    overrides = [s for s in overrides if s not in lengths or s.key == lengths[-1].key]
+    kind = _kind([*recipe, *overrides])
+    stale = _stale(recipe, values_of(overrides), kind) + ["backend"] * bool(flags)
+    prefixes = tuple(f"{name}." for name in stale)
+    kept = [s for s in recipe if not f"{s.key}.".startswith(prefixes)]
+    return [*kept, *flags, *overrides], kind
+
+
+def _kind(settings: Sequence[Setting]) -> str:
+    values = values_of(settings)
+    stated = [setting for setting in settings if setting.key == "model.kind"]
+    if not stated:
+        return "hf" if values.get("model.path") else DEFAULT_KIND
+    kind = str(values["model.kind"]).lower()
+    if kind not in MODELS:
+        raise stated[-1].refuse(
+            f"model.kind cannot be {shown(stated[-1].value)}. Expected one of {', '.join(MODELS)}."
+        )
+    return kind
+
+
+def _stale(recipe: Sequence[Setting], new: dict[str, Any], kind: str) -> list[str]:
+    """The recipe's keys and sections that the overrides make out of date."""
+    old = values_of(recipe)
+
+    def replaced(key: str) -> bool:
+        return new.get(key) is not None and new[key] != old.get(key)
+
+    name = new.get("backend.name")
+    stale = ["model"] if kind != _kind(recipe) else []
+    if any(new.get(key) is not None for key in LENGTHS):
+        stale += LENGTHS
+    if "data.train" in new:
+        stale.append("data.val")
+    if replaced("data.train"):
+        stale += [*DESCRIBE_DATA_SET, "data.mix"]
+    if any(key.startswith("data.mix.") for key in new) and old.get("data.train"):
+        stale += ["data.train", "data.val", *DESCRIBE_DATA_SET]
+    # A packaged recipe's vocabulary stands in for a tokenizer's. The user's own may be padded, or
+    # belong to saved weights.
+    packaged = any(s.origin.startswith(PACKAGED) for s in recipe if s.key == "model.vocab_size")
+    if replaced("data.tokenizer") and packaged and not MODELS[kind].fixed_vocabulary:
+        stale.append("model.vocab_size")
+    stands_in = any(s.origin.startswith(PACKAGED) for s in recipe if s.key == "data.tokenizer")
+    weights = new.get("model.init_from") or new.get("train.continue_from") or new.get("model.path")
+    if stands_in and "data.tokenizer" not in new and _brings_tokenizer(weights):
+        stale.append("data.tokenizer")
+    if replaced("backend.name") and "auto" not in (old.get("backend.name", "auto"), name):
+        # So that a saved run resumes on another backend with one override.
+        tied = ["backend.deepspeed", "backend.reshard", "backend.shard_size"]
+        offload = OFFLOADS.get(str(old.get("backend.offload")))
+        if name not in BACKENDS or offload not in BACKENDS[name].abilities:
+            tied.append("backend.offload")
+        defaults = {key: all_keys()[key].default for key in tied if key not in new}
+        if lost := [key for key, default in defaults.items() if old.get(key, default) != default]:
+            logger.info("backend.name=%s drops the recipe's %s.", name, ", ".join(lost))
+        stale += tied
+    return stale
+
+
+def _brings_tokenizer(model: object) -> bool:
+    """A hub name does, and so may a folder, a run or one of its checkpoints."""
+    if not isinstance(model, str):
+        return False
+    path = Path(os.path.expanduser(model))
+    places = ("tokenizer_config.json", "tokenizer.json", "tokenizer")
+    if path.parent.name == "checkpoints" and path.name.startswith("step-"):
+        path = path.parent.parent
+    return not os.path.exists(path) or any(os.path.exists(path / place) for place in places)
