@@ -83,7 +83,7 @@ def test_zero_overlaps_communication_on_a_gpu_unless_told_not_to(backend):
         config = load_recipe(runs.tiny("x"), [f"backend.name={backend}", *overrides])
         with hardware.simulate(CARDS["rtx4080"]):
             setup = Setup(config, World(hardware.CPU, 0, 2))
-            settings = zero.settings_for(build.build_model(config), setup)
+            settings = zero.zero_settings(build.build_model(config), setup)
         return settings["zero_optimization"]["overlap_comm"]
 
     assert overlaps()

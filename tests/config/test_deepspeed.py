@@ -55,7 +55,7 @@ USUAL = {
 def load(tmp_path):
     def load(content, *overrides, stage=2):
         path = tmp_path / "ds.json"
-        path.write_text(json.dumps({"zero_optimization": {"stage": stage}} | content))
+        path.write_text(json.dumps({"zero_optimization": {"stage": stage}} | content, indent=1))
         return load_recipe(RECIPE, overrides, deepspeed=path)
 
     return load
