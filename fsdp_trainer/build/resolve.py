@@ -13,13 +13,15 @@ import torch
 from torch import nn
 
 from fsdp_trainer import capabilities, hardware
-from fsdp_trainer.build.data import training_data, validation_data
+from fsdp_trainer.build.data import announce_passes, open_data, pin_revisions
 from fsdp_trainer.build.resume import continued, same_run
 from fsdp_trainer.build.stored import Stored, open_stored
 from fsdp_trainer.checkpoint.format import Checkpoint
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import DataSource, Json, LanguageModel, Tokenizer
-from fsdp_trainer.data import load_tokenizer, recorded_tokenizer
+from fsdp_trainer.data import key_of, load_tokenizer, recorded_tokenizer
+from fsdp_trainer.data.formats.builtin import BUILT_IN
+from fsdp_trainer.data.tokenizer import BYTES
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.loop.run import Validations
@@ -32,7 +34,6 @@ _PATHS = (
     *("model.init_from", "model.path", "train.continue_from"),
     *("data.train", "data.val", "data.tokenizer"),
 )
-_NOT_PATHS = ("bytes", "pydoc")
 # A rank's work at which compiling, about a minute, is repaid: several minutes of training.
 _COMPILE_FLOPS_ON_CPU, _COMPILE_FLOPS_ON_GPU = 1e14, 1e16
 # Changing one of these keeps every shape, but not what the weights mean.
@@ -85,12 +86,15 @@ def resolve(
         logger.info("No samples will be shown: there is no tokenizer that fits the model.")
         config = config.changed({"eval.prompt": None})
     if not config.eval.every:
-        config = config.changed({"data.holdout": 0})  # Or `eval` would score trained-on data.
-    data = training_data(config, plain, tokenizer)
-    validation = validation_data(config, plain, tokenizer) if config.eval.every else {}
+        # Or `eval` would score trained-on data.
+        holdouts = [key_of(name, "holdout") for name in ("", *config.data.mix)]
+        config = config.changed(dict.fromkeys(holdouts, 0))
+    config = pin_revisions(config, world, resumed.config if resumed else None)
+    data, validation = open_data(config, plain, tokenizer, world)
 
     steps = _count_steps(config, data)
     tokens = steps * config.train.global_batch * config.data.seq_len
+    announce_passes(data, tokens, world)
     flops = tokens * plain.flops_per_token(config.data.seq_len) / world.size
     config = resolve_compile(config, world.device, flops)
     return Resolved(config, requested, plain, stored, tokenizer, data, validation, steps)
@@ -99,10 +103,13 @@ def resolve(
 def _absolute_paths(config: Config) -> Config:
     """So that the run's own config works from any folder."""
     changes = {}
-    for key in _PATHS:
-        section, _, leaf = key.rpartition(".")
-        value = getattr(config.at(section), leaf, None)
-        if value and value not in _NOT_PATHS:
+    paths = {}
+    for section, _, leaf in (key.rpartition(".") for key in _PATHS):
+        paths[f"{section}.{leaf}"] = getattr(config.at(section), leaf, None)
+    for name, source in config.data.mix.items():
+        paths |= {key_of(name, "train"): source.path, key_of(name, "val"): source.val}
+    for key, value in paths.items():
+        if value and value not in (BYTES, *BUILT_IN):
             path = os.path.expanduser(value)
             if os.path.exists(path):
                 changes[key] = os.path.abspath(path)

@@ -178,8 +178,10 @@ def require_same(checkpoint: Checkpoint, identity: Json) -> None:
     """Refuse data or a model whose files have changed since the checkpoint."""
     for what, part, prefix in (("data", "data", ""), ("model", "hf_config", "model.config.")):
         before, now = checkpoint.manifest[part] or {}, identity[part] or {}
+        if part == "data":
+            before = {"data.bos": False, **before}  # Version 1 had none, and does not say so.
         if changed := [prefix + key for key in before if key in now and before[key] != now[key]]:
-            if "data.holdout" in changed:
+            if any(key.endswith(".holdout") for key in changed):
                 changed.append("which is 0 when eval.every=0")
             raise UserError(
                 f"Cannot resume {checkpoint.folder}: the {what} has changed "

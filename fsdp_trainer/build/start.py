@@ -33,6 +33,7 @@ from fsdp_trainer.checkpoint.saver import Saver
 from fsdp_trainer.config.load import dump_recipe
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Backend, Json, LanguageModel, Stage, TensorSource, Tokenizer
+from fsdp_trainer.data import require_data
 from fsdp_trainer.distributed.world import World, connect
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.loop.batches import own_rows
@@ -190,8 +191,7 @@ def training(
     config: Config, resume: Resume = None, *, module: nn.Module | None = None, name: str = "run"
 ) -> Iterator[Run]:
     """`name` is for the run's folder, if `out` is not set."""
-    if not config.data.train:  # Before a model or tokenizer is downloaded for nothing.
-        raise UserError("data.train is not set. Give a file, folder, glob or data set, or `pydoc`.")
+    require_data(config.data)  # Before a model or tokenizer is downloaded for nothing.
     world = connect(config)
     folder = RunFolder(world.first(lambda: choose_folder(config, resume, name)))
     with ExitStack() as stack:

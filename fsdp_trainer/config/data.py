@@ -1,6 +1,8 @@
 """What to train on."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from fsdp_trainer.config.base import BelowOne, Count, Positive, Section, Size
 
@@ -29,7 +31,7 @@ class SourceConfig(Section):
 class DataConfig(Section):
     train: str | None = None
     """A file, folder, glob or Hugging Face data set; `pydoc` is English that ships with Python."""
-    mix: dict[str, SourceConfig] = {}
+    mix: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], SourceConfig] = {}
     """Several sources by name, in place of `train`."""
     val: str | None = None
     """Validation data, in the same forms. By default the validation files beside `train`."""

@@ -7,24 +7,28 @@ tokens.py     documents or token files -> spans of tokens
 packing.py    spans -> rows (chat/ takes conversations from documents to rows)
 mixing.py     rows of several sources -> rows
 loader.py     rows -> batches
+
+pipeline.py joins the stages of one source, and opening.py those of a config.
 """
 
 from fsdp_trainer.data.opening import (
     needs_positions,
     open_training,
-    open_validation,
     open_validations,
     recorded_tokenizer,
+    require_data,
     revisions,
 )
+from fsdp_trainer.data.pipeline import key_of
 from fsdp_trainer.data.tokenizer import load_tokenizer
 
 __all__ = [
+    "key_of",
     "load_tokenizer",
     "needs_positions",
     "open_training",
-    "open_validation",
     "open_validations",
     "recorded_tokenizer",
+    "require_data",
     "revisions",
 ]

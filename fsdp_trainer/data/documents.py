@@ -160,8 +160,7 @@ class Corpus:
     def _is_field_in(self, reader: Reader) -> bool:
         for entry in islice(entries(reader), _LOOKED_AT):
             with suppress(BadRecord):
-                if isinstance(entry.value, dict):
-                    self.parser.parse(entry.value)
+                if isinstance(entry.value, dict) and self.parser.parse(entry.value) is not None:
                     return True
         return False
 

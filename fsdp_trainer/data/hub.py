@@ -40,10 +40,14 @@ def commit_of(path: str) -> str | None:
 
 def _data_files(name: str, subset: str | None, revision: str | None) -> Any:
     import datasets
+    from huggingface_hub import HfApi
 
     failures = 0
     while True:
         try:
+            # Asked here, since `datasets` answers from its cache when the Hub is busy.
+            if not (os.path.isdir(name) or re.fullmatch(COMMIT, revision or "")):
+                revision = HfApi().dataset_info(name, revision=revision, expand=["sha"]).sha
             return datasets.load_dataset_builder(name, subset, revision=revision).config.data_files
         except Exception as error:
             most = len(files.RETRY_SECONDS) if files.http_status(error) else _TRIES_WITH_NO_ANSWER

@@ -155,6 +155,20 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
     return HFTokenizer(str(path) if path.is_dir() else name, trust_remote_code)
 
 
+def chat_settings(tokenizer: Any) -> tuple[Any, Json] | None:
+    """What opening conversations sets in a tokenizer, for the ranks that do not open them."""
+    if (pretrained := getattr(tokenizer, "__dict__", {}).get("pretrained")) is None:
+        return None
+    stops = {key: ids for key, ids in pretrained.init_kwargs.items() if key == "end_of_turn_ids"}
+    return pretrained.chat_template, stops
+
+
+def apply_chat_settings(tokenizer: Any, settings: tuple[Any, Json] | None) -> None:
+    if settings is not None:
+        tokenizer.pretrained.chat_template, stops = settings
+        tokenizer.pretrained.init_kwargs.update(stops)
+
+
 def choose_bos(tokenizer: Tokenizer, bos: Literal["auto"] | bool) -> int | None:
     """The id to put before each document, as `data.bos` asks."""
     if bos is True and tokenizer.bos_id is None:

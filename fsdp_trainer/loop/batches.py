@@ -1,13 +1,13 @@
 """From global batches to this rank's micro-batches.
 
-Every rank reads the whole global batch. That is what keeps it independent of the world size, and
-it lets each rank count the step's targets without asking the others or the device.
+One rank of a node reads the whole global batch, and hands it to the others. That keeps it
+independent of the world size, and lets each rank count the step's targets by itself.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -28,9 +28,9 @@ from fsdp_trainer.contracts import (
     Totals,
 )
 from fsdp_trainer.distributed.mesh import DATA
+from fsdp_trainer.distributed.node import any_on_node, shared_items
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.prefetch import Prefetcher
 from fsdp_trainer.tensors import derive_seed
 
 BATCHES_AHEAD = 2
@@ -53,29 +53,26 @@ def _as_bad_data(batches: Iterable[T]) -> Iterator[T]:
 def reading_ahead(
     batches: Iterable[T], world: World, stopping: Callable[[], bool]
 ) -> Iterator[Iterator[T]]:
-    """The same batches, from a thread. Each must be given a `Pass`, in which ranks vote to stop."""
+    """The batches of the node's first rank. Each must get a `Pass`, where ranks vote to stop."""
 
     def stop_waiting() -> None:
         # A read may be retried for minutes, which is longer than a launcher waits for a save.
-        if stopping():
+        if any_on_node(world, stopping()):
             world.any(True)
             raise Interrupted
 
-    with closing(Prefetcher(_as_bad_data(batches), BATCHES_AHEAD, stop_waiting)) as ahead:
+    with shared_items(_as_bad_data(batches), world, BATCHES_AHEAD, stop_waiting) as ahead:
         yield ahead
     if world.any(False):  # Another rank stopped before it could see that no batch is left.
         raise Interrupted
 
 
-def fetch(
-    data: DataSource, stages: Iterable[Stage], device: torch.device
-) -> Iterator[tuple[Stage, Batch, Json, Json]]:
+def fetch(data: DataSource, stages: Iterable[Stage]) -> Iterator[tuple[Stage, Batch, Json, Json]]:
     """Each stage with its batch, and the cursor and metrics after it, until either runs out."""
     for stage in stages:
         if (batch := data.read(stage.rows, stage.length)) is None:
             return
-        pinned = batch.map(lambda t: hardware.pin(t.contiguous(), device))
-        yield stage, pinned, data.cursor(), getattr(data, "metrics", dict)()
+        yield stage, batch, data.cursor(), getattr(data, "metrics", dict)()
 
 
 def own_rows(rows: int, world: World) -> range:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from pathlib import Path
 
+from fsdp_trainer import hardware
 from fsdp_trainer.contracts import Interrupted
 from fsdp_trainer.loop.batches import BadData, Pass, fetch, reading_ahead
 from fsdp_trainer.loop.callbacks import CALLBACKS, Callback
@@ -18,11 +19,12 @@ logger = logging.getLogger(__name__)
 def _take_steps(run: Run, meter: Meter, callbacks: list[Callback]) -> None:
     progress, schedule = run.progress, run.schedule
     stages = map(schedule.stage, range(progress.step + 1, schedule.last_step + 1))
-    source = fetch(run.data, stages, run.world.device)
+    source = fetch(run.data, stages)
     with reading_ahead(source, run.world, run.stop.is_made) as batches:
         for stage, batch, cursor, data_metrics in meter.waiting_for(batches):
             run.backend.model.begin_step(stage)
             seed = derive_seed(run.config.seed, "step", stage.step)
+            batch = batch.map(lambda t: hardware.pin(t.contiguous(), run.world.device))
             sweep = Pass(run.world, batch, stage.micro_rows, run.carry, seed, run.stop.is_made)
             totals, update = run.method.step(run.backend, stage, sweep)
 

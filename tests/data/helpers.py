@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from fsdp_trainer.config.data import DataConfig
-from fsdp_trainer.data import load_tokenizer, open_training, open_validation
+from fsdp_trainer.data import load_tokenizer, open_training, open_validations
 
 BYTES = load_tokenizer("bytes")
 
@@ -38,7 +38,7 @@ def training(
 def validation(*, tokenizer=BYTES, vocab=256, lanes=False, **keys):
     paths = {key: str(keys[key]) for key in ("train", "val") if key in keys}
     config = DataConfig(**{**keys, **paths})
-    return open_validation(config, tokenizer=tokenizer, vocab_size=vocab, lanes=lanes)
+    return open_validations(config, tokenizer=tokenizer, vocab_size=vocab, lanes=lanes).get("")
 
 
 def sequences(source, rows=1, length=8, steps=10**9):
@@ -55,6 +55,34 @@ def sequences(source, rows=1, length=8, steps=10**9):
 def cut(ids, length=8):
     """The design's rule: sequence i is tokens i*T to i*T + T."""
     return [list(ids[at : at + length + 1]) for at in range(0, len(ids) - length, length)]
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def texts_of(path, **keys):
+    """The documents that training reads, in order."""
+    source, ids = training(path, **{**keys, "seq_len": 1}), []
+    while (batch := source.read(1, 1)) is not None:
+        ids.append(int(batch.inputs))
+    return bytes(ids).decode().split("\0")
+
+
+def word_tokenizer(folder, adds_bos):
+    """The word `w5` is id 5. EOS is `w0`, and BOS is `w1`."""
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    core = Tokenizer(models.WordLevel({f"w{index}": index for index in range(256)}, "w2"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    if adds_bos:
+        core.post_processor = processors.TemplateProcessing("w1 $A", special_tokens=[("w1", 1)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="w1", eos_token="w0")
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 def evaluated(data, rows=4, length=64, most=None):

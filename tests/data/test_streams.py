@@ -24,8 +24,9 @@ from tests.data.helpers import (
     sequences,
     training,
     validation,
+    write,
 )
-from tests.data.test_text_formats import DOCS, SAME, TEXT, write
+from tests.data.test_text_formats import DOCS, SAME, TEXT
 
 MANY = numbered(400)
 
@@ -283,16 +284,16 @@ def test_a_data_set_by_subset_and_split(tmp_path, monkeypatch):
 def test_only_what_could_be_a_hub_name_is_looked_up(tmp_path, monkeypatch):
     asked = []
 
-    def builder(name, subset, revision):
-        asked.append((name, subset))
+    def info(api, name, revision, expand):
+        asked.append((name, revision))
         raise FileNotFoundError("no such data set")
 
-    monkeypatch.setattr("datasets.load_dataset_builder", builder)
+    monkeypatch.setattr("huggingface_hub.HfApi.dataset_info", info)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
     for typo in ("data/trian", "corpus.txt", "./corpus", "shards/*.bin"):
         with pytest.raises(UserError, match="Check the path"):
             training(typo)
     with pytest.raises(UserError, match="not a file or folder.*no such data set"):
-        training("owner/name", subset="small")
-    assert asked == [("owner/name", "small")]
+        training("owner/name", subset="small", revision="v2")
+    assert asked == [("owner/name", "v2")]

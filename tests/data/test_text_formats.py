@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fsdp_trainer.errors import UserError
-from tests.data.helpers import cut, ids_of, jsonl, numbered, packed, sequences, training
+from tests.data.helpers import cut, ids_of, jsonl, numbered, packed, sequences, training, write
 
 DOCS = [*numbered(60), 'a "quoted", text; with\ttabs', "two\nlines", " 東京 🙂\u2028x", "NA", "007"]
 TEXT = "\n".join(DOCS)
@@ -73,11 +73,6 @@ SAME = {
     "plain.parquet": parquet(),
     "nulls.parquet": parquet([None, *DOCS, ""], "TEXT"),
 }
-
-
-def write(path, content):
-    path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return path
 
 
 @pytest.mark.parametrize("name", SAME)

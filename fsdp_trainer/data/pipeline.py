@@ -1,0 +1,208 @@
+"""Joins the stages that one source needs: from its files to its rows."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from fsdp_trainer.config.data import DataConfig, SourceConfig
+from fsdp_trainer.contracts import Json, Tokenizer
+from fsdp_trainer.data import hub, packing
+from fsdp_trainer.data.chat.fields import ConversationFields, holds_conversations
+from fsdp_trainer.data.chat.source import ConversationRows, ConversationStream
+from fsdp_trainer.data.documents import Corpus, Parser
+from fsdp_trainer.data.fields import TextField
+from fsdp_trainer.data.files import digest
+from fsdp_trainer.data.formats import holds_tokens, open_reader
+from fsdp_trainer.data.formats.builtin import BUILT_IN
+from fsdp_trainer.data.loader import ValidationLoader
+from fsdp_trainer.data.manifest import manifests
+from fsdp_trainer.data.rows import Order, RowSource
+from fsdp_trainer.data.selection import Selection, listing
+from fsdp_trainer.data.sources import Source
+from fsdp_trainer.data.tokenizer import choose_bos, identity
+from fsdp_trainer.data.tokens import TextStream, TokenFiles, TokenRange, Tokens
+from fsdp_trainer.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+Stream = TextStream | ConversationStream
+
+
+def key_of(name: str, leaf: str) -> str:
+    """The setting that stands for `data.<leaf>` in the source `name` of a mixture."""
+    own = "path" if leaf == "train" else leaf
+    return f"data.mix.{name}.{own}" if name and own in SourceConfig.model_fields else f"data.{leaf}"
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """`config` is the source's own, with `train` set."""
+
+    name: str
+    config: DataConfig
+    tokenizer: Tokenizer | None = None
+    vocab_size: int = 0
+    lanes: bool = False
+    legacy: bool = False
+    """A run of version 1 carries on as it began: no BOS, the same files, every EOS an end."""
+
+    def key(self, leaf: str) -> str:
+        return key_of(self.name, leaf)
+
+    @cached_property
+    def files(self) -> Selection:
+        config = self.config
+        assert config.train
+        source = Source(
+            config.train, self.key("train"), config.subset, config.revision, self.legacy
+        )
+        return source.training(config.split, None if config.val else config.val_split)
+
+    def _val_files(self, announce: bool) -> list[str]:
+        config = self.config
+        assert config.val
+        same = (config.subset, config.revision) if config.train in (None, config.val) else ()
+        source = Source(config.val, self.key("val"), *same, legacy=self.legacy)
+        return source.validation(config.val_split, announce)
+
+    def _token_files(self, key: str, paths: Sequence[str]) -> TokenFiles:
+        config, tokenizer = self.config, self.tokenizer
+        eos_id, expected = (tokenizer.eos_id, config.tokenizer) if tokenizer else (None, None)
+        recorded = manifests(paths, [spec for spec in (config.train, config.val) if spec])
+        wanted = identity(tokenizer) if tokenizer and recorded else None
+        for folder, manifest in recorded.items():
+            made = manifest.tokenizer
+            if wanted is None:
+                wanted, eos_id, expected = made.identity, made.eos_id, made.name
+            if made.identity != wanted:
+                raise UserError(
+                    f"{key}: {folder} was prepared with the tokenizer {made.name}, but this run "
+                    f"uses {expected or 'another'}.\nSet data.tokenizer={made.name} if the model "
+                    "allows it, or run `prepare` again with the run's tokenizer."
+                )
+            if tokenizer and not manifest.inputs.get("--bos") and self._bos_id() is not None:
+                logger.warning("%s was prepared with no BOS. To add it, `prepare` again.", folder)
+        tokens = TokenFiles(paths, self.vocab_size, config.token_type, eos_id, self.legacy)
+        if config.isolate_documents and not tokens.knows_ends:
+            raise UserError(
+                f"data.isolate_documents: nothing says which token ends a document in {paths[0]}.\n"
+                "Set data.tokenizer to the tokenizer that wrote it."
+            )
+        return tokens
+
+    def _bos_id(self) -> int | None:
+        assert self.tokenizer
+        bos = self.config.bos
+        return choose_bos(self.tokenizer, False if self.legacy and bos == "auto" else bos)
+
+    def holds_conversations(self, paths: Sequence[str]) -> bool:
+        if self.legacy or holds_tokens(paths[0]):
+            return False
+        return holds_conversations(paths[0], self.config.text_column)
+
+    def _open(self, key: str, paths: Sequence[str], holdout: float, held: bool) -> Tokens | Stream:
+        """With a `holdout` share, that share if `held` and else the rest."""
+        config = self.config
+        data: Tokens | Stream
+        if holds_tokens(paths[0]):
+            whole = self._token_files(key, paths)
+            cut = len(whole) - round(len(whole) * holdout)
+            data = TokenRange(whole, cut, len(whole)) if held else TokenRange(whole, 0, cut)
+            empty = len(data) < 2
+        elif self.tokenizer is None:
+            raise UserError(
+                f"{key}: {paths[0]} is text, and data.tokenizer is not set.\n"
+                "Set it to `bytes`, or to a Hugging Face name or folder."
+            )
+        else:
+            is_chat = self.holds_conversations(paths)
+            parser: Parser = (ConversationFields if is_chat else TextField)(config.text_column)
+            readers = [open_reader(path, parser.columns) for path in paths]
+            corpus = Corpus(readers, parser, holdout, held, config.bad_records)
+            reading = (corpus, self.tokenizer, self.vocab_size)
+            if is_chat:
+                data = ConversationStream(*reading, config, "held-out data" if held else key)
+            else:
+                data = TextStream(*reading, self._bos_id(), self.legacy)
+            empty = corpus.is_empty()
+        if empty and holdout:
+            raise UserError(
+                f"{self.key('holdout')}={holdout} leaves nothing of {config.train} to "
+                f"{'validate' if held else 'train'} on.\nChange it, or give more data."
+            )
+        if empty:
+            raise UserError(f"{key}: {paths[0]} is empty. Check the path and data.text_column.")
+        return data
+
+    def _training_files(self, hold_out: bool) -> list[str]:
+        config, key = self.config, self.key("train")
+        if self.tokenizer is None and config.subset and hub.is_hub_name(config.train or ""):
+            raise UserError(f"data.tokenizer is not set, and {config.train} needs one. Name it.")
+        found = self.files
+        found.announce(key)
+        if found.val_was_matched and (config.val or not hold_out):
+            logger.warning("%s: leaving out the validation files %s", key, listing(found.val))
+        val: set[str] = set()
+        with suppress(UserError):  # Opening it will say why, if the run validates.
+            val = set(map(os.path.realpath, self._val_files(False) if config.val else ()))
+        rest = [path for path in found.train if not val or os.path.realpath(path) not in val]
+        if not rest:
+            logger.warning("%s is the training data: its loss will flatter.", self.key("val"))
+        return rest or found.train
+
+    def training(
+        self, seed: int, repeat: bool | None, hold_out: bool
+    ) -> tuple[RowSource, Callable[[], Json]]:
+        """The rows, and their fingerprint. With no `repeat`, it depends on the kind of data."""
+        config, paths = self.config, self._training_files(hold_out)
+        holdout = config.holdout if hold_out and not (config.val or self.files.val) else 0.0
+        data = self._open(self.key("train"), paths, holdout, held=False)
+        if repeat is None:
+            repeat = not isinstance(data, Stream) or config.train in BUILT_IN
+        shuffle = config.shuffle and not self.lanes
+        order = Order(
+            config.seq_len, seed if shuffle else None, self.lanes, repeat, self.key("train")
+        )
+
+        def fingerprint() -> Json:
+            facts: Json = {"holdout": holdout, "seq_len": config.seq_len, "shuffle": shuffle}
+            if isinstance(data, Stream):
+                facts["train"], facts["tokenizer"] = data.corpus.digest(), identity(data.tokenizer)
+                facts["text_column"] = config.text_column
+                facts |= (
+                    {"bos": data.bos_id is not None}
+                    if isinstance(data, TextStream)
+                    else data.encoder.identity()
+                )
+            else:
+                facts["train"] = digest(paths)
+                facts["token_type"] = config.token_type.replace("auto", "uint16")
+            if config.revision:
+                facts["revision"] = hub.commit_of(paths[0])
+            return {"seed": order.seed, **{self.key(key): fact for key, fact in facts.items()}}
+
+        if isinstance(data, ConversationStream):
+            return ConversationRows(data, order), fingerprint
+        return packing.PackedRows(data, order, config.isolate_documents), fingerprint
+
+    def validation(self) -> ValidationLoader | None:
+        """`val`, else the validation files beside `train`, else its held-out share."""
+        config, key, holdout = self.config, self.key("val"), 0.0
+        if config.val:
+            paths = self._val_files(announce=True)
+        elif config.train and (paths := self.files.val):
+            logger.info("%s: validating on %s", self.key("train"), listing(paths))
+        elif config.train and config.holdout:
+            key, paths, holdout = self.key("train"), self.files.train, config.holdout
+        else:
+            return None
+        data = self._open(key, paths, holdout, held=holdout > 0)
+        if isinstance(data, ConversationStream):
+            return ValidationLoader(data.validation_rows, lanes=False, keep=True)
+        rows = partial(packing.validation_rows, data, config.isolate_documents, self.lanes)
+        return ValidationLoader(rows, self.lanes, keep=isinstance(data, TextStream))
