@@ -104,14 +104,13 @@ class Kernel:
                 check()
                 self._verdicts[key] = True
             except Exception as error:  # Compilers raise types of their own.
-                self._reject(key, device, error)
+                if hardware.is_out_of_memory(error):  # Says nothing about the kernel.
+                    raise
+                cause = str(error).strip().partition("\n")[0] or type(error).__name__
+                message = "The fused %s kernel failed its check on %s (%s). Using the plain one."
+                logger.warning(message, self.name, hardware.device_name(device), cause)
+                self._verdicts[key] = False
         return self._verdicts[key]
-
-    def _reject(self, key: Hashable, device: torch.device, error: Exception) -> None:
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        message = "The fused %s kernel failed its check on %s (%s). Using the plain one."
-        logger.warning(message, self.name, hardware.device_name(device), cause)
-        self._verdicts[key] = False
 
 
 def results(form: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Tensor]:

@@ -1,4 +1,7 @@
-"""Operators whose fused form is torch code, compiled once for all sizes and all numbers."""
+"""Operators whose fused form is torch code, compiled once for all sizes and all numbers.
+
+Only a GPU runs that form. On a CPU the plain forms, which work in cache, are faster.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_trainer.kernels.base import Cost, Function, Kernel, fuses, operator, results
+from fsdp_trainer import hardware
+from fsdp_trainer.kernels.base import Cost, Function, Kernel, operator, results
 
-# The first call's sizes are an example's, so no choice may depend on them: a split reduction
-# would also add launches and a buffer.
-_OPTIONS = {"split_reductions": False, "cpp.dynamic_threads": True}
+_OPTIONS: dict[str, Any] = {
+    # These would depend on the first call's sizes, and add launches and buffers.
+    "split_reductions": False,
+    "triton.mix_order_reduction": False,
+    # Replicas must sum in the same order, so no timing may choose it.
+    "deterministic": True,
+}
 _MAX_VARIANTS = 64
 
 
@@ -26,18 +34,20 @@ class CompiledKernel(Kernel):
     """On the norm of the difference. Rounding bf16 in another way exceeds it."""
 
     def __call__(self, *arguments: Any) -> Any:  # type: ignore[override]
-        device, key = arguments[0].device, _variant(arguments)
-        if self.will_fuse(*arguments) and self._passes(
-            key, device, lambda: self.check(device, arguments)
-        ):
-            return self.fused(*arguments)
+        if self.will_fuse(*arguments):
+            device, key = arguments[0].device, _variant(arguments)
+            if self._passes(key, device, lambda: self.check(device, arguments)):
+                return self.fused(*arguments)
         return self.plain(*arguments)
 
     def will_fuse(self, *arguments: Any) -> bool:
-        # torch would compile another graph for a size of 0 or 1.
-        general = all(size > 1 for size in arguments[0].shape) and arguments[0].ndim > 0
-        usable = self._verdicts.get(_variant(arguments), True)
-        return general and usable and fuses(arguments[0].device)
+        """As far as is known without running the check."""
+        return (
+            hardware.gpu(arguments[0].device) is not None
+            # torch would compile another graph for a size of 0 or 1.
+            and min(arguments[0].shape, default=1) > 1
+            and self._verdicts.get(_variant(arguments), True)
+        )
 
     def check(self, device: torch.device, like: Sequence[Any] | None = None) -> None:
         """`like` gives the example the types, ranks and switches of these arguments."""
@@ -76,10 +86,10 @@ def _scalar(value: float, device: torch.device) -> Tensor:
     return torch.full((), value, dtype=torch.float32, device=device)
 
 
-def as_inputs(value: Any, device: torch.device) -> Any:
+def _as_inputs(value: Any, device: torch.device) -> Any:
     """Floats become tensors and views forget their base, or torch would recompile for them."""
     if isinstance(value, list | tuple):
-        return [as_inputs(each, device) for each in value]
+        return [_as_inputs(each, device) for each in value]
     if isinstance(value, float):
         return _scalar(value, device)
     return value.detach() if isinstance(value, Tensor) else value
@@ -93,11 +103,11 @@ class Compiled:
 
     @functools.cached_property
     def _graph(self) -> Callable[..., Any]:
-        return torch.compile(self.source, dynamic=True, fullgraph=True, options=dict(_OPTIONS))
+        return torch.compile(self.source, dynamic=True, fullgraph=True, options=_OPTIONS)
 
     def __call__(self, *arguments: Any) -> Any:
         with torch.no_grad():
-            return self._graph(*as_inputs(arguments, arguments[0].device))
+            return self._graph(*_as_inputs(arguments, arguments[0].device))
 
 
 def fusable(
@@ -108,7 +118,7 @@ def fusable(
     mutates: Sequence[str],
     fake: Callable[..., Any] = lambda *_: None,
 ) -> Callable[[Function], Function]:
-    """Make an operator of a plain form, which runs `fused` instead wherever kernels are fused.
+    """Make an operator of a plain form, which runs `fused` instead on a GPU.
 
     `fused` gets each float as a 0-d tensor. `cost` gets whether it will run, then the arguments.
     The sizes and integers in `example` must differ from one another unless they always agree.

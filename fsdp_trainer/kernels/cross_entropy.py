@@ -36,24 +36,17 @@ def _fused(
     with_grad: bool,
 ) -> Tensor:
     columns = torch.arange(logits.shape[1], device=logits.device, dtype=torch.int32)
-
-    # Called anew for each use, or on a CPU the compiler would store the result in fp32.
-    def mapped(values: Tensor) -> Tensor:
-        values = values.float() * scale
-        return values if cap is None else torch.tanh(values / cap) * cap
-
-    def scores() -> Tensor:
-        values = mapped(logits)
-        return values if vocabulary is None else values.where(columns < vocabulary, -torch.inf)
-
-    wanted = targets.unsqueeze(1)
-    picked = mapped(logits.gather(1, wanted.clamp(min=0)))
-    top = scores().amax(1, keepdim=True)
-    log_sum = (scores() - top).exp().sum(1, keepdim=True).log()
+    wanted, mapped = targets.unsqueeze(1).int(), logits.float() * scale
+    mapped = mapped if cap is None else torch.tanh(mapped / cap) * cap
+    scores = mapped if vocabulary is None else mapped.where(columns < vocabulary, -torch.inf)
+    top = scores.amax(1, keepdim=True)
+    log_sum = (scores - top).exp().sum(1, keepdim=True).log()
+    # Not a gather, which would keep the gradient out of this kernel.
+    picked = scores.where(columns == wanted, -torch.inf).amax(1, keepdim=True)
     if with_grad:
-        grad = (scores() - top - log_sum).exp() - (columns == wanted.int()).float()
+        grad = (scores - top - log_sum).exp() - (columns == wanted).float()
         if cap is not None:
-            grad = grad * (1 - (mapped(logits) / cap).square())
+            grad = grad * (1 - (mapped / cap).square())
         logits.copy_(grad * torch.where(wanted != IGNORE, scale, 0.0))
     return torch.where(wanted != IGNORE, top - picked + log_sum, 0.0).sum()
 
@@ -75,11 +68,11 @@ def _cost(
     with_grad: bool,
 ) -> Cost:
     if fused:
-        return Cost(2, logits.nbytes * (1 + with_grad), scratch=16 * len(logits))
+        return Cost(2, logits.nbytes * (1 + with_grad), scratch=12 * len(logits))
     rows, narrow, capped = _tile_rows(logits), logits.dtype != torch.float32, cap is not None
     copied = narrow or not with_grad
     mapping = (scale != 1.0) + 3 * capped
-    launches = 13 + copied + mapping + with_grad * (5 + narrow + 3 * capped)
+    launches = 15 + copied + mapping + with_grad * (5 + narrow + 3 * capped)
     passes = 4 + 2 * mapping + with_grad * (2 + 9 * capped)
     traffic = 4 * passes + (4 + logits.itemsize) * (copied + (narrow and with_grad))
     scratch = 4 * rows * logits.shape[1] * (copied + (capped and with_grad))

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from fsdp_trainer.contracts import ParamGroup, Shape, Shard
-from fsdp_trainer.kernels.updates.adamw8bit import adamw8bit_update, code_tables
+from fsdp_trainer.kernels.updates.adamw8bit import LARGEST_BLOCK, adamw8bit_update, code_tables
 from fsdp_trainer.optim.adamw import MOMENTS, AdamW
 from fsdp_trainer.optim.base import Job, Step
 
 SMALLEST_TENSOR = 4096
-BLOCK_SIZES = range(256, 31, -1)
+BLOCK_SIZES = range(LARGEST_BLOCK, 31, -1)
 
 
 def block_size(shape: Shape) -> int | None:

@@ -42,6 +42,7 @@ class Muon(AdamW):
             team, share = self._replicas, _share_among_replicas
         else:
             team, share = self._process_group, _share_among_shards
+        settings = [self._config.effective_momentum, 1 - self._config.effective_momentum]
         others, shared = [], []
         for job in jobs:
             if not self._groups[self._group_of[job.name]].block_matrices:
@@ -49,8 +50,7 @@ class Muon(AdamW):
                 continue
             buffer = self._state[job.name, "momentum_buffer"]
             flat = buffer.data.view(-1), job.grad.view(-1)
-            momentum = self._config.effective_momentum
-            muon_momentum(*flat, step.divisor, step.skip, *step.rounding(buffer), momentum)
+            muon_momentum(*flat, step.divisor, step.skip, *step.rounding(buffer), settings)
             if not job.lr:
                 continue
             stack = len(job.param.shape) > 2

@@ -3,6 +3,7 @@ import pytest
 from fsdp_trainer import hardware
 from fsdp_trainer.kernels.updates import pieces
 from fsdp_trainer.optim import muon
+from tests.kernels.forms import form  # noqa: F401
 
 
 @pytest.fixture

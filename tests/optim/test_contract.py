@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fsdp_trainer.config.optim import OptimConfig
@@ -10,6 +9,7 @@ from fsdp_trainer.contracts import ParamGroup
 from fsdp_trainer.kernels.updates import pieces
 from fsdp_trainer.optim import make_optimizer
 from fsdp_trainer.tensors import whole_shard
+from tests.kernels.counting import Dispatches
 from tests.optim.harness import (
     MATRICES,
     NAMES,
@@ -33,7 +33,7 @@ def single(name, weight):
 
 
 @both_types
-def test_a_skipped_step_changes_nothing(name, dtype):
+def test_a_skipped_step_changes_nothing(name, dtype, form):
     run = Run(name, dtype, grokfast=1.5)
     for step in (1, 2):
         before = run.snapshot()
@@ -50,7 +50,7 @@ def test_parameters_can_be_stepped_one_by_one(name, dtype):
 
 
 @both_types
-def test_a_zero_rate_freezes_its_group_alone(name, dtype):
+def test_a_zero_rate_freezes_its_group_alone(name, dtype, form):
     weights = Run(name, dtype).steps(1, 2, rates=(0.0, 0.01, 0.03)).weights()
     for key in MATRICES:
         assert torch.equal(weights[key], draw(key, 0, dtype))
@@ -64,7 +64,7 @@ def test_bf16_weights_follow_fp32_ones(name, either_cpu):
         assert update_error(key, rounded[key], exact[key]) < 0.05, key
 
 
-def test_bf16_weights_take_fp32_gradients(name, either_cpu):
+def test_bf16_weights_take_fp32_gradients(name, either_cpu, form):
     weights = [draw("tall", 0, torch.bfloat16) for _ in range(2)]
     for weight, dtype in zip(weights, (torch.float32, torch.bfloat16), strict=True):
         single(name, weight).update({"w": draw("tall", 1, dtype)}, stage(1, [0.1]), ONE, NO)
@@ -74,7 +74,7 @@ def test_bf16_weights_take_fp32_gradients(name, either_cpu):
 
 @both_types
 @pytest.mark.parametrize("shape", [(), (80, 64)])
-def test_a_zero_gradient_is_harmless(name, dtype, shape):
+def test_a_zero_gradient_is_harmless(name, dtype, shape, form):
     weight = torch.ones(shape, dtype=dtype)
     optimizer = single(name, weight)
     optimizer.update({"w": torch.zeros_like(weight)}, stage(1, [0.5]), ONE, NO)
@@ -83,16 +83,13 @@ def test_a_zero_gradient_is_harmless(name, dtype, shape):
     assert weight.float().mean() < 1
 
 
-class Watch(TorchDispatchMode):
+class Watch(Dispatches):
     """Notes the largest fp32 tensor that is made, and any read that would wait for a GPU."""
 
     largest = reads = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "fsdp_trainer":  # Look inside our own operators.
-            with self:
-                return func._op_dk(torch._C.DispatchKey.CPU, *args, **(kwargs or {}))
-        out = func(*args, **(kwargs or {}))
+        out = super().__torch_dispatch__(func, types, args, kwargs)
         self.reads += func is torch.ops.aten._local_scalar_dense.default
         sizes = [t.numel() for t in tree_leaves(out) if getattr(t, "dtype", None) == torch.float32]
         self.largest = max([self.largest, *sizes])

@@ -12,7 +12,7 @@ from fsdp_trainer.tensors import whole_shard
 from tests.optim import harness
 from tests.optim.harness import MATRICES, SHAPES, STACKS, Run, draw, reference, update_error
 
-pytestmark = pytest.mark.usefixtures("small_pieces")
+pytestmark = pytest.mark.usefixtures("small_pieces", "form")
 ADAMW = partial(torch.optim.AdamW, betas=(0.9, 0.95), foreach=False)
 
 
@@ -28,8 +28,9 @@ def test_adamw_matches_torch():
 
 
 @pytest.mark.parametrize("momentum", [0.0, 0.7])
-def test_sgd_matches_torch(momentum):
-    run = Run("sgd", momentum=momentum).steps(1, 5, divisor=3.0)
+@pytest.mark.parametrize("divisor", [1.0, 3.0, 3.0 * 2**16])
+def test_sgd_matches_torch(momentum, divisor):
+    run = Run("sgd", momentum=momentum).steps(1, 5, divisor=divisor)
     assert_same_weights(run, reference(partial(torch.optim.SGD, momentum=momentum), 5))
     assert bool(run.optimizer.state()) == bool(momentum)
 

@@ -51,9 +51,9 @@ def _measure_fake(grad: Tensor, rows: Tensor, *_: Any) -> tuple[Tensor, Tensor, 
     return rows.new_empty(columns), rows.new_empty(columns), rows.new_empty(columns[:-1])
 
 
-def _measure_cost(fused: bool, grad: Tensor, *_: Any) -> Cost:
+def _measure_cost(fused: bool, grad: Tensor, rows: Tensor, *_: Any) -> Cost:
     if fused:
-        return Cost(3, 2 * grad.nbytes)
+        return Cost(3, 2 * grad.nbytes, scratch=2 * rows.nbytes)
     return pieces.update_cost(fused, [], [grad], launches=15, passes=6)
 
 

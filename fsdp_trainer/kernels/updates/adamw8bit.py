@@ -19,6 +19,7 @@ from fsdp_trainer.kernels.updates import pieces
 from fsdp_trainer.kernels.updates.adamw import EXAMPLE_SETTINGS, adamw_fp32, stepped
 from fsdp_trainer.kernels.updates.rounding import store
 
+LARGEST_BLOCK = 256
 DROPPED_BITS = 13
 """Ten bits of mantissa remain, which places a value to within 0.05%."""
 KEYS = 1 << (32 - DROPPED_BITS)
@@ -74,6 +75,8 @@ def _fused(
     offsets: list[int],
     settings: list[Tensor],
 ) -> None:
+    # Told this, the compiler keeps a block's moments in registers, and not in two fp32 tensors.
+    torch._check(weight.shape[1] <= LARGEST_BLOCK)
     values, lookup = tables
     first, second = (values[at][codes[at].int()] * scales[at][:, None] for at in range(2))
     wide, *moments = stepped(weight.float(), first, second, grad.float() / divisor, count, settings)
@@ -117,9 +120,10 @@ def adamw8bit_update(
 ) -> None:
     """One weight, viewed as [blocks, block size], with the codes and scales of both moments."""
     (values, lookup), shape = tables, (pieces.piece_rows(weight), weight.shape[1])
-    decoded, index = values.new_empty(2, *shape), values.new_empty(shape, dtype=torch.int32)
+    decoded = [values.new_empty(shape) for _ in codes]
+    index = values.new_empty(shape, dtype=torch.int32)
     for rows, (wide, part) in pieces.in_pieces([weight], [grad], noise, offsets):
-        moments = decoded[:, : len(wide)].unbind()
+        moments = [each[: len(wide)] for each in decoded]
         for at, moment in enumerate(moments):
             keys = index[: len(wide)].copy_(codes[at][rows]).view(-1)
             torch.index_select(values[at], 0, keys, out=moment.view(-1))

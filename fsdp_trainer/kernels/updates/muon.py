@@ -25,17 +25,17 @@ def _fused(
     skip: Tensor,
     noise: Tensor,
     offsets: list[int],
-    momentum: Tensor,
+    settings: list[Tensor],
 ) -> None:
-    wide = grad.float() / divisor
-    moved = buffer.float().lerp(wide, 1 - momentum)
+    (momentum, share), wide = settings, grad.float() / divisor
+    moved = buffer.float().lerp(wide, share)
     grad.copy_(wide.lerp(moved, momentum))
     store(buffer, moved, skip, noise, offsets[0])
 
 
 def _example(device: torch.device) -> tuple[Any, ...]:
     (_, divisor, skip), noise = pieces.example_step(device), pieces.example_noise(device, 1)
-    return *example_values(device, 2, pieces.EXAMPLE_SIZE), divisor, skip, *noise, 0.8731
+    return *example_values(device, 2, pieces.EXAMPLE_SIZE), divisor, skip, *noise, [0.8731, 0.1269]
 
 
 def _cost(fused: bool, buffer: Tensor, grad: Tensor, *_: Any) -> Cost:
@@ -53,12 +53,16 @@ def muon_momentum(
     skip: Tensor,
     noise: Tensor,
     offsets: list[int],
-    momentum: float,
+    settings: list[float],
 ) -> None:
-    """Update the flat momentum buffer, and overwrite the gradient with Nesterov's direction."""
+    """Update the flat momentum buffer, and overwrite the gradient with Nesterov's direction.
+
+    `settings` are the momentum and 1 - momentum, which fp32 would not subtract as exactly.
+    """
+    momentum, share = settings
     spare = divisor.new_empty(pieces.piece_rows(grad))
     for at, (kept, wide) in pieces.in_pieces([buffer], [grad], noise, offsets):
-        moved = torch.lerp(kept, wide.div_(divisor), 1 - momentum, out=spare[: len(kept)])
+        moved = torch.lerp(kept, wide.div_(divisor), share, out=spare[: len(kept)])
         grad[at].copy_(wide.lerp_(moved, momentum))
         torch.where(skip, kept, moved, out=kept)
 

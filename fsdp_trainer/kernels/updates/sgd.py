@@ -50,7 +50,7 @@ def sgd_fp32(
         grads,
         buffers,
         weight_decay=decay,
-        momentum=momentum,
+        momentum=momentum if buffers else 0.0,
         lr=lr,
         dampening=dampening,
         nesterov=False,

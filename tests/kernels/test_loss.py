@@ -3,15 +3,21 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
+from fsdp_trainer import hardware
+from fsdp_trainer.cards import CARDS
 from fsdp_trainer.config.models import GPTConfig, HFConfig
 from fsdp_trainer.contracts import IGNORE, Batch
 from fsdp_trainer.kernels import cross_entropy, loss
 from fsdp_trainer.kernels.loss import LogitMap, head_loss
 from fsdp_trainer.models.gpt.model import GPT
 from fsdp_trainer.models.hf.model import HFModel
+from tests.kernels.counting import Dispatches
+from tests.kernels.forms import form  # noqa: F401
 from tests.models.common import LargestTensor, distance, filled, tiny_config
 
+both_forms = pytest.mark.usefixtures("form")
 TOKENS, WIDTH, VOCAB = 203, 24, 101
 
 
@@ -36,6 +42,7 @@ def _assert_same(ours, theirs, leaves, tolerance):
     assert max(map(distance, got, wanted)) < tolerance
 
 
+@both_forms
 @pytest.mark.parametrize("rows", [1, 5, 64, 2048])
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.3, None), (1.0, 2.0), (1.7, 3.0)])
 def test_any_chunking_gives_the_plain_loss_and_gradients(monkeypatch, rows, scale, cap):
@@ -49,6 +56,7 @@ def test_any_chunking_gives_the_plain_loss_and_gradients(monkeypatch, rows, scal
         assert head_loss(hidden, weight, targets, bias, LogitMap(scale, cap)) == ours
 
 
+@both_forms
 @pytest.mark.parametrize("rows", [2, 2048])
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.015), (torch.float16, 0.002)])
@@ -61,6 +69,7 @@ def test_16_bits_stay_close_over_many_chunks(monkeypatch, rows, autocast, dtype,
     _assert_same(ours, _whole(*leaves, targets), leaves, tolerance)
 
 
+@both_forms
 @pytest.mark.parametrize("vocabulary", [96, VOCAB])
 def test_padding_in_16_bits_takes_no_part_in_a_scaled_and_capped_softmax(vocabulary):
     (hidden, weight, bias), targets = _inputs()
@@ -72,18 +81,61 @@ def test_padding_in_16_bits_takes_no_part_in_a_scaled_and_capped_softmax(vocabul
     _assert_same(ours, _whole(hidden, *head, targets, 0.7, 9.0), (hidden, weight, bias), 0.015)
 
 
+@both_forms
 def test_a_frozen_head_still_passes_the_gradient_down():
     (hidden, weight, bias), targets = _inputs()
     ours = head_loss(hidden, weight.detach(), targets, bias.detach())
     _assert_same(ours, _whole(hidden, weight, bias, targets), (hidden,), 1e-5)
 
 
+@both_forms
 @pytest.mark.parametrize("tokens", [0, TOKENS])
 def test_no_target_gives_zeros(tokens):
     leaves, _ = _inputs()
     total = head_loss(leaves[0][:tokens], leaves[1], torch.full((tokens,), IGNORE), leaves[2])
     assert total == 0
     assert not any(grad.any() for grad in torch.autograd.grad(total, leaves))
+
+
+@both_forms
+def test_a_target_far_below_the_rest_has_a_finite_loss():
+    hidden, weight = torch.tensor([[300.0], [-300.0]]), torch.tensor([[1.0], [0.0], [-1.0]])
+    assert head_loss(hidden, weight.requires_grad_(), torch.tensor([2, 2])) == 600
+
+
+@both_forms
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_16_bit_gradient_is_scaled_by_the_unrounded_factor(autocast):
+    (hidden, weight, _), targets = _inputs()
+    weight = weight if autocast else weight.bfloat16()
+    sizes = []
+    for factor in (0.7, 0.7 * 1.001):  # Equal in bf16.
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            (grad,) = torch.autograd.grad(head_loss(hidden, weight, targets) * factor, weight)
+        sizes.append(grad.double().abs().sum())
+    assert sizes[1] / sizes[0] == pytest.approx(1.001, abs=2e-4)
+
+
+def test_the_plain_form_on_a_gpu_masks_ignored_rows_and_padding(monkeypatch):
+    monkeypatch.setattr("fsdp_trainer.kernels.compiled.CompiledKernel.will_fuse", lambda *_: False)
+    leaves, targets = _inputs()
+    with hardware.simulate(CARDS["t4"]), torch.autocast("cpu", torch.float16):
+        ours = head_loss(leaves[0], leaves[1], targets, leaves[2] - 6, LogitMap(0.7, 9.0))
+    _assert_same(ours, _whole(*leaves[:2], leaves[2] - 6, targets, 0.7, 9.0), leaves, 0.002)
+
+
+def test_a_cpu_multiplies_only_the_counted_rows():
+    (hidden, weight, _), targets = _inputs()
+    with FlopCounterMode(display=False) as flops, torch.no_grad():
+        head_loss(hidden, weight, targets)
+    assert flops.get_total_flops() == 2 * (targets != IGNORE).sum() * WIDTH * VOCAB
+
+
+def test_a_cpu_does_not_copy_a_head_with_an_odd_vocabulary():
+    hidden, weight = torch.ones(1, 512).bfloat16(), torch.ones(VOCAB, 512).bfloat16()
+    with Dispatches() as mode:
+        head_loss(hidden, weight, torch.tensor([3]))
+    assert weight.nbytes < mode.counts.bytes < 1.2 * weight.nbytes
 
 
 @pytest.mark.parametrize("kind", ["gpt", "hf"])

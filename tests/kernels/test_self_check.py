@@ -1,0 +1,98 @@
+"""A fused form is checked at its first use, and the plain one stands in if it fails."""
+
+import pytest
+import torch
+
+from fsdp_trainer import hardware
+from fsdp_trainer.cards import CARDS
+from fsdp_trainer.kernels import all_kernels, base
+from fsdp_trainer.kernels.base import Kernel
+from fsdp_trainer.kernels.compiled import Compiled, CompiledKernel
+from fsdp_trainer.kernels.updates import sgd
+from tests.kernels.forms import COMPILED, CPU
+
+either_class = pytest.mark.parametrize("kind", [Kernel, CompiledKernel])
+
+
+@pytest.fixture(autouse=True)
+def on_a_gpu(monkeypatch):
+    monkeypatch.setattr(base, "KERNELS", [])
+    with hardware.simulate(CARDS["rtx4080"]):
+        yield
+
+
+def doubling(kind, fused):
+    return kind("doubling", lambda x: x.mul_(2), fused, lambda _: (torch.arange(1.0, 5.0),))
+
+
+def no_compiler(x):
+    raise RuntimeError("no compiler\nand a long trace")
+
+
+@either_class
+def test_a_right_form_is_checked_once_and_then_used(kind, caplog):
+    sizes = []
+    kernel = doubling(kind, lambda x: sizes.append(len(x)) or x.add_(x))
+    assert [kernel(torch.ones(n)).sum() for n in (2, 3)] == [4, 6]
+    assert sizes == [4, 2, 3] and not caplog.records
+
+
+@either_class
+@pytest.mark.parametrize(
+    "fused",
+    [lambda x: x.mul_(2.1), lambda x: x * 2, lambda x: x.mul_(torch.nan), no_compiler],
+    ids=["wrong result", "argument left unchanged", "NaN", "does not compile"],
+)
+def test_a_wrong_form_is_reported_once_and_replaced(kind, fused, caplog):
+    kernel, x = doubling(kind, fused), torch.ones(3)
+    kernel(kernel(x))
+    assert x.tolist() == [4, 4, 4]
+    (message,) = caplog.messages
+    assert "doubling" in message and "plain" in message and "\n" not in message
+
+
+@either_class
+def test_running_out_of_memory_is_not_blamed_on_the_kernel(kind):
+    def fused(x):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(torch.OutOfMemoryError):
+        doubling(kind, fused)(torch.ones(3))
+
+
+@either_class
+@pytest.mark.parametrize("compiled_run", [False, True])
+def test_which_form_a_cpu_takes(kind, compiled_run, monkeypatch):
+    calls = []
+    kernel = doubling(kind, lambda x: calls.append(x) or x.add_(x))
+    monkeypatch.setattr(base, "_fused_on_cpu", compiled_run)
+    with hardware.simulate(None):
+        assert kernel(torch.ones(3)).sum() == 6
+    assert bool(calls) == (compiled_run and kind is Kernel)
+
+
+def test_each_type_has_its_own_check(caplog):
+    kernel = doubling(CompiledKernel, lambda x: x.mul_(3 if x.dtype == torch.float16 else 2))
+    for dtype in (torch.float32, torch.float16):
+        x = torch.ones(3, dtype=dtype)
+        assert kernel(x).sum() == 6
+        assert kernel.will_fuse(x) == (dtype == torch.float32)
+    assert len(caplog.records) == 1
+
+
+def test_rounding_to_nearest_fails_the_check(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda source, **_: source)
+    real = COMPILED["sgd_update"]
+    kernel = CompiledKernel("sgd", real.plain, Compiled(real.fused.source), real.example)
+    kernel.check(CPU)
+    monkeypatch.setattr(sgd, "store", lambda out, values, *_: out.copy_(values))
+    with pytest.raises(ArithmeticError):
+        kernel.check(CPU)
+
+
+def test_every_kernel_is_listed_and_its_check_leaves_the_generator_alone():
+    assert {"chunk_loss", "adamw_update", "adafactor_apply"} <= {k.name for k in all_kernels()}
+    before = torch.get_rng_state()
+    for kernel in COMPILED.values():
+        kernel.example(CPU)
+    assert torch.equal(torch.get_rng_state(), before)
