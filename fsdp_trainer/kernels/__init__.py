@@ -9,7 +9,7 @@ from fsdp_trainer.kernels.base import KERNELS, Kernel
 
 
 def all_kernels() -> list[Kernel]:
-    """Every kernel of this package, so that each can be checked on a device."""
+    """Those of this package and of the models imported so far, to check each on a device."""
     for module in pkgutil.walk_packages(__path__, f"{__name__}."):
         try:
             import_module(module.name)

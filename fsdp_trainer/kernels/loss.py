@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 from torch.autograd.function import once_differentiable
 
 from fsdp_trainer import hardware
 from fsdp_trainer.contracts import IGNORE
 from fsdp_trainer.kernels.cross_entropy import chunk_loss, map_logits, scale_gradient
+from fsdp_trainer.private.torch import is_faking
 from fsdp_trainer.tensors import compute_dtype
 
 CPU_CHUNK_BYTES = 128 << 20
@@ -136,7 +136,7 @@ def head_loss(
     targets = targets.reshape(-1).contiguous()
     rows = _chunk_rows(hidden, len(weight))
     # Finding the counted rows would wait for a GPU. A trace has no values, and counts them all.
-    if hardware.gpu(targets.device) is None and not (is_fake(targets) or targets.is_meta):
+    if hardware.gpu(targets.device) is None and not (is_faking() or targets.is_meta):
         counted = (targets != IGNORE).nonzero().squeeze(1)
         if len(counted) < len(targets):
             hidden, targets = hidden.index_select(0, counted), targets[counted]

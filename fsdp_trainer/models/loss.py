@@ -8,6 +8,8 @@ from fsdp_trainer.kernels.loss import head_loss
 class Head(nn.Module):
     """Owns the output weight, so that sharded backends gather it for the loss as for any layer."""
 
+    autocast_weights = ("weight",)
+
     def __init__(self, weight: nn.Parameter) -> None:
         super().__init__()
         self.weight = weight
