@@ -15,7 +15,7 @@ from fsdp_trainer.distributed import shutdown
 from fsdp_trainer.loop import Result
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.models.custom.model import copy_back
-from fsdp_trainer.planner.worker import out_of_memory
+from fsdp_trainer.planner.worker import out_of_memory, with_backend
 
 
 def train(
@@ -46,6 +46,7 @@ def run_config(
     config: Config, name: str, resume: bool | str | Path, module: nn.Module | None = None
 ) -> Result:
     with shutdown.failing_together():
+        config = with_backend(config)
         try:
             with build.training(config, resume, module=module, name=name) as run:
                 config = run.config

@@ -134,18 +134,6 @@ def runs_bf16(device: torch.device) -> bool:
     return gpu(device) is None or has_bf16(device)
 
 
-def fuses_grouped_attention(query: Tensor) -> bool:
-    """On a GPU only flash attention takes fewer key heads; the fallback is quadratic in memory."""
-    card = gpu(query.device)
-    return card is None or (query.dtype != torch.float32 and card.has_flash_attention)
-
-
-def has_grouped_mm(tensor: Tensor) -> bool:
-    """Before Hopper, and on consumer cards, torch itself loops over the groups."""
-    card = gpu(tensor.device)
-    return card is None or (tensor.dtype == torch.bfloat16 and card.has_flash_attention)
-
-
 def has_cxx_compiler() -> bool:
     headers = Path(sysconfig.get_path("include"), "Python.h")
     return shutil.which(os.environ.get("CXX", "g++")) is not None and headers.exists()

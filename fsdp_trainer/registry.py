@@ -14,6 +14,8 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from fsdp_trainer.costs import Phases, Sizes, StandIn, Traffic, Usage
+
 if TYPE_CHECKING:
     from torch import nn
 
@@ -45,6 +47,8 @@ class BackendKind:
     automatic: bool = False
     """Whether `backend.name=auto` may choose it."""
     shards_weights: bool = False
+    can_stay_gathered: bool = False
+    """Whether it heeds `backend.reshard`."""
 
     def make(self, model: LanguageModel, setup: Setup) -> Backend:
         """Give the meta model empty storage. The weights are loaded afterwards."""
@@ -60,6 +64,20 @@ class BackendKind:
             f"{self.name}, offload {mode}": {"name": self.name, "offload": mode}
             for mode in offloads
         }
+
+    def stand_in(self, config: Config, ranks: int) -> StandIn:
+        """What `plan` runs on fake tensors. By default the backend itself, among fake ranks."""
+        return StandIn(ranks)
+
+    def memory(
+        self, config: Config, model: LanguageModel, ranks: int, on_gpu: bool, traced: Phases
+    ) -> tuple[Phases, Phases]:
+        """A rank's memory on its device and on the host, given that of the stand-in."""
+        return traced, {phase: Usage() for phase in traced}
+
+    def traffic(self, config: Config, sizes: Sizes, ranks: int) -> Traffic:
+        """`--fit` orders settings by it, and it completes a stand-in of one rank."""
+        return Traffic()
 
 
 class ModelKind:
@@ -109,6 +127,19 @@ class ModelKind:
     def at_progress(self, section: Any, progress: float) -> Any:
         """The section that stands for the model after this share of its run."""
         return section
+
+    def costliest(self, section: Any) -> Any:
+        """The section that `plan` takes for a model that changes during its run."""
+        return section
+
+    def at_depth(self, section: Any, depth: int) -> Any:
+        """With that many blocks. `plan` traces the whole model if this does not change it."""
+        return section.changed(n_layers=depth) if hasattr(section, "n_layers") else section
+
+    def shallow(self, section: Any, depth: int, few: int) -> list[tuple[int, Any]]:
+        """Models of about `few` blocks, whose costs sum to the whole one's under these factors."""
+        small, larger = self.at_depth(section, few), self.at_depth(section, few + 1)
+        return [(few + 1 - depth, small), (depth - few, larger)]
 
 
 Entry = TypeVar("Entry", BackendKind, ModelKind)

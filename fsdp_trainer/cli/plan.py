@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from fsdp_trainer.cards import CARDS
 from fsdp_trainer.cli.options import add_recipe_arguments, overrides_from, recipe_from
 from fsdp_trainer.compat.aliases import FLAGS
 from fsdp_trainer.errors import UserError
@@ -16,6 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--world-size", type=int, default=1, metavar="N", help="ranks (default: 1)")
     parser.add_argument(
         "--fit", metavar="SIZE", help="find the fastest settings that fit a card such as 16GB"
+    )
+    parser.add_argument(
+        "--card", choices=CARDS, metavar="NAME", help=f"plan for this GPU: {', '.join(CARDS)}"
     )
     parser.add_argument("--json", action="store_true", help="end with one JSON object")
 
@@ -40,10 +44,9 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"--world-size {args.world_size}: expected 1 or more.")
     size = None if args.fit is None else parse_size(args.fit)
     config = recipe_from(args)
-    from fsdp_trainer.planner.answers import plan
-    from fsdp_trainer.planner.predicting import choose_target
+    from fsdp_trainer.planner.answers import choose_target, plan
 
-    target = choose_target(config, args.world_size, fitting=size is not None)
+    target = choose_target(config, args.world_size, size, args.card)
     answer = plan(config, target, size, stated_keys(args))
     print(answer.pop("text"))
     if args.json:

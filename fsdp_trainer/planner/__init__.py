@@ -1,1 +1,1 @@
-"""Predicts a run's memory before it starts, and finds settings that fit a card."""
+"""Predicts a run's memory and time before it starts, and finds the fastest settings that fit."""

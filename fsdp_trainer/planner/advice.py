@@ -7,25 +7,27 @@ from dataclasses import replace
 
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.planner import fitting
-from fsdp_trainer.planner.fitting import MICRO, NAME, OFFLOAD, RECOMPUTE, Changes, as_overrides
-from fsdp_trainer.planner.predicting import predict, settle
+from fsdp_trainer.planner.fitting import MICRO, NAME, OFFLOAD, RECOMPUTES, Changes, as_overrides
+from fsdp_trainer.planner.predicting import predict, resolved, whole_model
+from fsdp_trainer.planner.timing import micro_rows
 from fsdp_trainer.planner.usage import GIB, Target, gib
+from fsdp_trainer.registry import BACKENDS
 
 _MORE_CARDS = (2, 4, 8)
 _WORTHWHILE = 0.95
 """A setting is suggested if it brings the peak down to this share."""
 
 
-def _other_training(config: Config) -> Iterator[Changes]:
+def _other_training(config: Config, target: Target) -> Iterator[Changes]:
     """Changes that save memory but alter the run, the mildest first."""
     pure: Changes = {}
-    if config.precision != "bf16_pure":
+    if not config.precision.endswith("_pure") and (not target.card or target.card.has_bf16):
         yield (pure := {"precision": "bf16_pure"})
     if config.optim.name not in ("adamw8bit", "adafactor"):
         yield pure | {"optim.name": "adamw8bit"}
     if config.optim.name != "adafactor":
         yield pure | {"optim.name": "adafactor"}
-    if config.adapter.kind == "none" and config.model.kind == "hf":
+    if config.adapter.kind == "none" and whole_model(config).foreign:
         yield pure | {"adapter.kind": "lora"}
     if config.data.seq_len >= 256:
         yield {"data.seq_len": config.data.seq_len // 4}
@@ -50,7 +52,7 @@ def what_would_fit(
         if size := peak({}, replace(target, world_size=ranks), stated):
             remedies.append(f"{ranks} cards ({size})")
             break
-    for changes in _other_training(config):
+    for changes in _other_training(config, target):
         if size := peak(changes, target, stated):
             remedies.append(f"{' '.join(as_overrides(changes))} ({size})")
     card = -(-least / config.memory.fraction * 100 // GIB) / 100
@@ -59,25 +61,24 @@ def what_would_fit(
 
 def _smaller(config: Config, target: Target) -> Iterator[Changes]:
     """Single steps towards less memory, the cheapest first."""
-    rows, name = (
-        min(config.train.micro_batch, fitting.own_rows(config, target)),
-        config.backend.name,
-    )
-    if rows > 1:
+    if (rows := micro_rows(config, target)) > 1:
         yield {MICRO: -(-rows // 2)}
-    costs = fitting.RECOMPUTE_COSTS
-    yield from ({RECOMPUTE: mode} for mode in costs if costs[mode] > costs[config.recompute])
+    for mode in RECOMPUTES[RECOMPUTES.index(config.recompute) + 1 :]:
+        yield {fitting.RECOMPUTE: mode}
     if not config.backend.reshard:
         yield {fitting.RESHARD: True}
-    if target.world_size > 1 and name not in ("fsdp2", "zero3"):
-        yield {NAME: "fsdp2" if name == "ddp" else "zero3"}
-    if target.card and config.backend.offload != "all":
-        yield {NAME: "zero3" if name.startswith("zero") else "fsdp2", OFFLOAD: "all"}
-    yield from _other_training(config)
+    backend = BACKENDS[config.backend.name]
+    for other in BACKENDS.values():
+        if other.shards_weights and other.library == backend.library:
+            if target.world_size > 1 and not backend.shards_weights:
+                yield {NAME: other.name}
+            if target.card and config.backend.offload != "all":
+                yield {NAME: other.name, OFFLOAD: "all"}
+    yield from _other_training(config, target)
 
 
 def next_setting(config: Config, target: Target, peak: int) -> str | None:
-    config = settle(config, target)
+    config = resolved(config, target)
     for changes in _smaller(config, target):
         run = fitting.allowed(config, changes, target)
         if run and (lower := predict(run, target).device_peak) <= _WORTHWHILE * peak:

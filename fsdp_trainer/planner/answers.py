@@ -1,48 +1,102 @@
-"""The three questions that are asked of this package, answered in plain values.
+"""The questions that are asked of this package, answered in plain values.
 
-They trace, so they need a process with no process group: a rank asks through apart.py.
+They trace, so they need a process with no process group: a rank asks through worker.py.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
+
+import torch
 
 from fsdp_trainer import capabilities, hardware
+from fsdp_trainer.cards import CARDS, Card
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.contracts import Json
+from fsdp_trainer.contracts import DTYPES, Json
+from fsdp_trainer.costs import KINDS, Phases, Sizes
+from fsdp_trainer.errors import UserError
 from fsdp_trainer.planner import advice, fitting
-from fsdp_trainer.planner.predicting import device_of, predict, settle, with_model
-from fsdp_trainer.planner.usage import GIB, KINDS, Plan, Target, Usage, gib
+from fsdp_trainer.planner.predicting import (
+    count_steps,
+    predict,
+    step_flops,
+    whole_model,
+    with_model,
+)
+from fsdp_trainer.planner.timing import micro_rows
+from fsdp_trainer.planner.usage import GIB, Plan, Target, gib
 
-USUAL_CARD = 16 * GIB
+_USUAL_CARDS = ("rtx4080", "rtx4090", "rtx5090", "h100", "h200")
 
 
-def _heading(config: Config, target: Target, plan: Plan) -> str:
+def _sold_as(size: int) -> Card:
+    """The usual card of that size, of which the driver keeps a little."""
+    cards = [CARDS[name] for name in _USUAL_CARDS]
+    matches = (card for card in cards if 0.97 * size < card.memory <= size)
+    return next(matches, replace(cards[0], memory=size))
+
+
+def choose_target(
+    config: Config, world_size: int, size: int | None = None, card: str | None = None
+) -> Target:
+    """The device that `train` would take, unless the question only makes sense for a card."""
+    if card is not None:
+        if config.device == "cpu":
+            raise UserError(f"--card {card} and device=cpu disagree. Leave one of them out.")
+        return Target(world_size, CARDS[card])
+    if config.device != "cpu" and hardware.count_gpus():
+        return Target(world_size, hardware.gpu(torch.device(0)), installed=True)
+    implied = config.device == "auto" and (size is not None or config.backend.offload != "none")
+    on_gpu = implied or config.device not in ("auto", "cpu")
+    return Target(world_size, _sold_as(size or 16 * GIB) if on_gpu else None)
+
+
+def _memory(config: Config, target: Target, size: int | None) -> int:
+    """What `memory.fraction` is a share of."""
+    if target.card:
+        return min(target.card.memory, size or target.card.memory)
+    return size or hardware.total_memory(hardware.CPU) // target.world_size
+
+
+def _heading(config: Config, target: Target, sizes: Sizes) -> str:
     ranks, offload = target.world_size, config.backend.offload
-    trained = f" ({plan.trainable:,} trained)" if plan.trainable != plan.params else ""
-    place = ("card" if target.card else "CPU rank") + "s" * (ranks > 1)
+    trained = f" ({sizes.trainable:,} trained)" * (sizes.trainable != sizes.total)
+    place = (f"{target.card.name} card" if target.card else "CPU rank") + "s" * (ranks > 1)
+    compiled = "compiled, " * (config.compile is True)
     backend = config.backend.name + f" (offload {offload})" * (offload != "none")
     return (
-        f"{plan.params:,} parameters{trained} on {ranks} {place}: {backend}, {config.precision}, "
-        f"{config.optim.name}, recompute={config.recompute}, micro-batches of "
-        f"{min(config.train.micro_batch, fitting.own_rows(config, target))} x {config.data.seq_len}"
+        f"{sizes.total:,} parameters{trained} on {ranks} {place}: {backend}, {config.precision}, "
+        f"{config.optim.name}, recompute={config.recompute}, {compiled}"
+        f"micro-batches of {micro_rows(config, target)} x {config.data.seq_len}"
     )
 
 
-def _table(name: str, phases: dict[str, Usage]) -> list[str]:
+def _table(name: str, phases: Phases) -> list[str]:
     lines = [f"{name + ', GiB':<13}" + "".join(f"{kind:>12}" for kind in (*KINDS, "total"))]
     for phase, usage in phases.items():
         sizes = [*(usage[kind] for kind in KINDS), usage.total()]
         lines.append(f"  {phase:<11}" + "".join(f"{size / GIB:12.2f}" for size in sizes))
-    return lines
+    return [*lines, ""]
 
 
-def _size_here(config: Config, target: Target) -> int:
-    """What a plan is held against when no size is given."""
-    device = device_of(target)
-    if config.device == "cpu":
-        return hardware.total_memory(hardware.CPU) // target.world_size
-    return hardware.total_memory(device) if target.card and device else USUAL_CARD
+def _speed(config: Config, target: Target, plan: Plan) -> tuple[Json, str]:
+    speed, steps = plan.speed, count_steps(config)
+    with hardware.simulate(None if target.installed else target.card):
+        device = torch.device(0) if target.installed else hardware.CPU
+        ceiling = hardware.matmul_ceiling(device, DTYPES[config.precision])
+    rate = config.train.global_batch * config.data.seq_len / speed.seconds
+    mfu = step_flops(config) / speed.seconds / target.world_size / ceiling
+    hours = None if steps is None else steps * speed.seconds / 3600
+    text = f"Predicted speed: {rate:,.0f} tok/s ({mfu:.0%} MFU), {speed.seconds:.3g} s a step"
+    text += "." if hours is None else f", {hours:,.2f} hours in all."
+    text += (
+        f"\nIn a step each rank launches {speed.launches:,} kernels, waits for its GPU "
+        f"{speed.waits:,} times and sends {gib(speed.sent)}."
+    ) * (target.card is not None)
+    counts = {"kernels_per_step": speed.launches, "syncs_per_step": speed.waits}
+    rates = {"tok_per_s": rate, "mfu": mfu, "hours": hours}
+    return rates | counts | {"sent_bytes_per_step": speed.sent}, text
 
 
 def plan(
@@ -51,18 +105,19 @@ def plan(
     """With a `size`, for the settings that fit it; if none do, for those that come closest."""
     capabilities.warn_of_unused_settings(config)
     config, changes, remedies = with_model(config), {}, []
-    budget = int((size or _size_here(config, target)) * config.memory.fraction)
-    choice = None
+    memory = _memory(config, target, size)
+    budget, choice = int(memory * config.memory.fraction), None
     if size is not None:
         choice = fitting.fastest(config, target, stated, budget)
         choice = choice or fitting.smallest(config, target, stated)
     if choice is None:
-        choice = fitting.Choice(settle(config, target), predict(config, target))
+        run = fitting.automatic(config, target, budget)
+        choice = fitting.Choice(run, predict(run, target))
     else:
         changes = fitting.differences(config, choice.config, target)
     found, overrides = choice.plan, fitting.as_overrides(changes)
     fits, peak = found.device_peak <= budget, gib(found.device_peak)
-    room = f"{gib(budget)} ({config.memory.fraction:.0%} of {gib(budget / config.memory.fraction)})"
+    room = f"{gib(budget)} ({config.memory.fraction:.0%} of {gib(memory)})"
     if size is None:
         verdict = f"The predicted peak of {peak} {'fits' if fits else 'does not fit'} in {room}."
         verdict += "" if fits else " --fit SIZE looks for settings that do."
@@ -77,20 +132,22 @@ def plan(
         )
     if size is not None and choice.config.backend.offload != "none" and target.card:
         verdict += f"\nEach rank also needs {gib(found.host_peak)} of host memory."
-    lines = [_heading(choice.config, target, found), "", *_table("Device", found.device)]
-    if target.card:
-        lines += ["", *_table("Host", found.host)]
+    sizes, (speed, timing) = Sizes.of(whole_model(config)), _speed(choice.config, target, found)
+    lines = [_heading(choice.config, target, sizes), "", *_table("Device", found.device)]
+    lines += _table("Host", found.host) if target.card else []
     how = "Traced on fake tensors" if found.traced else "Activations traced, the rest by formula"
-    lines += ["", f"{how}; for each rank, less the idle process.", verdict]
+    lines += [f"{how}; for each rank, less the idle process.", timing, verdict]
     return {
-        "params": found.params,
+        "params": sizes.total,
         "device_peak_bytes": found.device_peak,
         "host_peak_bytes": found.host_peak,
         "fits": fits,
         "overrides": overrides,
-        "trainable_params": found.trainable,
+        **speed,
+        "trainable_params": sizes.trainable,
         "budget_bytes": budget,
         "target": "card" if target.card else "cpu",
+        "card": target.card.name if target.card else None,
         "method": "trace" if found.traced else "formula",
         "peak_phase": found.peak_phase,
         "device": {p: {kind: usage[kind] for kind in KINDS} for p, usage in found.device.items()},
@@ -99,6 +156,12 @@ def plan(
         "verdict": verdict,
         "text": "\n".join(lines),
     }
+
+
+def backend(config: Config, target: Target) -> Json:
+    """What `backend.name=auto` means here."""
+    budget = _memory(config, target, None) * config.memory.fraction
+    return {"name": fitting.automatic(with_model(config), target, budget).backend.name}
 
 
 def explain(config: Config, target: Target) -> Json:

@@ -1,62 +1,51 @@
 """Traces a few blocks, and extrapolates to all.
 
-The peak of a run is not linear in its depth, because it moves: from the end of the backward pass
-to its start, say. The peak within the first block's call, the second's or the last's is linear,
-and the blocks between them lie on a line, so the highest of those is the run's.
+Work is linear in the depth. The peak of memory is not, because it moves: from the end of the
+backward pass to its start, say. The peak within the first block's call, the second's or the last's
+is linear, and the blocks between them lie on a line, so the highest of those is the run's.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import cache
 
-from fsdp_trainer.build import build_model
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel
+from fsdp_trainer.costs import KINDS, Sizes, Usage
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.planner.tracing import trace
-from fsdp_trainer.planner.usage import KINDS, Target, Usage
-
-Blend = list[tuple[int, Config]]
-"""Shallow models, whose memory sums to the whole model's under these factors."""
-
-
-def _count(model: LanguageModel) -> int:
-    return sum(param.numel() for param in model.parameters())
+from fsdp_trainer.models import plain_model
+from fsdp_trainer.planner.timing import Work
+from fsdp_trainer.planner.tracing import Trace, trace
+from fsdp_trainer.planner.usage import Target
+from fsdp_trainer.registry import BACKENDS, MODELS
 
 
-def _at_depth(config: Config, depth: int) -> Config:
-    if config.model.kind == "hf":
-        return config.changed({"model.config": config.model.config | {"num_hidden_layers": depth}})
-    if config.model.kind == "ternary":
-        return config.changed({"model.n_layers": depth, "model.outer_layers": 0})
-    return config.changed({"model.n_layers": depth})
+@cache
+def _plain(recipe: str) -> LanguageModel:
+    return plain_model(Config.model_validate_json(recipe))
 
 
-def _blend(config: Config, model: LanguageModel) -> Blend:
-    # Under FSDP2 a block between two others holds most: one is prefetched, and one being reduced.
-    few, depth = 3 if config.backend.name == "fsdp2" else 2, len(model.blocks())
-    whole, section = [(1, config)], config.model
-    if depth <= 2 * few + 1:
-        return whole
-    if section.kind == "ternary" and max(section.loops) > 1 and section.looped.start:
+def _model_of(config: Config) -> LanguageModel:
+    return _plain(config.model_dump_json(include={"version", "model"}))
 
-        def shape(outer: int, middle: int) -> Config:
-            layers = 2 * outer + middle
-            return config.changed({"model.n_layers": layers, "model.outer_layers": outer})
 
-        outer, middle = section.looped.start - 1, len(section.looped) - 1
-        return [(1 - outer - middle, shape(1, 1)), (outer, shape(2, 1)), (middle, shape(1, 2))]
-    blend = [(few + 1 - depth, _at_depth(config, few)), (depth - few, _at_depth(config, few + 1))]
-    if section.kind != "hf":
-        return blend
-    # Its blocks may differ from one another, or its depth may go by another name.
-    if len({_count(block) for block in model.blocks()}) > 1:  # type: ignore[arg-type]
-        return whole
+def _blend(config: Config, few: int) -> list[tuple[int, Config]]:
+    """Shallow models that sum to the whole one under these factors, or else itself."""
+    model = _model_of(config)
+    depth, sizes = len(model.blocks()), Sizes.of(model)
+    if depth <= 2 * few + 1 or depth * sizes.block + sizes.outside != sizes.total:
+        return [(1, config)]
+    sections = MODELS[config.model.kind].shallow(config.model, depth, few)
+    if any(section == config.model for _, section in sections):
+        return [(1, config)]
+    blend = [(factor, config.changed({"model": section})) for factor, section in sections]
     try:
-        blended = sum(factor * _count(build_model(part)) for factor, part in blend)
+        # A model's depth may go by another name than its kind expects.
+        total = sum(factor * Sizes.of(_model_of(part)).total for factor, part in blend)
     except UserError:
-        return whole
-    return blend if blended == _count(model) else whole
+        total = 0
+    return blend if total == sizes.total else [(1, config)]
 
 
 def _from_the_ends(peaks: dict[str, Usage], reach: int) -> dict[str, Usage]:
@@ -73,23 +62,28 @@ def _from_the_ends(peaks: dict[str, Usage], reach: int) -> dict[str, Usage]:
     return ends
 
 
-_traces: dict[tuple[str, Target, bool], dict[str, Usage]] = {}
+def _extrapolate(config: Config, target: Target, gradients: str) -> Trace:
+    # A sharded block between two others holds most: one is prefetched, and one being reduced.
+    reach = 2 if BACKENDS[config.backend.name].shards_weights else 1
+    blend = [(factor, trace(part, target, gradients)) for factor, part in _blend(config, reach + 1)]
+    if len(blend) == 1:
+        return blend[0][1]
+    ends = [(factor, _from_the_ends(each.peaks, reach)) for factor, each in blend]
+    return Trace(
+        {
+            span: Usage({kind: sum(f * each[span][kind] for f, each in ends) for kind in KINDS})
+            for span in ends[0][1]
+        },
+        {part: sum((f * t.work[part] for f, t in blend), Work()) for part in blend[0][1].work},
+    )
 
 
-def extrapolate(
-    config: Config, model: LanguageModel, target: Target, drop_gradients: bool = False
-) -> dict[str, Usage]:
-    """Like `trace`, for the model that the config describes."""
-    key = (config.model_dump_json(), target, drop_gradients)
+_traces: dict[tuple[str, Target, str], Trace] = {}
+
+
+def extrapolate(config: Config, target: Target, gradients: str) -> Trace:
+    """Like `trace`, in a time that does not grow with the model's depth."""
+    key = (config.model_dump_json(), target, gradients)
     if key not in _traces:
-        blend = _blend(config, model)
-        traces = [trace(part, target, drop_gradients=drop_gradients) for _, part in blend]
-        if len(traces) > 1:
-            reach = 2 if config.backend.name == "fsdp2" else 1
-            traces = [_from_the_ends(each, reach) for each in traces]
-        pairs = [(factor, each) for (factor, _), each in zip(blend, traces, strict=True)]
-        _traces[key] = {
-            span: Usage({k: sum(factor * each[span][k] for factor, each in pairs) for k in KINDS})
-            for span in traces[0]
-        }
+        _traces[key] = _extrapolate(config, target, gradients)
     return _traces[key]

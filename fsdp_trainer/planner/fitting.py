@@ -1,91 +1,75 @@
 """The fastest settings that fit a budget, among those that leave the training itself unchanged.
 
-Speed is ranked by a rough model of a GPU, not measured. A prediction takes seconds, so the search
-tries only what could beat the best so far, and skips whatever a failure has already ruled out.
+A prediction takes a second or two. So the search estimates every setting's time from a few traces
+of one process, predicts only what could beat the best so far, and skips what a failure rules out.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
 from fsdp_trainer.config.schema import Config
+from fsdp_trainer.costs import ACTIVATIONS, TRAINING, Sizes
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.planner.predicting import predict, settle
-from fsdp_trainer.planner.usage import ACTIVATIONS, TRAINING, Plan, Target
+from fsdp_trainer.planner.predicting import predict, resolved, trace_stand_in, whole_model
+from fsdp_trainer.planner.timing import MIDDLE, UPDATE, Work, micro_rows, own_rows, step_speed
+from fsdp_trainer.planner.usage import Plan, Target
+from fsdp_trainer.registry import BACKENDS, OFFLOADS
 
 Changes = dict[str, Any]
 NAME, OFFLOAD, RESHARD = "backend.name", "backend.offload", "backend.reshard"
 MICRO, RECOMPUTE = "train.micro_batch", "recompute"
 KEYS = (MICRO, RECOMPUTE, NAME, OFFLOAD, RESHARD)
 """All that may be changed."""
-RECOMPUTE_COSTS = {"none": 1.0, "selective": 1.08, "full": 1.33}
-# Fixed costs of a micro-batch, as the tokens that could be trained in that time.
-_LAUNCH_TOKENS, _GATHER_TOKENS, _HOST_TOKENS = 256, 512, 4096
-_HOST_UPDATE_TOKENS = 16384
-_TIE = 0.01
-"""A gain in time below this share is not worth more memory, or another trace."""
-# Without a backend named, ZeRO is taken only for what it alone can do.
-_LAYOUTS = (("ddp", "none"), ("fsdp2", "none"), ("zero2", "optimizer"), ("fsdp2", "all"))
-
-
-def own_rows(config: Config, target: Target) -> int:
-    return -(-config.train.global_batch // target.world_size)
-
-
-def cost(config: Config, target: Target) -> float:
-    """A step's time, relative to that of its arithmetic."""
-    backend, length = config.backend, config.data.seq_len
-    fixed = float(_LAUNCH_TOKENS)
-    if backend.name not in ("ddp", "zero1"):
-        gathers = (
-            2 if backend.name == "zero3" or (backend.name == "fsdp2" and backend.reshard) else 0
-        )
-        fixed += _GATHER_TOKENS * (1 + gathers) / 3
-    fixed += _HOST_TOKENS * {"none": 0, "optimizer": 1 / 3, "all": 1}[backend.offload]
-    fixed *= config.accumulation(target.world_size)
-    fixed += _HOST_UPDATE_TOKENS * (backend.offload != "none")
-    return RECOMPUTE_COSTS[config.recompute] + fixed / (own_rows(config, target) * length)
+RECOMPUTES = ("none", "selective", "full")
+_TIE = 0.99
+"""Settings must bring the time down to this share to be worth more memory, or another trace."""
+_MARGIN = 0.9
+"""For what a plan may have wrong: `auto` keeps within this share of the budget, and offload, whose
+speed depends on an unknown host, must bring the time down to it."""
+_OPTIMISM = 0.85
+"""The share of its estimate that a layout may take, until it has been predicted once."""
 
 
 def allowed(config: Config, changes: Changes, target: Target) -> Config | None:
     """The changed config, unless `train` would refuse it."""
     try:
-        changed = settle(config.changed(changes), target)
-        for key, value in changed.backend.deepspeed.items():
-            # DeepSpeed JSON may spell out the batch's shape.
-            actual = {
-                "train_micro_batch_size_per_gpu": changed.train.micro_batch,
-                "gradient_accumulation_steps": changed.accumulation(target.world_size),
-            }
-            if value != "auto" and actual.get(key, value) != value:
-                return None
+        changed = resolved(config.changed(changes), target)
     except UserError:
         return None
-    return changed
+    # DeepSpeed JSON may spell out the batch's shape.
+    actual = {
+        "train_micro_batch_size_per_gpu": changed.train.micro_batch,
+        "gradient_accumulation_steps": changed.accumulation(target.world_size),
+    }
+    given = changed.backend.deepspeed
+    return changed if all(given.get(k, v) in (v, "auto") for k, v in actual.items()) else None
+
+
+def _automatic(offload: str, ranks: int) -> list[str]:
+    """Another library's backend is taken only for what torch's own cannot do."""
+    kinds = [kind for kind in BACKENDS.values() if kind.automatic]
+    if offload != "none":
+        kinds = [kind for kind in kinds if kind.can(OFFLOADS[offload], ranks)]
+    elif ranks == 1:
+        kinds = [kind for kind in kinds if not kind.shards_weights]
+    kinds.sort(key=lambda kind: kind.shards_weights)
+    return [kind.name for kind in [k for k in kinds if k.library == "torch"] or kinds[:1]]
 
 
 def layouts(config: Config, target: Target, stated: Collection[str]) -> Iterator[Changes]:
-    """Roughly from the fastest to the smallest. A backend that the recipe names is kept."""
-    backend = config.backend
-    offloads = ["none", "optimizer", "all"]
-    if OFFLOAD in stated or backend.deepspeed:
-        offloads = [backend.offload]
-    elif not target.card:
-        offloads = ["none"]  # A CPU has nowhere to offload to.
-    pairs = _LAYOUTS if backend.name == "auto" else product([backend.name], offloads)
-    for name, offload in pairs:
-        alone = target.world_size == 1 and offload == "none"
-        if offload not in offloads or (alone and name == "fsdp2" and backend.name == "auto"):
-            continue
-        free = name == "fsdp2" and RESHARD not in stated
-        for reshard in (
-            ([True] if alone or offload == "all" else [False, True]) if free else [backend.reshard]
-        ):
-            yield {NAME: name, OFFLOAD: offload, RESHARD: reshard}
+    """From the largest to the smallest. A backend that the recipe names is kept."""
+    backend, ranks = config.backend, target.world_size
+    offloads = ["none", *OFFLOADS] if target.card else ["none"]  # A CPU has nowhere to offload to.
+    for offload in [backend.offload] if OFFLOAD in stated or backend.deepspeed else offloads:
+        for name in _automatic(offload, ranks) if backend.name == "auto" else [backend.name]:
+            reshards = [backend.reshard]
+            if BACKENDS[name].can_stay_gathered and RESHARD not in stated:
+                reshards = [False, True] if ranks > 1 and offload == "none" else [True]
+            yield from ({NAME: name, OFFLOAD: offload, RESHARD: each} for each in reshards)
 
 
 def _micro_batches(config: Config, target: Target, stated: Collection[str]) -> list[int]:
@@ -99,7 +83,7 @@ def _micro_batches(config: Config, target: Target, stated: Collection[str]) -> l
 
 def families(config: Config, target: Target, stated: Collection[str]) -> list[list[Config]]:
     """For each layout and recomputation, the runs that differ in their micro-batch alone."""
-    recomputes = [config.recompute] if RECOMPUTE in stated else list(RECOMPUTE_COSTS)
+    recomputes = [config.recompute] if RECOMPUTE in stated else RECOMPUTES
     sizes, found = _micro_batches(config, target, stated), []
     for layout, recompute in product(layouts(config, target, stated), recomputes):
         runs = (allowed(config, layout | {RECOMPUTE: recompute, MICRO: n}, target) for n in sizes)
@@ -108,10 +92,39 @@ def families(config: Config, target: Target, stated: Collection[str]) -> list[li
     return found
 
 
+class Estimator:
+    """A step's seconds, with the work of one process scaled to the micro-batch."""
+
+    def __init__(self, first: Config, target: Target) -> None:
+        self._first, self._target, self._sizes = first, target, Sizes.of(whole_model(first))
+        self._work: dict[tuple[str, int], dict[str, Work]] = {}
+
+    def _alone(self, recompute: str, rows: int) -> dict[str, Work]:
+        if (recompute, rows) not in self._work:
+            changes = {"backend": {"name": _automatic("none", 1)[0]}, "optim.in_backward": False}
+            changes |= {RECOMPUTE: recompute, MICRO: rows, "train.global_batch": 3 * rows}
+            run, alone = self._first.changed(changes), replace(self._target, world_size=1)
+            self._work[recompute, rows] = trace_stand_in(run, alone)[1].work
+        return self._work[recompute, rows]
+
+    def __call__(self, run: Config) -> float:
+        target, backend = self._target, BACKENDS[run.backend.name]
+        rows = micro_rows(self._first, target)
+        parts = dict(self._alone(run.recompute, rows))
+        update = 1 / (target.world_size if backend.shards_weights else 1) * parts.pop(UPDATE)
+        if more := micro_rows(run, target) / rows - 1:
+            one, two = (self._alone(self._first.recompute, n)[MIDDLE] for n in (rows, 2 * rows))
+            fixed = max(0, 2 * one.seconds - two.seconds)
+            extra = Work(more * (parts[MIDDLE].seconds - fixed))
+            parts = {part: work + extra for part, work in parts.items()}
+        traffic = backend.traffic(run, self._sizes, target.world_size)
+        return step_speed(run, target, parts | {UPDATE: update}, traffic, self._sizes).seconds
+
+
 @dataclass(frozen=True)
 class Choice:
     config: Config
-    """Settled."""
+    """Resolved."""
     plan: Plan
 
 
@@ -122,8 +135,8 @@ def _rules_out(failed: Choice, run: Config, budget: float) -> bool:
     phases = failed.plan.device.items()
     if any(u.total() - u[ACTIVATIONS] > budget for phase, u in phases if phase != TRAINING):
         return True
-    fewer = RECOMPUTE_COSTS[run.recompute] <= RECOMPUTE_COSTS[failed.config.recompute]
-    return fewer and run.train.micro_batch >= failed.config.train.micro_batch
+    keeps_more = RECOMPUTES.index(run.recompute) <= RECOMPUTES.index(failed.config.recompute)
+    return keeps_more and run.train.micro_batch >= failed.config.train.micro_batch
 
 
 def smallest(config: Config, target: Target, stated: Collection[str]) -> Choice | None:
@@ -143,28 +156,56 @@ def _next_guess(fitting: Choice, left: list[Config], budget: float) -> int:
 def fastest(
     config: Config, target: Target, stated: Collection[str], budget: float
 ) -> Choice | None:
+    if not (found := families(config, target, stated)):
+        return None
+    estimate = Estimator(found[0][0], target)
     best: Choice | None = None
     failures: list[Choice] = []
-    price = partial(cost, target=target)
-    for left in sorted(families(config, target, stated), key=lambda family: price(family[0])):
+    corrections: dict[str, float] = {}
+
+    def could_win(run: Config) -> bool:
+        seconds = estimate(run) * corrections.get(run.backend.name, _OPTIMISM)
+        if best is None:
+            return True
+        adds_offload = best.config.backend.offload == "none" != run.backend.offload
+        return seconds < (_MARGIN if adds_offload else _TIE) * best.plan.speed.seconds
+
+    for left in sorted(found, key=lambda family: estimate(family[0])):
         at = 0  # The smallest first, since most families end there.
-        while left := [run for run in left if not best or price(run) < price(best.config) - _TIE]:
+        while left := list(filter(could_win, left)):
             run = left[at := min(at, len(left) - 1)]
             if any(_rules_out(failed, run, budget) for failed in failures):
                 left, at = left[:at], at // 2
-            elif (tried := Choice(run, predict(run, target))).plan.device_peak > budget:
+                continue
+            tried = Choice(run, predict(run, target))
+            corrections[run.backend.name] = tried.plan.speed.seconds / estimate(run)
+            if tried.plan.device_peak > budget:
                 failures.append(tried)
                 left, at = left[:at], at // 2
             else:
-                best, left = tried, left[at + 1 :]
+                best, left = tried if could_win(run) else best, left[at + 1 :]
                 at = _next_guess(tried, left, budget)
     return best
+
+
+def automatic(config: Config, target: Target, budget: float) -> Config:
+    """Resolved. On several GPUs `auto` leaves the safest backend for a faster one that fits."""
+    safest = resolved(config, target)
+    if config.backend.name != "auto" or not target.card or target.world_size == 1:
+        return safest
+    names = _automatic(config.backend.offload, target.world_size)
+    runs = [allowed(config, {NAME: name}, target) for name in names if name != safest.backend.name]
+    plans = [(run, predict(run, target)) for run in runs if run]
+    roomy = [(run, plan) for run, plan in plans if plan.device_peak <= _MARGIN * budget]
+    if not roomy:
+        return safest
+    return min([(safest, predict(safest, target)), *roomy], key=lambda p: p[1].speed.seconds)[0]
 
 
 def differences(config: Config, chosen: Config, target: Target) -> Changes:
     """What to change in `config` to get `chosen` on any machine."""
     changes = {key: chosen.at(key) for key in KEYS if chosen.at(key) != config.at(key)}
-    if target.world_size == 1 and changes.get(NAME) == "ddp":
+    if target.world_size == 1 and changes.get(NAME) == _automatic("none", 1)[0]:
         del changes[NAME]  # What `auto` means for one process, wherever it is.
     return changes
 

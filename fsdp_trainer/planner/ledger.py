@@ -1,33 +1,23 @@
 """Books every allocation of a run on fake tensors, and reads the peaks off afterwards.
 
 A tensor's kind is often known only later (a product turns out to be a gradient), so the ledger
-keeps events and sums them at the end. It also books what real kernels allocate and fake ones do
-not, and undoes the one allocation that tracing itself causes.
+keeps events and sums them at the end.
 """
 
 from __future__ import annotations
 
-import sys
 import weakref
-from collections.abc import Container, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from typing import Any
-from unittest.mock import patch
 
 import torch
-from torch import Tensor
-from torch._subclasses import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import Tensor, UntypedStorage
+from torch.distributed.tensor import DTensor
 
-from fsdp_trainer.kernels.base import COSTS
-from fsdp_trainer.planner.usage import ACTIVATIONS, BUFFERS, Usage
-
-aten = torch.ops.aten
-_WIDENING = (aten.sum, aten.linalg_vector_norm)
-# gloo works in a copy of the whole tensor, which is this argument.
-_GLOO_COPIES = {"c10d::_allgather_base_": 0, "c10d::_reduce_scatter_base_": 1}
-_ENGINE_FRAMES = 12
+from fsdp_trainer import hardware
+from fsdp_trainer.costs import BUFFERS, Usage
+from fsdp_trainer.planner.calls import Call, storage_id
+from fsdp_trainer.private.torch import autograd_node, local_tensor
 
 
 @dataclass(eq=False)
@@ -36,38 +26,41 @@ class _Account:
     size: int = 0
 
 
-def _called_by_fsdp() -> bool:
-    frame: Any = sys._getframe(2)
-    for _ in range(_ENGINE_FRAMES):
-        if frame is None or "_fully_shard" in frame.f_code.co_filename:
-            return frame is not None
-        if frame.f_code.co_name in ("_call_impl", "_engine_run_backward"):
-            break
-        frame = frame.f_back
-    return False
+def _cpu_scratch(call: Call) -> int:
+    """What torch's CPU kernels allocate for themselves."""
+    if call.name in ("_allgather_base_", "_reduce_scatter_base_"):
+        return max(tensor.nbytes for tensor in call.inputs)  # gloo works in a copy.
+    if call.name.endswith("for_cpu_backward") and not hardware.has_bf16(hardware.CPU):
+        narrow = [t for t in (*call.inputs, *call.outputs) if t.itemsize == 2]
+        return sum(4 * tensor.numel() // len(tensor) for tensor in narrow)  # One row, widened.
+    converts = torch.Tag.pointwise in call.func.tags or call.name in ("sum", "linalg_vector_norm")
+    if not converts or not isinstance(out := call.out, Tensor) or not out.is_floating_point():
+        return 0
+    # An input of another type is first converted, whole.
+    others = (t for t in call.inputs if t.is_floating_point() and t.dtype != out.dtype)
+    return sum(tensor.numel() * out.itemsize for tensor in others)
 
 
-class Ledger(TorchDispatchMode):
+class Ledger:
     def __init__(self, *, on_cpu: bool, compiled: bool) -> None:
-        super().__init__()
-        self.on_cpu, self._compiled = on_cpu, compiled
+        self.kind = BUFFERS
+        """Of new tensors, until they are labelled."""
+        self._on_cpu, self._compiled = on_cpu, compiled
         self._accounts: dict[int, _Account] = {}
+        self._resizable = weakref.WeakValueDictionary[_Account, UntypedStorage]()
         self._events: list[tuple[_Account, int] | str] = []
         self._sum: tuple[_Account | None, int] = (None, 0)
 
     def mark(self, span: str) -> None:
         """Begin a span, which gets a peak of its own."""
+        self._find_resized()
         self._events.append(span)
 
     def label(self, tensors: Iterable[Tensor | None], kind: str) -> None:
         for tensor in tensors:
-            if account := self._account(getattr(tensor, "_local_tensor", tensor)):
+            local = local_tensor(tensor) if isinstance(tensor, DTensor) else tensor
+            if local is not None and (account := self._accounts.get(storage_id(local))):
                 account.kind = kind
-
-    def scratch(self, size: int, kind: str = BUFFERS) -> None:
-        """Memory that is taken and given back at once."""
-        account = _Account(kind)
-        self._events += [(account, size), (account, -size)]
 
     def peaks(self, counted: Container[str]) -> dict[str, Usage]:
         """For each span, all kinds at the moment when the counted ones are highest."""
@@ -84,23 +77,36 @@ class Ledger(TorchDispatchMode):
                 peaks[span], highest[span] = now.copy(), total
         return peaks
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        resize = torch.UntypedStorage.resize_
+    def __call__(self, call: Call) -> None:
+        self._find_resized()
+        if call.name == "add" and autograd_node():
+            self._sum = (self._accounts.get(storage_id(call.inputs[0])), len(self._events))
+        for tensor in call.fresh:
+            if tensor.device.type != "meta":
+                self._open(tensor.untyped_storage(), call)
+        if call.is_collective:
+            self.label(call.inputs, BUFFERS)
+        if size := call.cost.scratch + (_cpu_scratch(call) if self._on_cpu else 0):
+            scratch = _Account(BUFFERS if call.is_collective else self.kind)
+            self._events += [(scratch, size), (scratch, -size)]
 
-        def resized(storage: torch.UntypedStorage, size: int) -> Any:
-            # How FSDP2 frees and refills gathered weights. It is not an operator.
-            if account := self._accounts.get(storage._cdata):
+    def _open(self, storage: UntypedStorage, call: Call) -> None:
+        if id(storage) in self._accounts:
+            return
+        account = self._accounts[id(storage)] = _Account(self.kind)
+        # The compiler computes a gate's activation again, rather than keep it.
+        self._resize(account, 0 if self._compiled and call.name == "silu" else storage.nbytes())
+        weakref.finalize(storage, self._close, id(storage)).atexit = False
+        if call.name == "empty":
+            self._resizable[account] = storage
+
+    def _find_resized(self) -> None:
+        """Sharding frees and refills gathered weights by resizing them, which is no operator."""
+        sizes = [(account, storage.nbytes()) for account, storage in self._resizable.items()]
+        for account, size in sorted(sizes, key=lambda pair: pair[1] > 0):
+            if size != account.size:
+                account.kind = BUFFERS
                 self._resize(account, size)
-            return resize(storage, size)
-
-        with patch.object(torch.UntypedStorage, "resize_", resized), self:
-            yield
-
-    def _account(self, tensor: Tensor | None) -> _Account | None:
-        if not isinstance(tensor, FakeTensor):
-            return None
-        return self._accounts.get(tensor.untyped_storage()._cdata)
 
     def _resize(self, account: _Account, size: int) -> None:
         self._events.append((account, size - account.size))
@@ -113,42 +119,3 @@ class Ledger(TorchDispatchMode):
         if account is addend and len(self._events) - at <= 3:
             # Autograd sums a weight's two gradients in place, except while it is being traced.
             self._events.insert(at, self._events.pop())
-
-    def _open(self, tensor: Tensor, fused: bool) -> None:
-        storage = tensor.untyped_storage()
-        if storage._cdata not in self._accounts and tensor.device.type != "meta":
-            account = _Account(BUFFERS if _called_by_fsdp() else ACTIVATIONS)
-            self._accounts[storage._cdata] = account
-            self._resize(account, 0 if fused else storage.nbytes())
-            weakref.finalize(storage, self._close, storage._cdata).atexit = False
-
-    def _cpu_scratch(self, func: Any, args: tuple[Any, ...], kwargs: Any, out: Any) -> int:
-        """A CPU kernel first converts any input of another type, whole."""
-        if (at := _GLOO_COPIES.get(func._schema.name)) is not None:
-            return int(args[at].nbytes)
-        converts = torch.Tag.pointwise in func.tags or func.overloadpacket in _WIDENING
-        if not converts or not isinstance(out, Tensor) or not out.is_floating_point():
-            return 0
-        others = (t for t in args if isinstance(t, Tensor) and t.is_floating_point())
-        return sum(t.numel() * out.itemsize for t in others if t.dtype != out.dtype)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind is not FakeTensor and kind.__name__ == "DTensor" for kind in types):
-            return NotImplemented  # It comes back as an operator on the local tensors.
-        out = func(*args, **(kwargs or {}))
-        if func.is_view or func.namespace == "prim":
-            return out
-        if func is aten.add.Tensor and torch._C._current_autograd_node() is not None:
-            self._sum = (self._account(args[0]), len(self._events))
-        # The compiler computes a gate's activation again, rather than keep it.
-        fused = self._compiled and func is aten.silu.default
-        for tensor in out if isinstance(out, list | tuple) else (out,):
-            if isinstance(tensor, FakeTensor):
-                self._open(tensor, fused)
-        if cost := COSTS.get(func._schema.name):
-            self.scratch(cost(*args, **(kwargs or {})).scratch)
-        if func._schema.name == "fsdp_trainer::grouped_product" and args[0].dtype != args[1].dtype:
-            self.scratch(args[1].numel() * args[0].itemsize)  # It casts the stack for the call.
-        if self.on_cpu and (size := self._cpu_scratch(func, args, kwargs, out)):
-            self.scratch(size, BUFFERS if func.namespace == "c10d" else ACTIVATIONS)
-        return out

@@ -1,38 +1,31 @@
 """Takes a run through loading, a step and an evaluation, on fake tensors and fake ranks.
 
-The model, the backend and the gradient method are the real ones. Loops over thousands of equal
-pieces are cut short or left to formulas.py, and for a card the code takes its GPU branches.
+The model, the backend, the optimizer and the gradient method are the real ones. The tensors are
+the CPU's, while `hardware.simulate` makes the code take a card's branches.
 """
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
-from importlib import import_module
 from itertools import count
 from typing import Any
-from unittest.mock import patch
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
 
 from fsdp_trainer import hardware
-from fsdp_trainer.build import Parts, assemble, build_model
+from fsdp_trainer.build import assemble, build_model
+from fsdp_trainer.cards import Card
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Batch, LanguageModel, MicroBatch, Output, Totals
-from fsdp_trainer.distributed.world import World
-from fsdp_trainer.loop.inference import zero_carry
-from fsdp_trainer.models.fractus import experts
-from fsdp_trainer.planner import formulas
-from fsdp_trainer.planner.ledger import Ledger
-from fsdp_trainer.planner.usage import (
+from fsdp_trainer.costs import (
     ACTIVATIONS,
     BUFFERS,
     EVALUATING,
+    GPUS_A_NODE,
     GRADIENTS,
     KINDS,
     LOADING,
@@ -41,141 +34,119 @@ from fsdp_trainer.planner.usage import (
     TRAINING,
     UPDATING,
     WEIGHTS,
-    Target,
     Usage,
 )
+from fsdp_trainer.data import needs_positions
+from fsdp_trainer.distributed.world import World
+from fsdp_trainer.kernels.base import fuse_on_cpu
+from fsdp_trainer.loop.inference import zero_carry
+from fsdp_trainer.planner.calls import Watcher, tensors_in
+from fsdp_trainer.planner.counter import StepCounter
+from fsdp_trainer.planner.ledger import Ledger
+from fsdp_trainer.planner.rates import rates_of
+from fsdp_trainer.planner.timing import FIRST, LAST, MIDDLE, UPDATE, Work, work_by_part
+from fsdp_trainer.planner.usage import Target
+from fsdp_trainer.private.torch import fake_ranks, fake_tensors
 
-_ASSUMED_CARDS_A_NODE = 8
-
-
-@contextmanager
-def _fake_world(size: int) -> Iterator[World]:
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    if torch.__version__ < "2.13":
-        import_module("torch.distributed._tools.fake_collectives")  # Registers their fake forms.
-    if dist.is_initialized():
-        raise RuntimeError("A trace needs a process with no process group: see memory/apart.py.")
-    hook = sys.excepthook
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
-    try:
-        yield World(hardware.CPU, 0, size, min(size, _ASSUMED_CARDS_A_NODE))
-    finally:
-        dist.destroy_process_group()
-        sys.excepthook = hook
+MICRO_BATCHES = {1: (FIRST,), 2: (FIRST, LAST), 3: (FIRST, MIDDLE, LAST)}
 
 
-@contextmanager
-def _shortcuts(config: Config, card: bool, ledger: Ledger) -> Iterator[None]:
-    changes: list[tuple[Any, str, Any]] = []
-    if card:
-        changes += [
-            (experts, "_TOKENS_TO_REPAY_A_CAST", 0),
-            (hardware, "fuses_grouped_attention", lambda _: "bf16" in config.precision),
-        ]
-    with ExitStack() as stack:
-        for change in changes:
-            stack.enter_context(patch.object(*change))
-        yield
-
-
-class _Spans:
-    """Gives each call of a block its own span, forward and backward."""
-
-    def __init__(self, model: LanguageModel, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self.begin(LOADING)
-        for block in model.blocks():
-            block.register_forward_pre_hook(self._before, prepend=True)
-            block.register_forward_hook(self._after, prepend=True)
-
-    def begin(self, phase: str) -> None:
-        self._phase, self._calls = phase, count()
-        self._ledger.mark(phase)
-
-    def _before(self, *_: Any) -> None:
-        self._call = next(self._calls)
-        self._ledger.mark(f"{self._phase}/forward/{self._call}")
-
-    def _after(self, block: nn.Module, args: Any, output: Any) -> None:
-        stream = output[0] if isinstance(output, list | tuple) else output
-        if isinstance(stream, Tensor) and stream.requires_grad:
-            span = f"{self._phase}/backward/{self._call}"
-            stream.register_hook(lambda _: self._ledger.mark(span))
-
-
-def _micro_batch(config: Config, model: LanguageModel, world: World, last: bool) -> MicroBatch:
-    rows = config.train.micro_batch
-    ids = partial(torch.zeros, rows, config.data.seq_len, dtype=torch.int64)
-    batch = Batch(ids(), ids(), ids() if config.data.isolate_documents else None)
-    return MicroBatch(batch, zero_carry(model, rows, world), last=last)
-
-
-def _step(config: Config, parts: Parts, world: World, ledger: Ledger, spans: _Spans) -> None:
-    """One micro-batch, which finds the gradients of earlier ones in place."""
-    backend, model = parts.backend, parts.backend.model
-    accumulates = config.accumulation(world.size) > 1
-    trained = [p for p in model.parameters() if p.requires_grad]
-
-    def sweep(work: Callable[[MicroBatch], Output]) -> Totals:
-        if accumulates:
-            for param in trained:
-                param.grad = torch.zeros_like(param)
-        # Hybrid sharding would hold a partial sum beside the gradients that stand in for it.
-        last = not accumulates or config.backend.shard_size is not None
-        work(_micro_batch(config, model, world, last))
-        ledger.label((param.grad for param in trained), GRADIENTS)
-        if not last and config.backend.name == "fsdp2":
-            for unit in (model, *model.blocks()):
-                getattr(unit, "reshard", lambda: None)()
-        spans.begin(UPDATING)
-        return Totals(torch.zeros(()), None, {}, None)
-
-    stage = parts.schedule.stage(1)
-    spans.begin(TRAINING)
-    if config.gradient.mode == "mezo":
-        backend.forward(_micro_batch(config, model, world, True))
-        spans.begin(UPDATING)
-        ledger.scratch(formulas.mezo_scratch(backend.weights(), not ledger.on_cpu))
-    else:
-        parts.method.step(backend, stage, sweep)
+@dataclass(frozen=True)
+class Trace:
+    peaks: dict[str, Usage]
+    """By span: a phase, or one call of a block in it."""
+    work: dict[str, Work]
+    """By part of the step."""
 
 
 def on_device(config: Config, target: Target) -> tuple[str, ...]:
     return (ACTIVATIONS, BUFFERS) if target.card and config.backend.offload == "all" else KINDS
 
 
-def trace(config: Config, target: Target, *, drop_gradients: bool = False) -> dict[str, Usage]:
-    """The peak of each span, for a settled config on `ddp` in one process or on `fsdp2`.
+class _Tracer:
+    """Tells the ledger and the counter where in the run their calls are."""
 
-    `drop_gradients` frees each gradient as soon as it is whole, as ZeRO-2 and 3 do.
-    """
-    ledger = Ledger(on_cpu=not target.card, compiled=config.compile is True)
-    config = config.changed({"compile": False})
-    model = build_model(config)
-    spans = _Spans(model, ledger)
+    def __init__(self, config: Config, target: Target, model: LanguageModel) -> None:
+        self._config, self._model, self._compiled = config, model, config.compile is True
+        self.ledger = Ledger(on_cpu=not target.card, compiled=self._compiled)
+        self.counter, self._isolates = StepCounter(), needs_positions(config.data)
+        self.begin(LOADING)
+        for block in model.blocks():
+            block.register_forward_pre_hook(self._before, prepend=True)
+            block.register_forward_hook(self._after, prepend=True)
 
-    def finished(param: Tensor) -> None:
-        ledger.label([param.grad], GRADIENTS)
+    def begin(self, phase: str, part: str = "") -> None:
+        self._phase, self._calls, self.counter.part = phase, count(), part
+        self.ledger.kind = ACTIVATIONS if phase in (TRAINING, EVALUATING) else BUFFERS
+        self._enter(phase, False)
+
+    def _enter(self, span: str, in_block: bool) -> None:
+        self.ledger.mark(span)
+        self.counter.fuse(in_block and self._compiled)
+
+    def _before(self, *_: Any) -> None:
+        self._call = next(self._calls)
+        self._enter(f"{self._phase}/forward/{self._call}", True)
+
+    def _after(self, block: nn.Module, args: Any, output: Any) -> None:
+        self.counter.fuse(False)
+        stream = next(tensors_in([output]), None)
+        if stream is not None and stream.requires_grad:
+            span = f"{self._phase}/backward/{self._call}"
+            stream.register_hook(lambda _: self._enter(span, True))
+
+    def micro_batch(self, world: World, last: bool = True) -> MicroBatch:
+        rows, length = self._config.train.micro_batch, self._config.data.seq_len
+        ids = partial(torch.zeros, rows, length, dtype=torch.int64)
+        batch = Batch(ids(), ids(), ids() if self._isolates else None)
+        return MicroBatch(batch, zero_carry(self._model, rows, world), last=last)
+
+    def sweep(
+        self, world: World, card: Card | None, work: Callable[[MicroBatch], Output]
+    ) -> Totals:
+        parts = MICRO_BATCHES[self._config.accumulation(world.size)]
+        for part in parts:
+            self.begin(TRAINING, part)
+            with hardware.simulate(card):
+                work(self.micro_batch(world, part == parts[-1]))
+            self.ledger.label((param.grad for param in self._model.parameters()), GRADIENTS)
+        self.begin(UPDATING, UPDATE)
+        return Totals(torch.zeros(()), None, {}, None)
+
+    def drop_gradient(self, param: Tensor) -> None:
+        self.ledger.label([param.grad], GRADIENTS)
         param.grad = None
 
-    with (
-        _fake_world(target.world_size) as world,
-        _shortcuts(config, target.card, ledger),
-        FakeTensorMode(allow_non_fake_inputs=True),
-        ledger.recording(),
-    ):
-        parts = assemble(config, model, world, 1)
+
+def trace(config: Config, target: Target, gradients: str = "made") -> Trace:
+    """For a resolved config of at most three micro-batches. `gradients` is as in `StandIn`."""
+    uncompiled, ranks = config.changed({"compile": False}), target.world_size
+    with hardware.simulate(target.card):
+        model = build_model(uncompiled)
+    tracer = _Tracer(config, target, model)
+    ledger, world = tracer.ledger, World(hardware.CPU, 0, ranks, min(ranks, GPUS_A_NODE))
+    watcher = Watcher(ledger, tracer.counter)
+    with hardware.simulate(target.card), fake_ranks(ranks), fake_tensors(), watcher:
+        parts = assemble(uncompiled, model, world, 1)
         backend = parts.backend
+        fuse_on_cpu(config.compile is True)
         ledger.label((shard.data for shard in backend.weights()), WEIGHTS)
         ledger.label((shard.data for shard in backend.optimizer_state()), OPTIMIZER)
         for param in model.parameters():
-            if drop_gradients and param.requires_grad:
-                param.register_post_accumulate_grad_hook(finished)
-        _step(config, parts, world, ledger, spans)
-        spans.begin(SAVING)
+            if param.requires_grad and gradients == "dropped":
+                param.register_post_accumulate_grad_hook(tracer.drop_gradient)
+            elif param.requires_grad and gradients == "kept":
+                param.grad = torch.zeros_like(param)
+        stage = parts.schedule.stage(1)
+        stage = replace(stage, rates=(1.0,) * len(stage.rates))  # With no group frozen.
+        tracer.begin(UPDATING, UPDATE)
+        with hardware.simulate(None) if config.backend.offload != "none" else nullcontext():
+            parts.method.step(backend, stage, partial(tracer.sweep, world, target.card))
+        tracer.begin(SAVING)
         if config.eval.every:
-            spans.begin(EVALUATING)
+            tracer.begin(EVALUATING)
             model.eval()
-            backend.forward(_micro_batch(config, model, world, True))
-        return ledger.peaks(on_device(config, target))
+            backend.forward(tracer.micro_batch(world))
+        peaks = ledger.peaks(on_device(config, target))
+    fuse_on_cpu(False)
+    return Trace(peaks, work_by_part(tracer.counter.operations, rates_of(target)))

@@ -1,31 +1,15 @@
-"""The words that all of this package shares: kinds of memory, phases of a run, and a plan."""
+"""What is asked of the planner and what it answers: a size, a target and a plan."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
 from dataclasses import dataclass
 
+from fsdp_trainer.cards import Card
+from fsdp_trainer.costs import Phases
 from fsdp_trainer.errors import UserError
 
 MIB, GIB = 1 << 20, 1 << 30
-WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, BUFFERS = KINDS = (
-    "weights",
-    "gradients",
-    "optimizer",
-    "activations",
-    "buffers",
-)
-LOADING, TRAINING, UPDATING, EVALUATING, SAVING = PHASES = (
-    "loading",
-    "training",
-    "updating",
-    "evaluating",
-    "saving",
-)
-Usage = Counter[str]
-"""Bytes by kind, at one moment."""
-
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*([mgt])i?b?", re.IGNORECASE)
 
 
@@ -46,20 +30,31 @@ class Target:
     """Where a run is imagined to take place."""
 
     world_size: int
-    card: bool
-    """Else a CPU, whose one memory all counts as the device's."""
+    card: Card | None = None
+    """None for a CPU, whose one memory all counts as the device's."""
+    installed: bool = False
+    """Whether the card is this machine's."""
+
+
+@dataclass(frozen=True)
+class Speed:
+    """One rank's optimizer step."""
+
+    seconds: float
+    launches: int
+    waits: int
+    sent: int
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The fullest rank's memory at the peak of each phase."""
+    """The fullest rank's memory at the peak of each phase, and its speed."""
 
-    params: int
-    trainable: int
-    traced: bool
+    device: Phases
+    host: Phases
+    speed: Speed
+    traced: bool = True
     """False if a formula gave all but the activations."""
-    device: dict[str, Usage]
-    host: dict[str, Usage]
 
     @property
     def peak_phase(self) -> str:

@@ -21,21 +21,21 @@ from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.distributed.world import connect, world_size
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.planner.usage import Target
 
 logger = logging.getLogger(__name__)
 
 _OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE")
-_SECONDS_TO_EXPLAIN = 180
+_SECONDS_TO_ANSWER = 180
+_FAILURES = (UserError, RuntimeError, OSError, MemoryError, subprocess.TimeoutExpired)
 
 
 def _ask(question: Json, config: Config, timeout: float | None = None) -> Json:
     recipe = config.model_dump(mode="json", exclude_unset=True)
     recipe.setdefault("model", {})["kind"] = config.model.kind
-    card = config.device != "cpu" and hardware.count_gpus() > 0
+    recipe["device"] = config.device if hardware.count_gpus() else "cpu"
     done = subprocess.run(
         [sys.executable, "-m", __name__],
-        input=json.dumps(question | {"config": recipe, "target": [world_size(), card]}),
+        input=json.dumps(question | {"config": recipe, "ranks": world_size()}),
         env={key: value for key, value in os.environ.items() if key not in _OF_A_RANK},
         capture_output=True,
         text=True,
@@ -59,6 +59,22 @@ def fitted(config: Config, size: int, stated: Collection[str]) -> Config:
     return apply_overrides(config, answer["overrides"])
 
 
+def with_backend(config: Config) -> Config:
+    """On several GPUs, `backend.name=auto` is the fastest that fits; with no plan, the safest."""
+    if config.backend.name != "auto" or world_size() == 1:
+        return config
+    world = connect(config)
+    if hardware.gpu(world.device) is None:
+        return config
+
+    def choose() -> str:
+        with suppress(*_FAILURES):
+            return str(_ask({"backend": True}, config, _SECONDS_TO_ANSWER)["name"])
+        return "auto"
+
+    return config.changed({"backend.name": world.first(choose)})
+
+
 def _release(error: BaseException | None) -> None:
     """A traceback keeps alive every activation of the pass that failed."""
     while error is not None:
@@ -72,8 +88,8 @@ def out_of_memory(config: Config, error: BaseException) -> UserError:
     lines = [f"Out of memory: {cause.rstrip('.')}." if cause else "Out of memory."]
     setting = "a smaller train.micro_batch, then recompute=full"
     # Whatever keeps the plan from being made, the user must still learn what happened.
-    with suppress(UserError, RuntimeError, OSError, MemoryError, subprocess.TimeoutExpired):
-        answer = _ask({}, config, _SECONDS_TO_EXPLAIN)
+    with suppress(*_FAILURES):
+        answer = _ask({}, config, _SECONDS_TO_ANSWER)
         lines.append(answer["breakdown"])
         setting = answer["next"] or "more devices or a smaller model"
     lines.append(f"Try {setting}, or let --fit SIZE choose the settings.")
@@ -84,10 +100,13 @@ def _answer() -> Json:
     from fsdp_trainer.planner import answers
 
     question = json.load(sys.stdin)
-    config, target = Config.model_validate(question["config"]), Target(*question["target"])
+    config = Config.model_validate(question["config"])
+    target = answers.choose_target(config, question["ranks"])
     try:
         if "size" in question:
             return answers.plan(config, target, question["size"], question["stated"])
+        if "backend" in question:
+            return answers.backend(config, target)
         return answers.explain(config, target)
     except UserError as error:
         return {"error": str(error)}

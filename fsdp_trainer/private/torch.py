@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+GROUPED_MM = torch.ops.aten._grouped_mm.default
 GPU_RMS_NORM = torch.ops.aten._fused_rms_norm.default
 GPU_RMS_NORM_BACKWARD = torch.ops.aten._fused_rms_norm_backward.default
 
@@ -65,3 +70,37 @@ def compile_time_constant(function: Function) -> Function:
 def is_faking() -> bool:
     """Whether new tensors are fake, as when a run is traced."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def fake_tensors() -> FakeTensorMode:
+    """New tensors have shapes but no values."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+@contextmanager
+def fake_ranks(size: int) -> Iterator[None]:
+    """This process is rank 0 of a group whose collectives do nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if torch.__version__ < "2.13":
+        import_module("torch.distributed._tools.fake_collectives")  # Registers their fake forms.
+    if torch.distributed.is_initialized():
+        raise RuntimeError("A trace needs a process with no process group: see planner/worker.py.")
+    hook = sys.excepthook
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
+        sys.excepthook = hook
+
+
+def schema(operator: Any) -> Any:
+    """An operator's full name and its arguments."""
+    return operator._schema
+
+
+def autograd_node() -> str | None:
+    """The kind of node that the backward pass is running, if it is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else type(node).__name__

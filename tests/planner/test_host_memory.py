@@ -47,7 +47,7 @@ def _resident(cache):
 
 def test_the_plan_counts_the_whole_cache(apart):
     peaks = [
-        apart(plan, load_recipe("demo", {"memory.host_cache_mib": size}), Target(1, card=False))
+        apart(plan, load_recipe("demo", {"memory.host_cache_mib": size}), Target(1))
         for size in (0, 300)
     ]
     assert peaks[1]["device_peak_bytes"] - peaks[0]["device_peak_bytes"] == 300 << 20

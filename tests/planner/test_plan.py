@@ -6,15 +6,18 @@ from contextlib import redirect_stderr, redirect_stdout
 from unittest.mock import patch
 
 import pytest
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 import fsdp_trainer
 from fsdp_trainer import hardware
+from fsdp_trainer.cards import CARDS
 from fsdp_trainer.cli.main import main
 from fsdp_trainer.config.load import load_recipe
+from fsdp_trainer.costs import Usage
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.planner import depth, fitting, predicting
-from fsdp_trainer.planner.usage import GIB, MIB, Plan, Target, Usage, parse_size
+from fsdp_trainer.planner.usage import GIB, MIB, Plan, Speed, Target, parse_size
 
 SMALL = [
     *("device=cpu", "compile=false", "precision=fp32", "eval.every=0", "train.steps=1"),
@@ -25,22 +28,29 @@ SMALL = [
 def tensors_predicted(config, ranks=1):
     """Without the process's own growth, which no allocator sees."""
     with patch.object(predicting, "_process", lambda *_: 0):
-        return predicting.predict(config, Target(ranks, card=False))
+        return predicting.predict(config, Target(ranks))
 
 
-def real_and_predicted(recipe, overrides):
+def real_and_predicted(recipe, overrides, has_bf16):
     config = load_recipe(recipe, [*SMALL, *overrides])
     with (
+        # oneDNN's emulation of bf16 takes scratch memory that real instructions do not.
+        torch.backends.mkldnn.flags(enabled=hardware.has_bf16(hardware.CPU) or not has_bf16),
+        patch.object(hardware, "has_bf16", lambda _: has_bf16),
         patch.object(hardware, "matmul_ceiling", lambda *_: 1.0),
-        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler,
     ):
+        return real_peak(config), tensors_predicted(config).device_peak
+
+
+def real_peak(config):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         fsdp_trainer.train(config)
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     held = peak = 0
     for event in sorted(events, key=lambda event: event.start_ns()):
         held += event.nbytes()
         peak = max(peak, held)
-    return peak, tensors_predicted(config).device_peak
+    return peak
 
 
 @pytest.mark.parametrize(
@@ -56,8 +66,10 @@ def real_and_predicted(recipe, overrides):
 )
 def test_the_plan_matches_the_real_allocator(run, apart, tmp_path):
     recipe, *overrides = run.split()
-    real, predicted = apart(real_and_predicted, recipe, [*overrides, f"out={tmp_path}"])
-    assert predicted == pytest.approx(real, rel=0.05)
+    for has_bf16 in (False, True) if "bf16" in run else (True,):
+        out = f"out={tmp_path}/{has_bf16}"
+        real, predicted = apart(real_and_predicted, recipe, [*overrides, out], has_bf16)
+        assert predicted == pytest.approx(real, rel=0.05), f"{has_bf16=}"
 
 
 def extrapolated_and_whole(recipe, overrides, ranks):
@@ -67,7 +79,10 @@ def extrapolated_and_whole(recipe, overrides, ranks):
     with patch.dict(depth._traces, clear=True), patch.object(depth, "_blend") as blend:
         blend.side_effect = lambda config, _: [(1, config)]
         whole = tensors_predicted(config, ranks)
-    return [{phase: u.total() for phase, u in each.device.items()} for each in (short, whole)]
+    return [
+        {phase: usage.total() for phase, usage in each.device.items()} | vars(each.speed)
+        for each in (short, whole)
+    ]
 
 
 def test_a_few_sharded_blocks_stand_for_all(apart):
@@ -76,7 +91,7 @@ def test_a_few_sharded_blocks_stand_for_all(apart):
     assert short == pytest.approx(whole, rel=0.01)
 
 
-def _command(line):
+def planned(line):
     printed, errors = io.StringIO(), io.StringIO()
     with (
         redirect_stdout(printed),
@@ -88,7 +103,7 @@ def _command(line):
 
 
 def test_offload_moves_the_state_of_a_billion_weights_to_the_host(apart):
-    answer = apart(_command, "gpt-1b --world-size 4 backend.offload=all eval.every=0")
+    answer = apart(planned, "gpt-1b --world-size 4 backend.offload=all eval.every=0")
     shard = 4 * answer["params"] / 4
     assert (answer["params"], answer["target"], answer["method"]) == (1017186304, "card", "trace")
     host, device = answer["host"]["training"], answer["device"]["training"]
@@ -103,7 +118,7 @@ def test_offload_moves_the_state_of_a_billion_weights_to_the_host(apart):
 
 
 def test_qwen3_is_planned_with_no_download(apart):
-    answer = apart(_command, "qwen3-1.7b-cpt eval.every=0")
+    answer = apart(planned, "qwen3-1.7b-cpt eval.every=0")
     assert (answer["params"], answer["target"]) == (1_720_574_976, "cpu")
     assert 4 * answer["params"] < answer["device_peak_bytes"] < 9 * GIB
     assert (answer["fits"], answer["overrides"], answer["host_peak_bytes"]) == (True, [], 0)
@@ -114,13 +129,26 @@ TWO_BLOCKS = "demo eval.every=0 model.n_layers=2 model.d_model=2048 data.seq_len
 
 def test_nothing_fits_and_it_says_what_would(apart):
     stated = "backend.offload=none recompute=none train.micro_batch=1"
-    answer = apart(_command, f"{TWO_BLOCKS} {stated} backend.name=ddp --fit 1.5GB")
+    answer = apart(planned, f"{TWO_BLOCKS} {stated} backend.name=ddp --fit 1.5GB")
     assert not answer["fits"] and answer["overrides"] == []
     remedies = [remedy.partition(" (")[0] for remedy in answer["remedies"]]
     assert "precision=bf16_pure" in remedies
     assert not any(remedy.endswith("cards") for remedy in remedies), "DDP does not shard"
     needed = parse_size(remedies[-1].removeprefix("a card of ")) * 0.85
     assert 0 <= needed - answer["device_peak_bytes"] < 0.01 * GIB
+
+
+def made_up_seconds(config, target):
+    backend = config.backend
+    fixed = 1 + (backend.name != "ddp") * (1 + backend.reshard) + 8 * (backend.offload != "none")
+    work = {"none": 100, "selective": 108, "full": 133}[config.recompute]
+    return work + fixed * config.accumulation(target.world_size) + 20 * (backend.offload != "none")
+
+
+def made_up_estimator(first, target):
+    """Wrong by a different factor for each backend, as the real one is."""
+    errors = {"ddp": 1.0, "fsdp2": 1.1, "zero2": 0.9}
+    return lambda run: errors[run.backend.name] * made_up_seconds(run, target)
 
 
 def made_up_plan(config, target):
@@ -130,15 +158,15 @@ def made_up_plan(config, target):
     rows = config.train.micro_batch * {"none": 90, "selective": 50, "full": 10}[config.recompute]
     resting = Usage(weights=state + 120 * (not backend.reshard))
     device = {"training": resting + Usage(activations=rows), "updating": resting}
-    return Plan(1, 1, True, device, {"training": Usage()})
+    return Plan(device, {"training": Usage()}, Speed(made_up_seconds(config, target), 0, 0, 0))
 
 
 @pytest.mark.parametrize("ranks", [1, 4])
 def test_the_search_finds_what_trying_everything_would(ranks, monkeypatch):
     monkeypatch.setattr(fitting, "predict", made_up_plan)
-    monkeypatch.setattr(hardware, "count_gpus", lambda: 0)
+    monkeypatch.setattr(fitting, "Estimator", made_up_estimator)
     config = load_recipe("gpt-124m", ["train.global_batch=48", "model.n_layers=1"])
-    target, chosen = Target(ranks, card=True), set()
+    target, chosen = Target(ranks, CARDS["rtx4080"]), set()
     every = [run for family in fitting.families(config, target, ()) for run in family]
     for budget in (5, 40, 300, 460, 700, 1020, 1300, 9000):
         fit = [run for run in every if made_up_plan(run, target).device_peak <= budget]
@@ -146,17 +174,15 @@ def test_the_search_finds_what_trying_everything_would(ranks, monkeypatch):
         assert (found is None) == (not fit)
         if found is not None:
             assert found.config in fit
-            best = min(fitting.cost(run, target) for run in fit)
-            assert fitting.cost(found.config, target) == pytest.approx(best, abs=0.011)
+            best = min(made_up_seconds(run, target) for run in fit)
+            assert found.plan.speed.seconds == pytest.approx(best, rel=0.011)
             assert set(fitting.differences(config, found.config, target)) <= set(fitting.KEYS)
             chosen.add((found.config.backend.name, found.config.recompute))
     assert len(chosen) >= 3
 
 
-def test_the_search_keeps_to_what_is_stated_and_supported(monkeypatch):
-    monkeypatch.setattr(hardware, "count_gpus", lambda: 0)
-
-    def tried(key, overrides, stated=(), card=True, **flags):
+def test_the_search_keeps_to_what_is_stated_and_supported():
+    def tried(key, overrides, stated=(), card=CARDS["rtx4080"], **flags):
         config = load_recipe("demo", ["model.vocab_size=256", *overrides], **flags)
         found = fitting.families(config, Target(2, card), stated)
         return {run.at(key) for family in found for run in family}
@@ -164,7 +190,7 @@ def test_the_search_keeps_to_what_is_stated_and_supported(monkeypatch):
     assert tried("backend.name", []) == {"ddp", "fsdp2", "zero2"}
     assert tried("backend.name", ["optim.name=adafactor"]) == {"ddp", "fsdp2"}
     assert tried("backend.offload", ["backend.name=zero2"]) == {"none", "optimizer"}
-    assert tried("backend.offload", [], card=False) == {"none"}
+    assert tried("backend.offload", [], card=None) == {"none"}
     assert tried("train.micro_batch", []) == {1, 2, 4, 8}
     assert tried("train.micro_batch", ["optim.in_backward=true", "optim.clip=0"]) == {8}
     assert tried("train.micro_batch", ["train.micro_batch=3"], ["train.micro_batch"]) == {3}

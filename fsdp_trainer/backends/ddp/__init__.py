@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from fsdp_trainer.costs import Sizes, StandIn, Traffic, ring, weight_bytes
 from fsdp_trainer.registry import BACKENDS, Ability, BackendKind
 
 if TYPE_CHECKING:
     from fsdp_trainer.backends.setup import Setup
+    from fsdp_trainer.config.schema import Config
     from fsdp_trainer.contracts import Backend, LanguageModel
 
 
@@ -24,6 +26,15 @@ class DDPKind(BackendKind):
     def can(self, ability: Ability, world_size: int) -> bool:
         # With no peers there is nothing to reduce, so a gradient is final as soon as it exists.
         return world_size == 1 if ability is Ability.EARLY_GRADIENTS else ability in self.abilities
+
+    def stand_in(self, config: Config, ranks: int) -> StandIn:
+        """To one rank, DDP is accumulation into its buckets."""
+        only_buckets = ranks > 1 and config.accumulation(ranks) == 1
+        return StandIn(1, gradients="kept" if only_buckets else "made")
+
+    def traffic(self, config: Config, sizes: Sizes, ranks: int) -> Traffic:
+        reduced = sizes.trainable * weight_bytes(config) * (config.gradient.mode != "mezo")
+        return Traffic(once=2 * ring(reduced, ranks))
 
 
 BACKENDS.register(DDPKind())

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from fsdp_trainer.costs import Phases, Sizes, StandIn, Traffic
 from fsdp_trainer.registry import BACKENDS, Ability, BackendKind
 
 if TYPE_CHECKING:
     from fsdp_trainer.backends.setup import Setup
+    from fsdp_trainer.config.schema import Config
     from fsdp_trainer.contracts import Backend, LanguageModel
 
 
@@ -26,6 +28,28 @@ class ZeroKind(BackendKind):
         from fsdp_trainer.backends.zero.backend import Zero
 
         return Zero(model, setup)
+
+    def stand_in(self, config: Config, ranks: int) -> StandIn:
+        """Its model computes on 16-bit weights with no autocast, and its state is a formula's."""
+        narrow = "fp8_pure" if config.precision == "fp8" else "bf16_pure"
+        changes = {
+            "backend": {"name": "ddp"},
+            "precision": "fp32" if config.precision == "fp32" else narrow,
+            "optim": {"name": "sgd", "momentum": 0},
+        }
+        return StandIn(1, changes, "made" if self.stage == 1 else "dropped")
+
+    def memory(
+        self, config: Config, model: LanguageModel, ranks: int, on_gpu: bool, traced: Phases
+    ) -> tuple[Phases, Phases]:
+        from fsdp_trainer.backends.zero.costs import memory
+
+        return memory(config, model, ranks, on_gpu, traced)
+
+    def traffic(self, config: Config, sizes: Sizes, ranks: int) -> Traffic:
+        from fsdp_trainer.backends.zero.costs import traffic
+
+        return traffic(config, sizes, ranks, self.stage)
 
 
 for _stage in (1, 2, 3):

@@ -38,7 +38,7 @@ _BUCKETS = ("reduce_bucket_size", "allgather_bucket_size")
 _STAGE3_BUCKETS = ("sub_group_size", "stage3_prefetch_bucket_size", "stage3_max_live_parameters")
 
 
-def _settings(model: LanguageModel, setup: Setup) -> dict[str, Any]:
+def zero_settings(model: LanguageModel, setup: Setup) -> dict[str, Any]:
     config, world = setup.config, setup.world
     embedding = next((p for p in model.parameters() if p.ndim == 2), torch.empty(1, 1))
     settings = engine_settings(
@@ -79,7 +79,7 @@ class Zero:
     def __init__(self, model: LanguageModel, setup: Setup) -> None:
         self.model, self._world = model, setup.world
         device, dtype = setup.world.device, setup.dtype
-        settings = _settings(model, setup)
+        settings = zero_settings(model, setup)
         ensure_group(device)
         deepspeed = internals.start(setup.world)
         place_buffers(model, device)

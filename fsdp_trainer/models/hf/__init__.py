@@ -44,5 +44,8 @@ class HFKind(ModelKind):
             return section.changed(config=overridden(old.config, new.config, section))
         return section
 
+    def at_depth(self, section: HFConfig, depth: int) -> HFConfig:
+        return section.changed(config=section.config | {"num_hidden_layers": depth})
+
 
 MODELS.register(HFKind())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fsdp_trainer.config.ternary import TernaryConfig
 from fsdp_trainer.registry import BACKENDS, MODELS, ModelKind
@@ -38,6 +38,19 @@ class TernaryKind(ModelKind):
 
     def at_progress(self, section: TernaryConfig, progress: float) -> TernaryConfig:
         return section.changed(loops=section.loops_at(progress))
+
+    def costliest(self, section: TernaryConfig) -> TernaryConfig:
+        return section.changed(loops=max(section.loops))
+
+    def shallow(self, section: TernaryConfig, depth: int, few: int) -> list[tuple[int, Any]]:
+        if max(section.loops) == 1 or not section.looped.start:
+            return super().shallow(section.changed(outer_layers=0), depth, few)
+
+        def shape(outer: int, middle: int) -> TernaryConfig:
+            return section.changed(n_layers=2 * outer + middle, outer_layers=outer)
+
+        outer, middle = section.looped.start - 1, len(section.looped) - 1
+        return [(1 - outer - middle, shape(1, 1)), (outer, shape(2, 1)), (middle, shape(1, 2))]
 
 
 MODELS.register(TernaryKind())

@@ -1,88 +1,78 @@
-"""What is computed rather than traced: DeepSpeed's buffers, and an optimizer's scratch space."""
+"""ZeRO's memory and traffic, by formula, since DeepSpeed cannot run on fake tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from functools import partial
 
 from fsdp_trainer.backends.setup import Setup
-from fsdp_trainer.backends.zero import backend as engine
+from fsdp_trainer.backends.zero.backend import zero_settings
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.contracts import DTYPES, LanguageModel, Shard
-from fsdp_trainer.distributed.world import World
-from fsdp_trainer.hardware import CPU
-from fsdp_trainer.kernels.updates.pieces import CPU_PIECE, GPU_PIECE
-from fsdp_trainer.planner.usage import (
+from fsdp_trainer.contracts import DTYPES, LanguageModel
+from fsdp_trainer.costs import (
+    ACTIVATIONS,
     BUFFERS,
     EVALUATING,
     GRADIENTS,
     LOADING,
     OPTIMIZER,
-    PHASES,
     TRAINING,
     UPDATING,
     WEIGHTS,
-    Target,
+    Phases,
+    Sizes,
+    Traffic,
     Usage,
+    ring,
 )
-
-_MEZO_PIECES = 5
-
-
-def mezo_scratch(shards: Iterable[Shard], card: bool) -> int:
-    largest = max(shard.data.numel() for shard in shards)
-    return 4 * _MEZO_PIECES * min(largest, GPU_PIECE if card else CPU_PIECE)
+from fsdp_trainer.distributed.world import World
+from fsdp_trainer.hardware import CPU
 
 
-@dataclass(frozen=True)
-class Sizes:
-    """A model's parameters, in elements."""
-
-    total: int
-    trainable: int
-    largest: int
-    """The largest tensor."""
-    largest_trained: int
-    block: int
-    """The largest block."""
-    outside: int
-    """All that is in no block."""
-
-    @classmethod
-    def of(cls, model: LanguageModel) -> Sizes:
-        every = [p.numel() for p in model.parameters()]
-        trained = [p.numel() for p in model.parameters() if p.requires_grad]
-        blocks = [sum(p.numel() for p in block.parameters()) for block in model.blocks()]
-        return cls(
-            sum(every),
-            sum(trained),
-            max(every),
-            max(trained, default=0),
-            max(blocks, default=0),
-            sum(every) - sum(blocks),
-        )
+def _moments(config: Config) -> int:
+    return bool(config.optim.effective_momentum) if config.optim.name == "sgd" else 2
 
 
-def zero_memory(
-    config: Config, model: LanguageModel, target: Target
-) -> tuple[dict[str, Usage], dict[str, Usage]]:
-    """Device and host by phase, without activations and the gradients that are being made."""
-    ranks, sizes = target.world_size, Sizes.of(model)
-    options = engine._settings(model, Setup(config, World(CPU, 0, ranks)))["zero_optimization"]
-    stage, width = options["stage"], DTYPES[config.precision].itemsize
-    offload, accumulates = (
-        config.backend.offload != "none",
-        config.accumulation(ranks) > 1,
+def traffic(config: Config, sizes: Sizes, ranks: int, stage: int) -> Traffic:
+    width, count = DTYPES[config.precision].itemsize, config.accumulation(ranks)
+    own, trained = sizes.trainable / ranks, ring(width * sizes.trainable, ranks)
+    # Gradients are widened and measured, the optimizer steps, and weights are narrowed.
+    update = own * ((width + 8) + (12 + 8 * _moments(config)) + (4 + width))
+    bus = 0.0
+    if config.backend.offload != "none":
+        # A sum over micro-batches travels both ways; then the fp32 gradient, and the new weights.
+        bus = own * (2 * width * (count - 1) * (stage > 1) + 4 + width)
+    if config.backend.offload == "all":
+        bus += 2 * count * width * sizes.total / ranks
+    # Each gradient is copied to a bucket, scaled and added to its sum. The host reads the norm.
+    launches, moved = (
+        3 * sizes.trained_tensors,
+        width * (4 * sizes.trainable + 3 * own) * (stage > 1),
     )
+    shared = partial(Traffic, bus=bus, waits=1, launches=launches, moved=moved, update=update)
+    if stage == 3:
+        return shared(each=2 * ring(width * sizes.total, ranks) + trained)
+    # These stages reduce with all-reduces, and stage 1 only in the last micro-batch.
+    return shared(each=2 * trained * (stage == 2), once=2 * trained * (stage == 1), after=trained)
+
+
+def memory(
+    config: Config, model: LanguageModel, ranks: int, on_gpu: bool, traced: Phases
+) -> tuple[Phases, Phases]:
+    """The trace gives the activations, and the gradients that are being made."""
+    sizes = Sizes.of(model)
+    options = zero_settings(model, Setup(config, World(CPU, 0, ranks)))["zero_optimization"]
+    stage, width = options["stage"], DTYPES[config.precision].itemsize
+    offload, accumulates = config.backend.offload != "none", config.accumulation(ranks) > 1
     own, largest = -(-sizes.trainable // ranks), sizes.largest_trained
     bucket = min(sizes.trainable, int(options["reduce_bucket_size"]))
-    gloo = not target.card and ranks > 1
-    moments = bool(config.optim.effective_momentum) if config.optim.name == "sgd" else 2
-    device, host = ({phase: Usage() for phase in PHASES} for _ in range(2))
+    gloo, moments = not on_gpu and ranks > 1, _moments(config)
+    device = {phase: Usage({ACTIVATIONS: usage[ACTIVATIONS]}) for phase, usage in traced.items()}
+    device[TRAINING][GRADIENTS] = traced[TRAINING][GRADIENTS]
+    host = {phase: Usage() for phase in traced}
     home = host if offload else device
 
-    def add(where: dict[str, Usage], kind: str, size: float, *phases: str) -> None:
-        for phase in phases or PHASES:
+    def add(where: Phases, kind: str, size: float, *phases: str) -> None:
+        for phase in where.keys() & (phases or where):
             where[phase][kind] += int(size)
 
     add(home, WEIGHTS, 4 * own)
@@ -117,7 +107,7 @@ def zero_memory(
 
     add(device, WEIGHTS, width * sizes.total)
     # Weights are flattened into a second copy before any state exists.
-    state = 0 if offload and target.card else 4 * (1 + moments) * own
+    state = 0 if offload and on_gpu else 4 * (1 + moments) * own
     add(device, BUFFERS, max(0, width * sizes.trainable - state), LOADING)
     # A bucket is reduced in a copy. That adds nothing if it is the only one, and so comes last.
     buckets = 1 + (bucket < sizes.trainable) + bool(options.get("overlap_comm"))

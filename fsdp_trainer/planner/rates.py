@@ -1,0 +1,110 @@
+"""How fast a device does each kind of work: a GPU's data sheet, or this machine's own timings.
+
+docs/speed.md gives the source of each constant. None is fitted to a run.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+
+from fsdp_trainer import hardware, host_memory
+from fsdp_trainer.cards import Card
+from fsdp_trainer.kernels.cpu_products import fp32_products
+from fsdp_trainer.planner.usage import MIB, Target
+
+# The shares of a data sheet's figures that are reached.
+PRODUCTS, MEMORY, LINKS = 0.8, 0.9, 0.8
+ATTENTION, ATTENTION_ON_HOPPER = 0.6, 0.35
+LAUNCH_SECONDS = 10e-6
+# Bytes a second: between GPUs that talk through the host, in host memory, and between CPU ranks.
+THROUGH_HOST, HOST_MEMORY, LOOPBACK = 10e9, 40e9, 1e9
+_SECONDS_TO_TIME = 0.04
+
+
+@dataclass(frozen=True)
+class Rates:
+    products: Callable[[torch.dtype], float]
+    attention: Callable[[torch.dtype], float]
+    bandwidth: float
+    link: float
+    """Bytes a second that a rank sends to the others."""
+    page_faults: float = 0.0
+    """Seconds for each byte of new memory."""
+
+
+def _data_sheet(card: Card) -> Rates:
+    share = ATTENTION_ON_HOPPER if card.capability[0] == 9 and not card.rocm else ATTENTION
+    return Rates(
+        lambda dtype: PRODUCTS * card.peak_flops(dtype.itemsize),
+        lambda dtype: share * card.peak_flops(dtype.itemsize),
+        MEMORY * card.bandwidth,
+        LINKS * card.nvlink or THROUGH_HOST,
+    )
+
+
+class _Stopwatch:
+    """Times a device as one rank would find it."""
+
+    def __init__(self, device: torch.device, threads: int) -> None:
+        self._device, self._threads = device, threads
+        self._scale = 1 if device == hardware.CPU else 4
+
+    def _noise(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        # fp8 is emulated in bf16 on a CPU, and taken to be no faster on an unknown GPU.
+        dtype = dtype if dtype.itemsize > 1 else torch.bfloat16
+        return hardware.noise(*shape, device=self._device, dtype=dtype)
+
+    def _time(self, work: Callable[[], object]) -> float:
+        before = torch.get_num_threads()
+        torch.set_num_threads(self._threads)
+        try:
+            with fp32_products(self._device):
+                return hardware.best_time(work, self._device, _SECONDS_TO_TIME)
+        finally:
+            torch.set_num_threads(before)
+
+    def products(self, dtype: torch.dtype) -> float:
+        """A linear layer's three, forward and backward."""
+        side = 1024 * self._scale
+        a = self._noise(dtype, side, side)
+        product = partial(torch.mm, out=torch.empty_like(a))
+        pairs = (a, a.T), (a, a), (a.T, a)
+        return 6 * side**3 / sum(self._time(partial(product, *pair)) for pair in pairs)
+
+    def attention(self, dtype: torch.dtype) -> float:
+        length = 1024 * self._scale
+        q = self._noise(dtype, self._scale**2, self._threads, length, 64).requires_grad_()
+
+        def both_passes() -> None:
+            out = F.scaled_dot_product_attention(q, q, q, is_causal=True)
+            torch.autograd.grad(out, q, q)
+
+        return 7 * q.numel() * length / self._time(both_passes)
+
+    def memory(self) -> tuple[float, float]:
+        """Its bandwidth, and the seconds that each byte of a new tensor adds."""
+        a, b, out = (self._noise(torch.float32, 4 * MIB * self._scale**2) for _ in range(3))
+        in_place = self._time(partial(torch.mul, a, b, out=out))
+        fresh = self._time(partial(torch.mul, a, b))
+        return 3 * a.nbytes / in_place, max(0.0, fresh - in_place) / a.nbytes
+
+
+@cache
+def rates_of(target: Target) -> Rates:
+    """A CPU, or an installed GPU that is not in the table, is timed, in about half a second."""
+    if target.card and target.card.half_flops:
+        return _data_sheet(target.card)
+    threads = torch.get_num_threads()
+    if target.world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+        threads = max(1, hardware.count_cores() // target.world_size)
+    host_memory.configure(0)
+    watch = _Stopwatch(torch.device(0) if target.card else hardware.CPU, threads)
+    bandwidth, page_faults = watch.memory()
+    link = THROUGH_HOST if target.card else LOOPBACK
+    return Rates(cache(watch.products), cache(watch.attention), bandwidth, link, page_faults)

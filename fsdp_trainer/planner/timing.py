@@ -1,0 +1,107 @@
+"""The model of time: a roofline for each kernel, then launches, collectives and the bus."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, replace
+
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.costs import GPUS_A_NODE, Sizes, Traffic
+from fsdp_trainer.planner import rates as constants
+from fsdp_trainer.planner.counter import Operation
+from fsdp_trainer.planner.rates import Rates, rates_of
+from fsdp_trainer.planner.usage import MIB, Speed, Target
+
+FIRST, MIDDLE, LAST, UPDATE = "first", "middle", "last", "update"
+"""The parts of a step. Its first and last micro-batch may cast, gather or reduce for all."""
+_BACKWARD_SHARE = 2 / 3
+
+
+@dataclass(frozen=True)
+class Work:
+    """What one rank does in a part of a step."""
+
+    seconds: float = 0
+    """Of the kernels alone."""
+    launches: float = 0
+    bytes: float = 0
+    waits: float = 0
+    sent: float = 0
+
+    def __add__(self, other: Work) -> Work:
+        return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    def __rmul__(self, factor: float) -> Work:
+        return Work(*(factor * value for value in astuple(self)))
+
+
+def _roofline(operation: Operation, rates: Rates) -> float:
+    seconds = operation.bytes / rates.bandwidth
+    if operation.flops:
+        rate = rates.attention if operation.is_attention else rates.products
+        seconds = max(seconds, operation.flops / rate(operation.dtype))
+    # Smaller tensors reuse the heap.
+    return seconds + rates.page_faults * sum(size for size in operation.allocated if size >= MIB)
+
+
+def work_by_part(operations: Iterable[Operation], rates: Rates) -> dict[str, Work]:
+    rows = defaultdict(list)
+    for op in operations:
+        rows[op.part].append((_roofline(op, rates), op.launches, op.bytes, op.waits, op.sent))
+    return {part: Work(*map(sum, zip(*each, strict=True))) for part, each in rows.items()}
+
+
+def own_rows(config: Config, target: Target) -> int:
+    return -(-config.train.global_batch // target.world_size)
+
+
+def micro_rows(config: Config, target: Target) -> int:
+    return min(config.train.micro_batch, own_rows(config, target))
+
+
+def _busy(work: Work, target: Target) -> float:
+    """The host queues a GPU's kernels while it works, unless it has to wait for a result."""
+    launching = work.launches * constants.LAUNCH_SECONDS
+    queued = target.card is not None and not work.waits
+    return max(work.seconds, launching) if queued else work.seconds + launching
+
+
+def _update(config: Config, target: Target, traced: Work, traffic: Traffic) -> Work:
+    moved = traced.bytes if traffic.update is None else traffic.update
+    if target.card and config.backend.offload != "none":
+        share = constants.HOST_MEMORY / min(target.world_size, GPUS_A_NODE)
+        return Work(moved / share + traced.launches * constants.LAUNCH_SECONDS, sent=traced.sent)
+    if traffic.update is None:
+        return traced
+    return replace(traced, seconds=moved / rates_of(target).bandwidth)
+
+
+def step_speed(
+    config: Config, target: Target, parts: dict[str, Work], traffic: Traffic, sizes: Sizes
+) -> Speed:
+    """`traffic` is what the traced parts leave out."""
+    count, link = config.accumulation(target.world_size), rates_of(target).link
+    # The last micro-batch may be short.
+    filled = own_rows(config, target) / (count * micro_rows(config, target))
+    times = {FIRST: 1, MIDDLE: count - 2, LAST: 1} if count > 1 else {FIRST: 1}
+    total = _update(config, target, parts.get(UPDATE, Work()), traffic) + Work(sent=traffic.after)
+    seconds = _busy(total, target) + total.sent / link
+    engine = Work(traffic.moved / rates_of(target).bandwidth, traffic.launches)
+    for part in filter(times.get, times):
+        once = traffic.once * (part == (LAST if count > 1 else FIRST))
+        work = parts[part] + engine + Work(sent=traffic.each + once)
+        busy, sending = (
+            _busy(replace(work, seconds=filled * work.seconds), target),
+            work.sent / link,
+        )
+        if target.card:
+            # Nothing hides the embedding's and the head's share: they come first and last.
+            hiding = busy * (_BACKWARD_SHARE if once == work.sent else 1)
+            sending = max(sending - hiding, sending * sizes.outside / sizes.total)
+        total += times[part] * work
+        seconds += times[part] * (busy + sending)
+    if target.card:
+        seconds += traffic.bus / (constants.LINKS * target.card.bus)
+        total += Work(waits=traffic.waits)
+    return Speed(seconds, round(total.launches), round(total.waits), round(total.sent))
