@@ -13,6 +13,7 @@ from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Shard
 from fsdp_trainer.kernels.base import Cost, operator
 from fsdp_trainer.kernels.updates.pieces import multi_tensor_cost
+from fsdp_trainer.private.torch import foreach_norm
 from fsdp_trainer.tensors import whole_shard
 
 GROWTH_INTERVAL = 1000
@@ -42,7 +43,7 @@ def _cost(tensors: list[Tensor]) -> Cost:
 @operator(fake=lambda tensors: tensors[0].new_empty((), dtype=torch.float32), cost=_cost)
 def sum_of_squares(tensors: list[Tensor]) -> Tensor:
     if hardware.gpu(tensors[0].device):
-        return torch.stack(torch._foreach_norm(tensors, 2, torch.float32)).square().sum()
+        return torch.stack(foreach_norm(tensors, 2, torch.float32)).square().sum()
     # One buffer and one sum: small results kept between freed copies would fragment the heap.
     total = torch.zeros((), dtype=torch.float64)
     buffer = torch.empty(_cost(tensors).scratch // 4)

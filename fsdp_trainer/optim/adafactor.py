@@ -16,6 +16,7 @@ from fsdp_trainer.contracts import ParamGroup, Shard
 from fsdp_trainer.kernels.updates import adafactor as kernels
 from fsdp_trainer.optim.base import Job, ShardOptimizer, Step, count_step
 from fsdp_trainer.optim.sgd import descend
+from fsdp_trainer.private.torch import foreach_clamp_min_, foreach_copy_, foreach_sqrt_
 
 Passes = Generator[Sequence[Tensor], None, None]
 """Yields tensors after its first pass, and resumes once they are summed over ranks."""
@@ -45,7 +46,7 @@ class Adafactor(ShardOptimizer):
             flat = [each.view(-1) for each in sums]
             packed = torch.cat(flat)
             dist.all_reduce(packed, group=self._process_group)
-            torch._foreach_copy_(flat, packed.split([len(each) for each in flat]))
+            foreach_copy_(flat, packed.split([len(each) for each in flat]))
         for passes in running:
             next(passes, None)
 
@@ -61,8 +62,8 @@ class Adafactor(ShardOptimizer):
             sizes.append(mean_square)
         yield sizes
         # Each update is divided by its RMS, where that exceeds 1.
-        torch._foreach_clamp_min_(sizes, 1.0)
-        torch._foreach_sqrt_(sizes)
+        foreach_clamp_min_(sizes, 1.0)
+        foreach_sqrt_(sizes)
         for job, direction, divisor in zip(jobs, directions, sizes, strict=True):
             descend(job, step, direction, divisor)
 

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.contracts import ParamGroup, Shape, Shard, Stage
 from fsdp_trainer.kernels.updates.rounding import noise_offset, noise_table
+from fsdp_trainer.private.torch import foreach_add_
 
 
 class State:
@@ -79,7 +80,7 @@ class Step:
 
 def count_step(counters: Sequence[Tensor], skip: Tensor) -> None:
     """Add one to each, unless the step is skipped."""
-    torch._foreach_add_(list(counters), [1 - skip.float()] * len(counters))
+    foreach_add_(list(counters), [1 - skip.float()] * len(counters))
 
 
 class ShardOptimizer:

@@ -22,6 +22,15 @@ GROUPED_MM = torch.ops.aten._grouped_mm.default
 GPU_RMS_NORM = torch.ops.aten._fused_rms_norm.default
 GPU_RMS_NORM_BACKWARD = torch.ops.aten._fused_rms_norm_backward.default
 
+# One call for a list of tensors, as torch's own optimizers make it.
+fused_adamw_, fused_sgd_ = torch._fused_adamw_, torch._fused_sgd_
+foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
+foreach_clamp_min_, foreach_sqrt_ = torch._foreach_clamp_min_, torch._foreach_sqrt_
+foreach_norm = torch._foreach_norm
+
+assume = torch._check
+"""An assertion about sizes, which the compiler may rely on."""
+
 scoped_library = torch.library._scoped_library
 """A `torch.library.Library` whose registrations end with its `with` block."""
 

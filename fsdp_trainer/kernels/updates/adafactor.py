@@ -8,6 +8,7 @@ exists in full.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -126,7 +127,7 @@ def adafactor_columns(
 
 
 def _row_scale(rows: Tensor, mean_square: Tensor, divisor: Tensor) -> Tensor:
-    return (rows.rsqrt() * (mean_square.clamp(min=1).rsqrt() / divisor)).unsqueeze(-1)
+    return rows.rsqrt().mul_(mean_square.clamp(min=1).rsqrt() / divisor).unsqueeze(-1)
 
 
 def _apply_fused(
@@ -154,10 +155,17 @@ def _apply_example(device: torch.device) -> tuple[Any, ...]:
     return *example_values(device, 2, *_EXAMPLE), *statistics, *step, *noise, [0.53, 0.11]
 
 
+def _apply_cost(fused: bool, weight: Tensor, grad: Tensor, rows: Tensor, *_: Any) -> Cost:
+    cost = pieces.update_cost(fused, [weight], [grad], launches=4, passes=7)
+    if fused:
+        return cost
+    return replace(cost, launches=cost.launches + 5, scratch=cost.scratch + rows.nbytes)
+
+
 @fusable(
     _apply_fused,
     example=_apply_example,
-    cost=lambda fused, *a: pieces.update_cost(fused, a[:1], a[1:2], launches=9, passes=7),
+    cost=_apply_cost,
     mutates=["weight"],
 )
 def adafactor_apply(
@@ -173,9 +181,10 @@ def adafactor_apply(
     settings: list[float],
 ) -> None:
     """`settings` are the learning rate and the weight decay."""
+    row_scale = _row_scale(rows, mean_square, divisor)
     for at, (wide, direction) in pieces.in_pieces([weight], [grad], noise, offsets):
         direction *= (column_scale if grad.ndim == 2 else column_scale[at]).unsqueeze(-2)
-        direction *= _row_scale(rows[at], mean_square, divisor)
+        direction *= row_scale[at]
         sgd_fp32([wide], [], [direction], None, skip, [*settings, 0.0])
 
 

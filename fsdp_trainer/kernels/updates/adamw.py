@@ -12,6 +12,7 @@ from fsdp_trainer.kernels.base import operator
 from fsdp_trainer.kernels.compiled import example_values, fusable
 from fsdp_trainer.kernels.updates import pieces
 from fsdp_trainer.kernels.updates.rounding import store
+from fsdp_trainer.private.torch import fused_adamw_
 
 EXAMPLE_SETTINGS = [0.5, 0.1, 0.8, 0.9, 1e-3]
 
@@ -33,7 +34,7 @@ def adamw_fp32(
 ) -> None:
     """torch's own fused kernel, on many weights at once."""
     lr, decay, beta1, beta2, eps = settings
-    torch._fused_adamw_(
+    fused_adamw_(
         weights,
         grads,
         first,

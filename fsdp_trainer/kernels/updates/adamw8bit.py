@@ -18,6 +18,7 @@ from fsdp_trainer.kernels.compiled import example_values, fusable
 from fsdp_trainer.kernels.updates import pieces
 from fsdp_trainer.kernels.updates.adamw import EXAMPLE_SETTINGS, adamw_fp32, stepped
 from fsdp_trainer.kernels.updates.rounding import store
+from fsdp_trainer.private.torch import assume
 
 LARGEST_BLOCK = 256
 DROPPED_BITS = 13
@@ -76,7 +77,7 @@ def _fused(
     settings: list[Tensor],
 ) -> None:
     # Told this, the compiler keeps a block's moments in registers, and not in two fp32 tensors.
-    torch._check(weight.shape[1] <= LARGEST_BLOCK)
+    assume(weight.shape[1] <= LARGEST_BLOCK)
     values, lookup = tables
     first, second = (values[at][codes[at].int()] * scales[at][:, None] for at in range(2))
     wide, *moments = stepped(weight.float(), first, second, grad.float() / divisor, count, settings)

@@ -15,8 +15,9 @@ from fsdp_trainer import hardware
 from fsdp_trainer.kernels.base import Cost
 from fsdp_trainer.kernels.updates.rounding import PERIOD, noise_table, round_into
 
-CPU_PIECE = 1 << 18
-"""Elements: small enough for a handful of fp32 copies to stay in cache."""
+CPU_PIECE = 15 << 14
+"""Elements: a handful of fp32 copies stay in cache, and each is under the 1 MiB from which the
+allocator maps fresh pages."""
 GPU_PIECE = 1 << 23
 """Elements: large enough for a kernel to outlast its launch."""
 EXAMPLE_SIZE = 2 * PERIOD + 1001

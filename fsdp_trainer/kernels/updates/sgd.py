@@ -15,6 +15,7 @@ from fsdp_trainer.kernels.base import Cost, operator
 from fsdp_trainer.kernels.compiled import example_values, fusable
 from fsdp_trainer.kernels.updates import pieces
 from fsdp_trainer.kernels.updates.rounding import store
+from fsdp_trainer.private.torch import fused_sgd_
 
 
 def _fp32_cost(
@@ -45,7 +46,7 @@ def sgd_fp32(
         by, divisor = divisor.item(), None
         decay *= by
         lr, dampening = (lr, 1 - 1 / by) if buffers else (lr / by, 0.0)
-    torch._fused_sgd_(
+    fused_sgd_(
         weights,
         grads,
         buffers,
