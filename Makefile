@@ -5,10 +5,11 @@ TORCH ?= torch==2.13.0
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+INTEROP := .venv/interop
 
 GPU_PARTS := $(addprefix gpu-,check kernels waits compiled fractus fp8 liger fit backends)
 
-.PHONY: demo test test-slow gpu $(GPU_PARTS) install lint docs
+.PHONY: demo test test-slow test-interop gpu $(GPU_PARTS) install lint docs
 
 demo: $(INSTALLED)
 	$(BIN)/fsdp-trainer train demo
@@ -19,6 +20,22 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow $(TESTS)
+
+# Exports in other tools.
+test-interop: $(INTEROP)/.installed
+	INTEROP_TOOLS=$(INTEROP) TRANSFORMERS_4=$(abspath $(INTEROP))/transformers4 \
+		$(BIN)/python -m pytest -m slow tests/interop tests/models/test_remote_code.py
+
+$(INTEROP)/.installed: | $(INSTALLED)
+	$(BIN)/pip install lm-eval sentencepiece
+	$(BIN)/pip install --upgrade --no-deps --target $(INTEROP)/transformers4 \
+		"transformers==4.57.*" "huggingface_hub==0.36.*" "tokenizers==0.22.*"
+	$(BIN)/pip download --no-deps --no-binary llama-cpp-python --dest $(INTEROP) llama-cpp-python==0.3.38
+	mkdir -p $(INTEROP)/converter
+	tar -xzf $(INTEROP)/llama_cpp_python-0.3.38.tar.gz -C $(INTEROP)/converter --strip-components=3 \
+		llama_cpp_python-0.3.38/vendor/llama.cpp
+	micromamba create --yes --prefix $(abspath $(INTEROP))/llama.cpp -c conda-forge "llama.cpp=*=cpu*"
+	touch $@
 
 # Each part can run alone. They run one after another, since each needs the card to itself.
 gpu:

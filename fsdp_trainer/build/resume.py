@@ -10,7 +10,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from fsdp_trainer.build.stored import refuse_script_checkpoint
+from fsdp_trainer.build.stored import refuse_script_checkpoint, relocated
 from fsdp_trainer.checkpoint.folder import RunFolder, is_checkpoint, writing
 from fsdp_trainer.checkpoint.format import Checkpoint
 from fsdp_trainer.config.schema import Config
@@ -27,7 +27,7 @@ RUNS = Path("runs")
 # The saved state has no meaning under another value of these.
 _OF_THE_STATE = ("adapter.kind", "adapter.rank", "adapter.alpha", "adapter.targets", "optim.name")
 _FIXED = ("seed", *_OF_THE_STATE, "train.global_batch", "data.seq_len")
-_FREE_MODEL_KEYS = ("init_from", "fused_loss", "trust_remote_code")
+_FREE_MODEL_KEYS = ("init_from", "path", "fused_loss", "trust_remote_code")
 _REMEDY = "Restore that, or start a new run from these weights with model.init_from."
 
 
@@ -168,7 +168,10 @@ def same_run(config: Config, checkpoint: Checkpoint) -> Config:
     if changed:
         raise UserError(f"Cannot resume {checkpoint.folder}: {'; '.join(changed)}.\n{_REMEDY}")
     free = {k: v for k, v in config.model if k in _FREE_MODEL_KEYS and v is not None}
-    changes: Json = {"model": dict(saved.model) | free, "version": saved.version}
+    changes: Json = {
+        "model": dict(saved.model) | free | relocated(saved.model, config.model),
+        "version": saved.version,
+    }
     if config.data.tokenizer is None and changes["model"]["init_from"]:
         changes["data.tokenizer"] = saved.data.tokenizer
     return config.changed(changes)
@@ -180,7 +183,8 @@ def require_same(checkpoint: Checkpoint, identity: Json) -> None:
         before, now = checkpoint.manifest[part] or {}, identity[part] or {}
         if part == "data":
             before = {"data.bos": False, **before}  # Version 1 had none, and does not say so.
-        if changed := [prefix + key for key in before if key in now and before[key] != now[key]]:
+        keys = [key for key in before if key in now and key != "auto_map"]  # That holds a path.
+        if changed := [prefix + key for key in keys if before[key] != now[key]]:
             if any(key.endswith(".holdout") for key in changed):
                 changed.append("which is 0 when eval.every=0")
             raise UserError(

@@ -15,12 +15,15 @@ from fsdp_trainer.contracts import Json, Tokenizer
 from fsdp_trainer.errors import UserError
 
 BYTES = "bytes"
+# llama.cpp turns every space into this character before it looks tokens up.
+_SPACE = "\u2581"
 _PROBE = "The Quick fox didn't jump,  12345 times!\n\n\tdef naïve(x): return 'Straße 東京 🙂'\n"
 
 
-def _byte_model() -> Json:
+def _byte_model(space: str = _SPACE) -> Json:
     """ASCII stands for itself and the rest falls back to bytes, so only NUL can mean EOS."""
     vocab = {chr(byte) if byte < 128 else f"<0x{byte:02X}>": byte for byte in range(256)}
+    vocab[space] = vocab.pop(" ")
     return {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": []}
 
 
@@ -30,15 +33,22 @@ def _byte_files() -> Json:
         "tokenizer.json": {
             "version": "1.0",
             "added_tokens": [{"id": 0, "content": "\0", "special": True, **flags}],
+            "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE},
             "decoder": {
                 "type": "Sequence",
-                "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}],
+                "decoders": [
+                    {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
+                    {"type": "ByteFallback"},
+                    {"type": "Fuse"},
+                ],
             },
             "model": _byte_model(),
         },
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "eos_token": "\0",
+            "add_bos_token": False,
+            "add_prefix_space": False,
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
         },
@@ -84,7 +94,8 @@ def _holds_bytes(folder: Path) -> bool:
         if file.stat().st_size > 1 << 16:
             return False
         saved = json.loads(file.read_bytes())
-        same = all(saved["model"][key] == value for key, value in _byte_model().items())
+        # The first release wrote a space as itself.
+        same = any(saved["model"].items() >= _byte_model(space).items() for space in (_SPACE, " "))
         return same and len(saved["added_tokens"]) == 1
     except (OSError, ValueError, KeyError, TypeError):
         return False

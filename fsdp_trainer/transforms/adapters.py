@@ -176,10 +176,11 @@ def for_peft(
 ) -> tuple[Json, Iterator[tuple[str, Tensor]]]:
     """The contents of adapter_config.json and of adapter_model.safetensors."""
     layers = _adapted(model, weights.shapes)
-    # Short names, which servers such as vLLM expect, unless they would select other modules too.
+    # Short names, unless peft would match them with other modules or with stacked experts too.
     short = {name.rpartition(".")[2] for name in layers}
     selected = {stored_name(p) for p, _ in model.named_modules() if p.rpartition(".")[2] in short}
-    targets = sorted(short if selected == layers.keys() else layers)
+    has_stacks = any(value.ndim > 2 for value in model.parameters())
+    targets = sorted(short if selected == layers.keys() and not has_stacks else layers)
     lora = _peft_config(config, layers, task_type="CAUSAL_LM", base_model_name_or_path=base)
     tensors = (
         (saved_key(name, part), read_whole(weights, name + part))

@@ -40,7 +40,7 @@ from fsdp_trainer.private.transformers import balance_loss
 log = logging.getLogger(__name__)
 
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len")
-_CACHE_KEYS = ("past_key_values", "cache_params")
+_CACHE_KEYS = ("cache", "past_key_values", "cache_params")
 
 
 class HFModel(LanguageModel):
@@ -163,7 +163,8 @@ class HFModel(LanguageModel):
         last = {"logits_to_keep": 1} if "logits_to_keep" in self._accepts else {}
         output = self._run(batch, **last, **self._cache or {})
         if self._cache is not None:
-            self._cache |= {key: output[key] for key in _CACHE_KEYS if key in output}
+            key = next(key for key in _CACHE_KEYS if key in output)
+            self._cache[key] = output[key]
         return output.logits[:, -1].float()
 
     def forward(self, batch: Batch, carry: Carry | None = None) -> Output:
