@@ -180,6 +180,9 @@ class LanguageModel(nn.Module):
         """Recurrent models return their zero state, on the CPU, and are then fed lanes."""
         return None
 
+    def check_isolation(self, length: int = 0) -> None:
+        """Raise UserError if `Batch.positions` would not keep documents apart in such rows."""
+
     def begin_step(self, stage: Stage) -> None:
         """Follow the schedule. The setting also holds for evaluation after that step."""
 

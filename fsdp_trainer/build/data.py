@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fsdp_trainer import data
@@ -16,6 +17,7 @@ from fsdp_trainer.data.mixing import MixedRows
 from fsdp_trainer.data.tokenizer import apply_chat_settings, chat_settings
 from fsdp_trainer.distributed.node import once_per_node
 from fsdp_trainer.distributed.world import World
+from fsdp_trainer.errors import UserError
 from fsdp_trainer.loop.run import Validations
 
 
@@ -58,10 +60,19 @@ def pin_revisions(config: Config, world: World, resumed: Config | None) -> Confi
     return config.changed(world.first(lambda: data.revisions(config.data)))
 
 
+def _isolates(model: LanguageModel, length: int) -> bool:
+    try:
+        model.check_isolation(length)
+    except UserError:
+        return False
+    return True
+
+
 def _reading(config: Config, model: LanguageModel, tokenizer: Tokenizer | None) -> Json:
     lanes = model.initial_carry(1) is not None
     sizes = {"vocab_size": model.vocab_size, "lanes": lanes, "version": config.version}
-    return {"tokenizer": tokenizer, **sizes}
+    isolates = partial(_isolates, model, config.data.seq_len)
+    return {"tokenizer": tokenizer, "isolates": isolates, **sizes}
 
 
 def training_data(config: Config, model: LanguageModel, tokenizer: Tokenizer | None) -> DataSource:

@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 _PATHS = (
     *("model.init_from", "model.path", "train.continue_from"),
-    *("data.train", "data.val", "data.tokenizer"),
+    *("data.train", "data.val", "data.tokenizer", "data.chat_template"),
 )
 # A rank's work at which compiling, about a minute, is repaid: several minutes of training.
 _COMPILE_FLOPS_ON_CPU, _COMPILE_FLOPS_ON_GPU = 1e14, 1e16

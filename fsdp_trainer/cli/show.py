@@ -45,16 +45,17 @@ def _row_lines(number: int, row: Json, decode: Decode) -> Iterator[Line]:
     ids, targets, positions = list(row["inputs"]), row["targets"], row["positions"]
     trained = [False, *(target != IGNORE for target in targets)]
     yield f"Row {number}: {sum(trained):,} of {len(ids):,} tokens are trained on.", "bold"
-    starts = [at for at, position in enumerate(positions or [0]) if position == 0]
     if trained[-1]:
         ids.append(targets[-1])
-    for start, stop in pairwise([*starts, len(ids)]):
-        if start and stop == len(ids) and len(set(ids[start:])) == 1 and not any(trained[start:]):
-            yield f"  -- padding: {stop - start:,} tokens", "bold"
-            continue
+    # Rows are padded with untrained zeros.
+    end = max((at + 1 for at, token in enumerate(ids) if token or trained[at]), default=0)
+    starts = [at for at, position in enumerate(positions or [0]) if position == 0 and at < end]
+    for start, stop in pairwise([*starts, end]):
         if positions:
             yield f"  -- from token {start:,}, which sees nothing before it", "bold"
         yield from _text_lines(ids[start:stop], trained[start:stop], decode)
+    if end < len(ids):
+        yield f"  -- padding: {len(ids) - end:,} tokens", "bold"
 
 
 def run(args: argparse.Namespace) -> None:

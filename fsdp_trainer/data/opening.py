@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from fsdp_trainer.config.data import DataConfig
@@ -38,6 +39,7 @@ def open_training(
     epochs: float | None,
     hold_out: bool,
     version: int = 2,
+    isolates: Callable[[], bool] = lambda: True,
 ) -> TrainingLoader:
     """With `epochs` the data repeats, since the loop decides the length of the run."""
     require_data(config)
@@ -50,7 +52,7 @@ def open_training(
     repeat = epochs is not None or (auto if config.repeat == "auto" else config.repeat)
     rows, fingerprints = {}, []
     for name, own in config.sources().items():
-        pipeline = Pipeline(name, own, tokenizer, vocab_size, lanes, version == 1)
+        pipeline = Pipeline(name, own, tokenizer, vocab_size, lanes, version == 1, isolates)
         rows[name], fingerprint = pipeline.training(seed, repeat, hold_out)
         fingerprints.append(fingerprint)
     whole_rows = "Each row of a recurrent model continues its own lane" if lanes else None
@@ -77,10 +79,11 @@ def open_validations(
     vocab_size: int,
     lanes: bool,
     version: int = 2,
+    isolates: Callable[[], bool] = lambda: True,
 ) -> dict[str, ValidationLoader]:
     """By the names of a mixture's sources, and under "" that of `data.train` or `data.val`."""
     opened = {
-        name: Pipeline(name, own, tokenizer, vocab_size, lanes, version == 1).validation()
+        name: Pipeline(name, own, tokenizer, vocab_size, lanes, version == 1, isolates).validation()
         for name, own in {"": config, **config.sources()}.items()
     }
     return {name: data for name, data in opened.items() if data is not None}

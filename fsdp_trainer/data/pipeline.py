@@ -50,6 +50,8 @@ class Pipeline:
     lanes: bool = False
     legacy: bool = False
     """A run of version 1 carries on as it began: no BOS, the same files, every EOS an end."""
+    isolates: Callable[[], bool] = lambda: True
+    """Whether the model can keep packed conversations apart. Finding out may take a trial."""
 
     def key(self, leaf: str) -> str:
         return key_of(self.name, leaf)
@@ -126,7 +128,8 @@ class Pipeline:
             corpus = Corpus(readers, parser, holdout, held, config.bad_records)
             reading = (corpus, self.tokenizer, self.vocab_size)
             if is_chat:
-                data = ConversationStream(*reading, config, "held-out data" if held else key)
+                name = "held-out data" if held else key
+                data = ConversationStream(*reading, config, name, alone=not self.isolates())
             else:
                 data = TextStream(*reading, self._bos_id(), self.legacy)
             empty = corpus.is_empty()

@@ -62,6 +62,10 @@ def test_answers_in_a_prompt_are_context_and_those_in_alpacas_history_are_traine
     assert alpaca.trained == [False, True, False, True]
 
 
+def test_an_empty_cell_is_not_an_answer_to_learn():
+    assert parse({"instruction": "a", "output": ""}).trained == [False, False]
+
+
 @pytest.mark.parametrize(
     ("record", "cause"),
     [

@@ -73,7 +73,7 @@ def test_every_file_format_gives_the_same_rows(source, tmp_path):
     (tmp_path / "a.json").write_text(json.dumps(records, indent=2))
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
     with open(tmp_path / "a.csv", "w", newline="") as file:
-        csv.writer(file).writerows([["messages"], *([json.dumps(r["messages"])] for r in records)])
+        csv.writer(file).writerows([[" Messages"], *([json.dumps(r["messages"])] for r in records)])
     for name in ("a.json", "a.parquet", "a.csv"):
         assert rows(source(tmp_path / name)) == expected
     renamed = write_jsonl(tmp_path / "b.jsonl", [{"dialog": r["messages"]} for r in records])

@@ -20,6 +20,11 @@ logger = logging.getLogger(__name__)
 _LOOKED_AT = 100
 
 
+def _plain(name: object) -> str:
+    """Spreadsheets' headers come in any case, and with spaces."""
+    return str(name).strip().casefold()
+
+
 def _names_messages(record: Any, column: str) -> bool:
     value = record.get(column) if isinstance(record, dict) else None
     return isinstance(value, list) and any(
@@ -35,11 +40,13 @@ class ConversationFields:
     """`data.text_column`, which may name a list of messages that has an unusual name."""
 
     def columns(self, names: Sequence[str]) -> list[str]:
-        return [name for name in names if name in FIELDS or name == self.column]
+        return [name for name in names if _plain(name) in FIELDS or name == self.column]
 
     def parse(self, value: Any) -> Conversation:
         if _names_messages(value, self.column):
             value = {**value, "messages": value[self.column]}
+        if isinstance(value, dict):
+            value = {_plain(name): field for name, field in value.items()} | value
         try:
             return parse(value)
         except RecursionError as error:
@@ -66,7 +73,8 @@ def holds_conversations(path: str, column: str) -> bool:
         return False
     for entry in islice(entries(reader), _LOOKED_AT):
         record = entry.value
-        has_layout = isinstance(record, dict) and any(record.keys() >= {*one} for one in LAYOUTS)
+        names = set(map(_plain, record)) if isinstance(record, dict) else set()
+        has_layout = any(map(names.issuperset, LAYOUTS))
         try:
             has_text = text.parse(record) is not None
         except BadRecord:

@@ -72,12 +72,18 @@ def _row(examples: Sequence[Example]) -> Row:
     return Row(ids, np.roll(np.where(trained, ids, IGNORE), -1), ends)
 
 
-def pack(examples: Sequence[Example], length: int) -> tuple[list[Row], Counts]:
-    """The same examples always give the same rows, which is what lets a cursor count rows."""
+def pack(examples: Sequence[Example], length: int, alone: bool = False) -> tuple[list[Row], Counts]:
+    """The same examples always give the same rows, which is what lets a cursor count rows.
+
+    With `alone`, each has a row to itself, which then needs no positions.
+    """
     useful = [example for example in examples if example.trained.any()]
     kept = [example for example in useful if len(example.ids) <= length]
     lengths = [len(example.ids) for example in kept]
-    rows = [_row([kept[index] for index in members]) for members in _best_fit(lengths, length)]
+    if alone:
+        rows = [_row([example])._replace(ends=None) for example in kept]
+    else:
+        rows = [_row([kept[index] for index in members]) for members in _best_fit(lengths, length)]
     return rows, Counts(
         packed=len(kept),
         too_long=len(useful) - len(kept),

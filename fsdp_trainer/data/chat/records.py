@@ -114,7 +114,9 @@ def _turns(record: Json, field: str) -> Turns:
 
 
 def _turn(role: str, content: Any, field: str) -> Turns:
-    return [({"role": role, "content": _expect(content, str, f"`{field}`")}, role == "assistant")]
+    """An empty cell is a missing answer, not one that teaches silence."""
+    message = {"role": role, "content": _expect(content, str, f"`{field}`")}
+    return [(message, role == "assistant" and bool(content.strip()))]
 
 
 def _alpaca(record: Json) -> Turns:

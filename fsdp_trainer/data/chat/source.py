@@ -49,9 +49,16 @@ class PackedRound(NamedTuple):
 
 class ConversationStream:
     def __init__(
-        self, corpus: Corpus, tokenizer: Tokenizer, vocab_size: int, config: DataConfig, key: str
+        self,
+        corpus: Corpus,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        config: DataConfig,
+        key: str,
+        alone: bool,
     ) -> None:
-        self.corpus, self.tokenizer = corpus, tokenizer
+        """`key` names the data in messages. With `alone`, each conversation has its own row."""
+        self.corpus, self.tokenizer, self.alone = corpus, tokenizer, alone
         pretrained = tokenizer.pretrained  # type: ignore[attr-defined]
         self.encoder = ChatEncoder(pretrained, config.chat_template, config.train_on)
         self._vocab_size, self._most_bad, self._key = vocab_size, config.bad_records, key
@@ -99,7 +106,7 @@ class ConversationStream:
             tokens += sum(min(len(one.ids), length) for one in encoded)
             if following and tokens < length * (rows or ROUND_ROWS):
                 continue
-            packed, counts = pack(examples, length)
+            packed, counts = pack(examples, length, self.alone)
             counts += start.counts
             if not (following or counts.packed):
                 raise UserError(
@@ -140,6 +147,11 @@ class ConversationRows:
             raise UserError(
                 f"{order.key} holds conversations, which a recurrent model cannot keep apart.\n"
                 "Use another model.kind, or give the conversations as text."
+            )
+        if stream.alone:
+            logger.warning(
+                "This model cannot keep packed conversations apart, so each has a row to itself. "
+                "A shorter data.seq_len wastes less on padding."
             )
         self._stream, self._order = stream, order
         self.seek({"epoch": 0, "used": 0, "metrics": {}, **self._stored(RoundStart())})

@@ -52,12 +52,15 @@ class LogitsModel(LanguageModel):
         self._blocks = find_blocks(self.wrapped)
         self._usage = cache(partial(trace, partial(meta_copy, module), _logits))
 
+    def check_isolation(self, length: int = 0) -> None:
+        raise UserError(
+            "data.isolate_documents: a plain module gets only token ids, so it cannot keep "
+            "documents apart. Set it to false, or subclass LanguageModel."
+        )
+
     def forward(self, batch: Batch, carry: Carry | None = None) -> Output:
         if batch.positions is not None:
-            raise UserError(
-                "data.isolate_documents: a plain module gets only token ids, so it cannot keep "
-                "documents apart. Set it to false, or subclass LanguageModel."
-            )
+            self.check_isolation()
         logits = _logits(self.wrapped, batch.inputs)
         if batch.targets is None:
             return Output(None, logits=logits[:, -1].float())
