@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fsdp_trainer import hardware
 from fsdp_trainer.config.gradient import GradientConfig
 from fsdp_trainer.contracts import (
     Backend,
@@ -27,10 +28,71 @@ from fsdp_trainer.contracts import (
     Update,
 )
 from fsdp_trainer.gradients.noise import Noise, normal_table
+from fsdp_trainer.kernels.base import Cost, operator
 from fsdp_trainer.tensors import derive_seed
 
-# Pieces stay in a CPU's cache; a GPU prefers fewer launches.
-_PIECE_ELEMENTS = {"cpu": 1 << 17}
+# Drawing the noise for one piece: its launches, and the bytes moved and held for each element.
+_DRAW = Cost(18, 90, scratch=16)
+
+
+def _piece_size(weight: Tensor) -> int:
+    """Pieces stay in a CPU's cache; a GPU prefers fewer launches."""
+    return 1 << 23 if hardware.gpu(weight.device) else 1 << 17
+
+
+def _pieces(
+    weight: Tensor, table: Tensor, seed: int, start: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Live pieces of a flat shard, each with its part of eps * z."""
+    noise, size = Noise(table), _piece_size(weight)
+    for at in range(0, len(weight), size):
+        piece = weight[at : at + size]
+        yield piece, noise.between(seed, start + at, start + at + len(piece), weight.device)
+
+
+def _cost(weight: Tensor, passes: int) -> Cost:
+    """`passes` follow the drawing, and each moves at most three fp32 tensors."""
+    count, size = len(weight), _piece_size(weight)
+    launches = -(-count // size) * (_DRAW.launches + passes)
+    return Cost(launches, count * (_DRAW.bytes + 12 * passes), 0, min(count, size) * _DRAW.scratch)
+
+
+@operator(
+    fake=lambda *_: None,
+    cost=lambda weight, *rest: _cost(weight, 4 if rest[-1] else 1),
+    mutates=["weight"],
+)
+def mezo_move(weight: Tensor, table: Tensor, seed: int, start: int, times: int, shed: bool) -> None:
+    """Add `times` eps * z. With `shed`, first drop the bits that the move would push out."""
+    for piece, move in _pieces(weight, table, seed, start):
+        if shed:
+            outward = move.copysign(piece)
+            piece.add_(outward).sub_(outward)
+        piece.add_(move, alpha=times)
+
+
+@operator(
+    fake=lambda *_: None,
+    cost=lambda weight, *rest: _cost(weight, 4 if rest[-1] is None else 6),
+    mutates=["weight"],
+)
+def mezo_update(
+    weight: Tensor,
+    table: Tensor,
+    seed: int,
+    start: int,
+    rate: float,
+    slope: Tensor,
+    decay: Tensor | None,
+) -> None:
+    """Come back from -eps * z, and take the step."""
+    for piece, move in _pieces(weight, table, seed, start):
+        piece.add_(move)
+        change = move.mul_(slope)
+        if decay is not None:
+            change += piece * decay
+        # Not sub_(alpha=...): whether that fuses depends on where in a shard an element lies.
+        piece.sub_(change.mul_(rate))
 
 
 def _objective(totals: Totals) -> Tensor:
@@ -59,20 +121,15 @@ class MeZO:
         self._noise = Noise((normal_table() * (self._eps / grid)).round() * grid)
         self._groups = groups
 
-    def _moves(
+    def _shards(
         self, backend: Backend, stage: Stage, rates: Mapping[str, float]
-    ) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Live pieces of this rank's weights, each with its name and its part of eps * z."""
+    ) -> Iterator[tuple[str, tuple[Tensor, Tensor, int, int]]]:
+        """Each trained shard's name, and the arguments that both operators begin with."""
         for shard in backend.weights():
-            if shard.name not in rates:
-                continue
-            seed = derive_seed(self._seed, "mezo", stage.step, shard.name)
-            flat = shard.data.view(-1)
-            size = _PIECE_ELEMENTS.get(flat.device.type, 1 << 23)
-            for at in range(0, len(flat), size):
-                piece, start = flat[at : at + size], shard.start + at
-                move = self._noise.between(seed, start, start + len(piece), flat.device)
-                yield shard.name, piece, move
+            if shard.name in rates:
+                seed = derive_seed(self._seed, "mezo", stage.step, shard.name)
+                table = self._noise.table(shard.data.device)
+                yield shard.name, (shard.data.view(-1), table, seed, shard.start)
         self._model.weights_changed()
 
     @torch.no_grad()
@@ -86,19 +143,19 @@ class MeZO:
         }
         decays = {name: group.weight_decay for group in self._groups for name in group.names}
 
-        for _, weight, move in self._moves(backend, stage, rates):
-            outward = move.copysign(weight)
-            weight.add_(outward).sub_(outward).add_(move)
+        def move(times: int, shed: bool = False) -> None:
+            for _, shard in self._shards(backend, stage, rates):
+                mezo_move(*shard, times, shed)
+
+        move(1, shed=True)
         side = 1
         try:
             ahead = sweep(backend.forward)
-            for _, weight, move in self._moves(backend, stage, rates):
-                weight.sub_(move, alpha=2)
+            move(-2)
             side = -1
             behind = sweep(backend.forward)
         except Interrupted:
-            for _, weight, move in self._moves(backend, stage, rates):
-                weight.sub_(move, alpha=side)
+            move(-side)
             raise
 
         c = (_objective(ahead) - _objective(behind)) / (2 * self._eps)
@@ -106,13 +163,8 @@ class MeZO:
             dist.all_reduce(c)
         skipped = ~c.isfinite()
         slope, taken = torch.where(skipped, 0.0, c / self._eps), (~skipped).float()
-        for name, weight, move in self._moves(backend, stage, rates):
+        for name, shard in self._shards(backend, stage, rates):
             # Offloaded weights are on the host, which has to wait for c in any case.
-            slope, taken = slope.to(weight.device), taken.to(weight.device)
-            weight.add_(move)
-            change = move.mul_(slope)
-            if decays[name]:
-                change += weight * (taken * decays[name])
-            # Not sub_(alpha=...): whether that fuses depends on where in a shard an element lies.
-            weight.sub_(change.mul_(rates[name]))
+            slope, taken = slope.to(shard[0].device), taken.to(shard[0].device)
+            mezo_update(*shard, rates[name], slope, taken * decays[name] if decays[name] else None)
         return _midpoint(ahead, behind), Update(c.abs(), skipped)

@@ -35,13 +35,15 @@ class Noise:
         self._copies: dict[torch.device, Tensor] = {}
         self.per_word = 4 * table[0].numel()
 
-    def words(self, seed: int, positions: Tensor) -> Tensor:
-        """fp32 [..., n * per_word] for the int64 word positions [..., n]."""
-        device = positions.device
+    def table(self, device: torch.device) -> Tensor:
         if device not in self._copies:
             self._copies[device] = self._table.to(device, non_blocking=True)
+        return self._copies[device]
+
+    def words(self, seed: int, positions: Tensor) -> Tensor:
+        """fp32 [..., n * per_word] for the int64 word positions [..., n]."""
         rows = splitmix64(seed, positions).flatten().view(torch.int16).int().add_(1 << 15)
-        return self._copies[device].index_select(0, rows).view(*positions.shape[:-1], -1)
+        return self.table(positions.device).index_select(0, rows).view(*positions.shape[:-1], -1)
 
     def between(self, seed: int, start: int, stop: int, device: torch.device) -> Tensor:
         """Elements `start` to `stop` of the seed's endless stream."""

@@ -45,7 +45,8 @@ class _Branch:
     def __init__(self, name: str, module: nn.Module) -> None:
         self.name = name
         self.module = module
-        self.exact = module.forward
+        self.attached: Sequence[Tensor] = ()
+        """The inputs of the call in progress, before they were detached."""
 
     @contextmanager
     def in_fp32(self, *context: Any) -> Iterator[Function]:
@@ -74,7 +75,7 @@ class _Attention(_Branch):
         def attend(*qkv: Tensor) -> Tensor:
             probes, rows = qkv[0].shape[:2]
             reaches = None if reach is None else reach.repeat(probes, 1)
-            out: Tensor = self.exact(*(x.flatten(0, 1) for x in qkv), reaches)
+            out: Tensor = self.module.forward(*(x.flatten(0, 1) for x in qkv), reaches)
             return out.unflatten(0, (probes, rows))
 
         yield attend
@@ -128,7 +129,8 @@ class ZBP:
                 _Branch(f"mlp_{index}", block.get_submodule("mlp")),
             ]
         for branch in self._branches:
-            branch.module.forward = partial(self._forward, branch)
+            branch.module.register_forward_pre_hook(partial(self._detach, branch))
+            branch.module.register_forward_hook(partial(self._splice, branch))
 
     def step(self, backend: Backend, stage: Stage, sweep: Sweep) -> tuple[Totals, Update]:
         self._step = step = _Step(stage.step)
@@ -151,14 +153,17 @@ class ZBP:
         cosines = {f"cosine_{n}": _cosine(p) for n, p in zip(names, products, strict=True)}
         return totals, replace(update, metrics={**update.metrics, **cosines})
 
-    def _forward(self, branch: _Branch, *args: Any) -> Any:
-        if self._step is None or not (branch.module.training and torch.is_grad_enabled()):
-            return branch.exact(*args)
-        inputs, context = args[: branch.inputs], args[branch.inputs :]
-        out = branch.exact(*(x.detach() for x in inputs), *context)
-        if not any(x.requires_grad for x in inputs):
+    def _detach(self, branch: _Branch, module: nn.Module, args: tuple[Any, ...]) -> Any:
+        active = self._step is not None and module.training and torch.is_grad_enabled()
+        branch.attached = args[: branch.inputs] if active else ()
+        return (*(x.detach() for x in branch.attached), *args[len(branch.attached) :])
+
+    def _splice(self, branch: _Branch, _: nn.Module, args: tuple[Any, ...], out: Tensor) -> Any:
+        inputs, branch.attached = branch.attached, ()
+        if self._step is None or not any(x.requires_grad for x in inputs):
             return out
-        return _Splice.apply(partial(self._estimate, self._step, branch, context), out, *inputs)
+        estimate = partial(self._estimate, self._step, branch, args[branch.inputs :])
+        return _Splice.apply(estimate, out, *inputs)
 
     def _estimate(
         self, step: _Step, branch: _Branch, context: Sequence[Any], inputs: list[Tensor], v: Tensor

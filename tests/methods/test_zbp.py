@@ -38,13 +38,19 @@ def across(site, batch, shape, **settings):
     module = model.get_submodule(f"model.layers.0.{site}")
     exact, seen = module.forward, []
 
-    def watch(_, args, out):
+    def watch_inputs(_, args):
         if not seen:
-            seen.extend([args, out])
-            for tensor in (*args[:3], out):
+            seen.append(args)
+            for tensor in args[:3]:
                 tensor.retain_grad()
 
-    module.register_forward_hook(watch)
+    def watch_output(_, args, out):
+        if len(seen) == 1:
+            seen.append(out)
+            out.retain_grad()
+
+    module.register_forward_pre_hook(watch_inputs)
+    module.register_forward_hook(watch_output)
     _, update = zbp_step(model, batch, **settings)
     args, out = seen
     leaves = [x.detach().requires_grad_() for x in args[:3]]
