@@ -26,7 +26,7 @@ from fsdp_trainer.tensors import (
     stored_name,
     uniform,
 )
-from fsdp_trainer.transforms.dora import Magnitude, is_transposed
+from fsdp_trainer.transforms.dora import install_dora, is_transposed
 
 # By exact class: a subclass may quantise or route, and merging would then change its function.
 _LINEAR = {"Linear", "FalconLinear", "Conv1D"}
@@ -105,12 +105,11 @@ def add_adapters(model: LanguageModel, config: AdapterConfig, version: int = 2) 
     pattern = "|".join(re.escape(path) for path, m in blocks.named_modules() if m in chosen)
     with torch.device("meta"):
         inject_adapter_in_model(_peft_config(config, layers, target_modules=pattern), blocks)
-    for path in layers:
-        layer: Any = model.get_submodule(path)
+    adapted = [model.get_submodule(path) for path in layers]
+    for layer in adapted:
         keep_input_dtype(layer)
-        if config.kind == "dora":
-            magnitudes = layer.lora_magnitude_vector
-            magnitudes["default"] = Magnitude(magnitudes["default"].weight)
+    if config.kind == "dora":
+        install_dora(model, adapted)
 
 
 def _matrix(weights: TensorSource, name: str, layer: nn.Module) -> Tensor:
