@@ -48,6 +48,8 @@ FEATURES = (
     Feature("precision", "bf16"),
     Feature("precision", "fp16"),
     Feature("precision", "bf16_pure", Ability.OWN_STEP, "precision=bf16"),
+    Feature("precision", "fp8", Ability.FP8, "precision=bf16"),
+    Feature("precision", "fp8_pure", Ability.FP8, "precision=bf16"),
     Feature("backend.offload", "optimizer", Ability.OFFLOAD_OPTIMIZER),
     Feature("backend.offload", "all", Ability.OFFLOAD_ALL),
     Feature("backend.shard_size", "node", Ability.HYBRID, is_on=lambda c: c.backend.shard_size),
@@ -137,6 +139,17 @@ def _model_refusals(config: Config) -> Iterator[str]:
     yield from kind.refusals(config)
 
 
+def _fp8_refusals(config: Config) -> Iterator[str]:
+    setting, remedy = f"precision={config.precision}", f"Set precision={config.base_precision}."
+    if not MODELS[config.model.kind].has_linear_layers:
+        yield f"{setting} needs linear layers; {config.model.kind} has none. {remedy}"
+    if config.adapter.kind != "none":
+        yield f"{setting} takes every weight's gradient, which adapters exist to avoid. {remedy}"
+    if config.gradient.mode in ("zbp", "mezo"):
+        mode = f"gradient.mode={config.gradient.mode}"
+        yield f"{setting} rounds away the small differences that {mode} measures. {remedy}"
+
+
 def _card_refusals(config: Config, card: Card) -> Iterator[str]:
     setting = f"precision={config.precision}"
     if config.base_precision.startswith("bf16") and not card.has_bf16:
@@ -158,6 +171,7 @@ def check(config: Config, world_size: int, card: Card | None = None) -> None:
         *_backend_refusals(config, world_size),
         *_model_refusals(config),
         *_method_refusals(config, world_size),
+        *(_fp8_refusals(config) if config.precision != config.base_precision else ()),
         *(_card_refusals(config, card) if card else ()),
     ]
     if refusals:

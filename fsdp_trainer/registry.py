@@ -33,6 +33,7 @@ class Ability(Enum):
     HYBRID = "it has no hybrid sharding"
     MATRICES = "its optimizer sees flat slices, not matrices"
     OWN_STEP = "DeepSpeed runs the step itself, on fp32 master weights"
+    FP8 = "torchao's fp8 layers are made for torch's own engines"
     EARLY_GRADIENTS = "its gradients are not final until the backward pass ends"
 
 

@@ -8,10 +8,12 @@ from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel
 from fsdp_trainer.transforms.adapters import add_adapters
 from fsdp_trainer.transforms.blocks import checkpoint_blocks, compile_blocks
+from fsdp_trainer.transforms.fp8 import use_fp8
 
 TRANSFORMS: list[Callable[[LanguageModel, Config], None]] = [
     # Layers are replaced first, so that what wraps a block sees its final layers.
     lambda model, config: add_adapters(model, config.adapter, config.version),
+    use_fp8,
     checkpoint_blocks,
     # Last, so that the compiler schedules the recomputation too.
     compile_blocks,

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel
+from fsdp_trainer.kernels.attention import document_attention
 from fsdp_trainer.private.torch import configure_compiler
 
 _COSTLY = (
@@ -22,6 +23,7 @@ _COSTLY = (
     "addmm",
     "bmm",
     "_grouped_mm",
+    "_scaled_mm",
     "_scaled_dot_product_flash_attention",
     "_scaled_dot_product_flash_attention_for_cpu",
     "_scaled_dot_product_efficient_attention",
@@ -34,7 +36,7 @@ _SHAPES_COMPILED = 64
 def _recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., Any]:
     options: dict[str, Any] = {"use_reentrant": False}
     if selective:
-        kept = [getattr(torch.ops.aten, name).default for name in _COSTLY]
+        kept = [getattr(torch.ops.aten, name).default for name in _COSTLY] + [document_attention]
         options["context_fn"] = partial(create_selective_checkpoint_contexts, kept)
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:
