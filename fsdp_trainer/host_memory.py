@@ -12,37 +12,70 @@ import ctypes
 import os
 import platform
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
 
 import psutil
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MIB = 1 << 20
 _POLL_SECONDS = 0.01
+_AUTO_SHARE = 0.1
 
-_replaced = threading.Event()
+CacheSize = int | Literal["auto"]
 
 
-def configure(cache_mib: int) -> None:
-    """For the whole process, until the next call."""
-    global _replaced
-    _replaced.set()
+def cache_bytes(size: CacheSize, needed: int, on_gpu: bool) -> int:
+    """The most that a cache adds to the peak of a run whose host memory would be `needed`."""
+    if size != "auto":
+        return size * _MIB
+    return 0 if on_gpu else int(needed * _AUTO_SHARE)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    """None if there is none to tune, or the user has tuned it."""
+    if platform.libc_ver()[0] != "glibc" or "MALLOC_MMAP_THRESHOLD_" in os.environ:
+        return None
+    return ctypes.CDLL(None)
+
+
+def configure() -> None:
+    """From now on, a freed tensor of 1 MiB or more goes straight back to the system."""
     # Huge pages make fresh memory cheaper to touch.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    if platform.libc_ver()[0] != "glibc" or "MALLOC_MMAP_THRESHOLD_" in os.environ:
+    if libc := _glibc():
+        libc.mallopt(_M_MMAP_MAX, 1 << 16)
+        libc.mallopt(_M_MMAP_THRESHOLD, _MIB)
+        # With less, each small tensor would move the heap's end.
+        libc.mallopt(_M_TRIM_THRESHOLD, 32 * _MIB)
+
+
+@contextmanager
+def cache(size: CacheSize, on_gpu: bool) -> Iterator[None]:
+    """Reuse freed memory in the whole process. It is given back when the block ends."""
+    libc = _glibc()
+    if libc is None or size == 0 or (size == "auto" and on_gpu):
+        yield
         return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, (32 if cache_mib else 1) * _MIB)
-    # With less, each small tensor would move the heap's end. The value is a C int.
-    libc.mallopt(_M_TRIM_THRESHOLD, min(max(32, cache_mib), 2047) * _MIB)
-    if cache_mib:
-        _replaced = threading.Event()
-        arguments = (libc, cache_mib * _MIB, _replaced)
-        threading.Thread(target=_bound_cache, args=arguments, name="cache", daemon=True).start()
+    process, ended = psutil.Process(), threading.Event()
+    idle = process.memory_info().rss
 
+    def bound() -> None:
+        needed = 0
+        while not ended.wait(_POLL_SECONDS):
+            if process.memory_info().rss - idle > needed + cache_bytes(size, needed, on_gpu):
+                libc.malloc_trim(0)
+                needed = max(needed, process.memory_info().rss - idle)
 
-def _bound_cache(libc: ctypes.CDLL, size: int, replaced: threading.Event) -> None:
-    process, needed = psutil.Process(), 0
-    while not replaced.wait(_POLL_SECONDS):
-        if process.memory_info().rss > needed + size:
-            libc.malloc_trim(0)
-            needed = max(needed, process.memory_info().rss)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    watcher = threading.Thread(target=bound, name="host cache", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()
+        configure()
+        libc.malloc_trim(0)

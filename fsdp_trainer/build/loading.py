@@ -11,6 +11,7 @@ from fsdp_trainer import hardware
 from fsdp_trainer.backends.setup import Setup
 from fsdp_trainer.build import resolve
 from fsdp_trainer.build.assembly import make_backend
+from fsdp_trainer.build.cpu import tuned_cpu
 from fsdp_trainer.build.data import validation_data
 from fsdp_trainer.build.stored import (
     Stored,
@@ -107,7 +108,10 @@ class Loaded:
         validation = validation_data(config, self.backend.model, self.tokenizer)
         if not validation:
             raise UserError("There is no validation data. Give some with data.val=PATH.")
-        losses, targets = validate(self.backend, self.world, validation, config, config.eval.tokens)
+        with tuned_cpu(config, self.world.device):
+            losses, targets = validate(
+                self.backend, self.world, validation, config, config.eval.tokens
+            )
         return losses["val_loss"], targets
 
     def _stop_ids(self) -> list[int]:

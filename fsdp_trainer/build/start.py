@@ -12,6 +12,7 @@ from pathlib import Path
 from torch import nn
 
 from fsdp_trainer.build.assembly import assemble, build_model
+from fsdp_trainer.build.cpu import tuned_cpu
 from fsdp_trainer.build.resolve import Resolved, resolve
 from fsdp_trainer.build.resume import (
     Resume,
@@ -203,6 +204,7 @@ def training(
         identity = _identity(resolved)
         if resumed is not None:
             require_same(resumed, identity)
+        stack.enter_context(tuned_cpu(resolved.config, world.device))
         run = _make_run(resolved, world, identity, resumed or previous, module)
         stack.callback(run.backend.close)
         stack.callback(run.saver.close)

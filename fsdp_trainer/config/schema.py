@@ -118,8 +118,9 @@ class LogConfig(Section):
 class MemoryConfig(Section):
     fraction: Annotated[float, Field(gt=0, le=1)] = 0.85
     """The usable share of a card, for `--fit` and as the cap on a GPU's allocator."""
-    host_cache_mib: Count = 0
-    """Freed host memory to keep for reuse. It speeds up a CPU, and may add as much to the peak."""
+    host_cache_mib: Count | Literal["auto"] = "auto"
+    """Freed host memory to keep for reuse. It speeds up a CPU, and may add as much to the peak.
+    `auto` is a tenth of what the run needs on a CPU, and nothing on a GPU."""
 
 
 class Config(Section):

@@ -148,7 +148,7 @@ def ensure_group(device: torch.device) -> None:
 def connect(config: Config) -> World:
     """Join the launcher's ranks, or the process group that the caller already has."""
     shutdown.watch()
-    host_memory.configure(config.memory.host_cache_mib)
+    host_memory.configure()
     local_rank = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
     device = hardware.claim_device(config.device, local_rank, config.memory.fraction)
     if world_size() == 1:

@@ -28,6 +28,7 @@ from fsdp_trainer.costs import (
     Usage,
 )
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.host_memory import cache_bytes
 from fsdp_trainer.kernels.cpu_products import WORKSPACE_BYTES
 from fsdp_trainer.loop.batches import BATCHES_AHEAD
 from fsdp_trainer.planner.depth import extrapolate
@@ -120,12 +121,11 @@ def _by_phase(spans: dict[str, Usage], counted: tuple[str, ...]) -> Phases:
 
 def _process(config: Config, target: Target) -> int:
     size = PROCESS + TOKENIZER * (config.data.tokenizer not in (None, "bytes"))
-    size += config.memory.host_cache_mib * MIB
     # torch's engines, checkpointing and torchao import the compiler, unless transformers has.
     alone = target.world_size == 1 and not BACKENDS[config.backend.name].shards_weights
     plain = alone and config.recompute == "none"
     imported = whole_model(config).foreign or config.adapter.kind != "none"
-    if config.optim.name == "adamw8bit":
+    if config.optim.name == "adamw8bit" or config.precision != config.base_precision:
         size, plain = size + TORCHAO * (not imported), False
     return size + (COMPILER if config.compile is True else DYNAMO * (not plain and not imported))
 
@@ -146,7 +146,9 @@ def _add_surroundings(config: Config, target: Target, device: Phases, host: Phas
     for phase in device:
         # The last step's state, and this step's as it is gathered.
         device[phase][ACTIVATIONS] += lanes * (2 if phase == TRAINING else 1)
-        host[phase][BUFFERS] += _process(config, target) + batches
+        needed, size = host[phase].total() + device[phase].total(), config.memory.host_cache_mib
+        cache = cache_bytes(size, needed, on_gpu=target.card is not None)
+        host[phase][BUFFERS] += _process(config, target) + batches + cache
         if target.card:
             device[phase][BUFFERS] += WORKSPACES + int(FRAGMENTS * device[phase].total())
         else:

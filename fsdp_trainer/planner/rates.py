@@ -103,7 +103,7 @@ def rates_of(target: Target) -> Rates:
     threads = torch.get_num_threads()
     if target.world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
         threads = max(1, hardware.count_cores() // target.world_size)
-    host_memory.configure(0)
+    host_memory.configure()
     watch = _Stopwatch(torch.device(0) if target.card else hardware.CPU, threads)
     bandwidth, page_faults = watch.memory()
     link = THROUGH_HOST if target.card else LOOPBACK

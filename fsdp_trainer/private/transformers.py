@@ -92,3 +92,16 @@ def as_saved(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(model, weights)
+
+
+def attention_name(config: Any) -> str:
+    return str(config._attn_implementation)
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
+def takes_any_attention(model: Any) -> bool:
+    """Whether it calls the AttentionInterface, and hands it any mask unread, as for flash."""
+    return bool(model._supports_attention_backend and model._supports_flash_attn)

@@ -14,6 +14,11 @@ from torch import Tensor, nn
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.kernels.attention import attend, can_fuse, visible
 from fsdp_trainer.models.common.layers import RMSNorm
+from fsdp_trainer.private.transformers import (
+    attention_name,
+    set_attention_name,
+    takes_any_attention,
+)
 from fsdp_trainer.tensors import to_autocast
 
 _ATTENTION = "fsdp_trainer"
@@ -21,19 +26,6 @@ _REACH = torch.int32  # No other mask has this type.
 _EXTRAS = ("softcap", "s_aux", "position_bias")
 # transformers hands a mask function no positions.
 _current: ContextVar[Batch | None] = ContextVar("batch", default=None)
-
-
-def attention_name(config: Any) -> str:
-    return str(config._attn_implementation)
-
-
-def set_attention_name(config: Any, name: str) -> None:
-    config._attn_implementation = name
-
-
-def takes_any_attention(model: Any) -> bool:
-    """Whether it calls the AttentionInterface, and hands it any mask unread, as for flash."""
-    return bool(model._supports_attention_backend and model._supports_flash_attn)
 
 
 def _is_plain_rms_norm(module: nn.Module) -> bool:
