@@ -62,18 +62,25 @@ def plain_outer(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tenso
     return out
 
 
+def _is_sparse(x: Tensor, ends: Tensor) -> bool:
+    """Whether groups are so small that a large tile would be mostly padding."""
+    return len(x) < 16 * len(ends)
+
+
 def triton_product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> Tensor:
     from fsdp_trainer.kernels.grouped_triton import product
 
-    return product(
-        x, stack.contiguous(), ends, transposed, _new_product(x, stack, ends, transposed)
-    )
+    out = _new_product(x, stack, ends, transposed)
+    product(x, stack.contiguous(), ends, transposed, out, _is_sparse(x, ends))
+    return out
 
 
 def triton_outer(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
     from fsdp_trainer.kernels.grouped_triton import outer
 
-    return outer(a, b, ends, _new_outer(a, b, ends, dtype))
+    out = _new_outer(a, b, ends, dtype)
+    outer(a, b, ends, out, _is_sparse(a, ends))
+    return out
 
 
 def _aligned(tensor: Tensor) -> Tensor:
@@ -99,27 +106,35 @@ def _suits_torch(x: Tensor, dtype: torch.dtype, *widths: int) -> bool:
     return bool(card and card.has_grouped_mm and aligned and x.dtype == dtype == torch.bfloat16)
 
 
-def _example(device: torch.device, *specs: tuple[torch.dtype, tuple[int, ...]]) -> list[Tensor]:
-    """Small integers, whose sums are exact, and groups of which three are empty."""
-    generator = torch.Generator().manual_seed(0)
-    tensors = [torch.randint(-1, 2, shape, generator=generator).to(device, t) for t, shape in specs]
-    return [*tensors, torch.tensor([0, 3, 3, 90, 100, 100], dtype=torch.int32, device=device)]
+def _integers(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
+    """Small ones, whose sums are exact in every type."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randint(-1, 2, shape, generator=generator, device="cpu").to(device, dtype)
 
 
-# Each combination of types compiles to other code, so each has its own check.
+def _ends(device: torch.device, sparse: bool) -> Tensor:
+    """Of 100 rows, with empty groups first, last and between."""
+    ends = [0, 3, 3, 90, 100, 100] + [100] * sparse
+    return torch.tensor(ends, dtype=torch.int32, device=device)
+
+
+# Each combination of types and tiles compiles to other code, so each has its own check.
 @cache
-def product_kernel(fused: Any, rows: torch.dtype, stack: torch.dtype, transposed: bool) -> Kernel:
+def product_kernel(
+    fused: Any, rows: torch.dtype, stack: torch.dtype, transposed: bool, sparse: bool = True
+) -> Kernel:
     def example(device: torch.device) -> tuple[Any, ...]:
-        x = (rows, (100, 80 if transposed else 136))
-        return *_example(device, x, (stack, (6, 136, 80))), transposed
+        x, ends = _integers(device, rows, 100, 80 if transposed else 144), _ends(device, sparse)
+        return x, _integers(device, stack, len(ends), 144, 80), ends, transposed
 
     return Kernel("grouped product", plain_product, fused, example)
 
 
 @cache
-def outer_kernel(fused: Any, rows: torch.dtype, stack: torch.dtype) -> Kernel:
+def outer_kernel(fused: Any, rows: torch.dtype, stack: torch.dtype, sparse: bool = True) -> Kernel:
     def example(device: torch.device) -> tuple[Any, ...]:
-        return *_example(device, (rows, (100, 136)), (rows, (100, 80))), stack
+        a, b = (_integers(device, rows, 100, width) for width in (144, 80))
+        return a, b, _ends(device, sparse), stack
 
     return Kernel("grouped outer product", plain_outer, fused, example)
 
@@ -153,7 +168,7 @@ def grouped_product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) ->
     form: Any = plain_product
     if hardware.gpu(x.device):
         fused = torch_product if _suits_torch(x, stack.dtype, *stack.shape[1:]) else triton_product
-        form = product_kernel(fused, x.dtype, stack.dtype, transposed)
+        form = product_kernel(fused, x.dtype, stack.dtype, transposed, _is_sparse(x, ends))
     out: Tensor = form(x.contiguous(), stack, ends, transposed)
     return out
 
@@ -164,7 +179,7 @@ def grouped_outer(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Ten
     form: Any = plain_outer
     if hardware.gpu(a.device):
         fused = torch_outer if _suits_torch(a, dtype, a.shape[1], b.shape[1]) else triton_outer
-        form = outer_kernel(fused, a.dtype, dtype)
+        form = outer_kernel(fused, a.dtype, dtype, _is_sparse(a, ends))
     out: Tensor = form(a.contiguous(), b.contiguous(), ends, dtype)
     return out
 

@@ -25,6 +25,7 @@ def product_program(
     WIDTH: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
     TILE: tl.constexpr,
 ):
     # Each group is cut into tiles of ROWS rows, which are numbered through all groups.
@@ -42,8 +43,8 @@ def product_program(
         rows = (start + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         columns = (tl.program_id(1) * TILE + tl.arange(0, TILE))[None, :]
         total = tl.zeros((ROWS, TILE), tl.float32)
-        for first in range(0, INNER, TILE):
-            k = first + tl.arange(0, TILE)
+        for first in range(0, INNER, DEPTH):
+            k = first + tl.arange(0, DEPTH)
             left = tl.load(x + rows * INNER + k[None, :], (rows < stop) & (k[None, :] < INNER), 0.0)
             at = columns * INNER + k[:, None] if TRANSPOSED else k[:, None] * WIDTH + columns
             right = tl.load(matrix + at, (k[:, None] < INNER) & (columns < WIDTH), 0.0)
@@ -76,24 +77,19 @@ def outer_program(
     tl.store(matrix + i * WIDTH + j, total, (i < HEIGHT) & (j < WIDTH))
 
 
-def rows_per_tile(rows: int, groups: int) -> int:
-    """Small groups would fill a large tile with padding. 16 is the least that `tl.dot` takes."""
-    return 16 if rows < 16 * groups else 64
-
-
-def product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool, out: Tensor) -> Tensor:
+def product(
+    x: Tensor, stack: Tensor, ends: Tensor, transposed: bool, out: Tensor, sparse: bool
+) -> None:
     groups, width = len(stack), out.shape[1]
-    rows = rows_per_tile(len(x), groups)
+    # 16 is the least that `tl.dot` takes.
+    rows, depth = (16, 64) if sparse else (64, 32)
     # Each group may end in a partial tile. Programs beyond the last tile do nothing.
     grid = (len(x) // rows + groups, triton.cdiv(width, TILE))
     sizes = (groups, triton.next_power_of_2(groups), x.shape[1], width)
-    product_program[grid](x, stack, ends, out, *sizes, transposed, rows, TILE, **OPTIONS)
-    return out
+    product_program[grid](x, stack, ends, out, *sizes, transposed, rows, depth, TILE, **OPTIONS)
 
 
-def outer(a: Tensor, b: Tensor, ends: Tensor, out: Tensor) -> Tensor:
+def outer(a: Tensor, b: Tensor, ends: Tensor, out: Tensor, sparse: bool) -> None:
     groups, height, width = out.shape
     grid = (triton.cdiv(width, TILE), triton.cdiv(height, TILE), groups)
-    rows = rows_per_tile(len(a), groups)
-    outer_program[grid](a, b, ends, out, height, width, rows, TILE, **OPTIONS)
-    return out
+    outer_program[grid](a, b, ends, out, height, width, 16 if sparse else 32, TILE, **OPTIONS)

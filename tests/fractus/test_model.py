@@ -144,10 +144,11 @@ def test_runs_on_fake_tensors():
     assert all(p.grad.shape == p.shape for p in model.parameters() if p.requires_grad)
 
 
-def test_a_block_traces_as_one_graph():
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_block_traces_as_one_graph(backend):
     eager, traced = (disturb(build(small(n_layers=1))) for _ in range(2))
     block = traced.layers[0]
-    block.forward = torch.compile(block.forward, backend="aot_eager", fullgraph=True)
+    block.forward = torch.compile(block.forward, backend=backend, fullgraph=True)
     for model in (eager, traced):
         output = model(next(lanes(1)))
         (output.loss + output.aux).backward()

@@ -18,7 +18,7 @@ FP16, FP32 = torch.float16, torch.float32
 @pytest.fixture(autouse=True)
 def no_fallback(caplog):
     yield
-    assert not caplog.get_records("call")
+    assert not [r for r in caplog.get_records("call") if r.name.startswith("fsdp_trainer")]
 
 
 @pytest.mark.parametrize(
@@ -36,12 +36,18 @@ def test_grouped_products(counts, shape, transposed, types):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"n_oscillators": 16}, {"n_oscillators": 19, "router": "chunk", "expert_rank": 0}]
+    ("changes", "traced"),
+    [
+        ({"n_oscillators": 16}, True),
+        ({"n_oscillators": 19, "router": "chunk", "expert_rank": 0}, False),
+    ],
 )
-def test_fractus_on_its_kernels_matches_its_plain_form(changes):
+def test_fractus_on_its_kernels_matches_its_plain_form(changes, traced):
     results = []
     for card in (CARDS["rtx4080"], None):
         model = disturb(build(small(n_layers=1, **changes)))
+        if traced and card:
+            model.layers[0].compile(backend="aot_eager", fullgraph=True)
         with hardware.simulate(card):
             hidden, output = model.features(next(lanes(1, rows=3, length=7)).inputs)
             (hidden.square().mean() + output.aux).backward()

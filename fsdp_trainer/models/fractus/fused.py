@@ -39,7 +39,9 @@ def _triton_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
 def _example(device: torch.device) -> tuple[Tensor, ...]:
     generator = torch.Generator().manual_seed(0)
     shapes = ((21, 2), (21, 12), (12,), (12, 12))
-    return tuple(torch.randn(shape, generator=generator).to(device) for shape in shapes)
+    return tuple(
+        torch.randn(shape, generator=generator, device="cpu").to(device) for shape in shapes
+    )
 
 
 FORWARD = Kernel("Kuramoto", mean_angle, _triton_forward, lambda on: _example(on)[1:], 1e-4)
