@@ -15,19 +15,33 @@ LENGTH = 16
 IDS = np.random.default_rng(0).integers(3, 60, 8 * LENGTH + 1).astype(np.uint16)
 ROWS = torch.from_numpy(IDS.astype(np.int64)).unfold(0, LENGTH + 1, LENGTH)
 SIZES = {
-    "vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8,
-    "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": None,
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "bos_token_id": 1,
+    "eos_token_id": 0,
+    "pad_token_id": None,
     "initializer_range": 0.2,  # Large, so that a wrong forward pass shows in the loss.
 }
 LINEAR_ATTENTION = {
     "layer_types": ["linear_attention", "full_attention"],
-    "linear_key_head_dim": 8, "linear_value_head_dim": 8,
-    "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
 }
 QWEN_VISION = {
-    "depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2,
-    "out_hidden_size": 32, "num_position_embeddings": 16, "patch_size": 4,
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 32,
+    "num_position_embeddings": 16,
+    "patch_size": 4,
 }
 TEMPLATE = "{% for m in messages %}w8 {{ m.content }} w9 {% endfor %}w20"
 
@@ -96,10 +110,18 @@ def train(home, changes=None, out="run", **options):
     """One step from `home/base`. A change to None removes the key."""
     np.save(home / "ids.npy", IDS)
     recipe = {
-        "out": str(home / out), "precision": "fp32", "eval.every": 0,
-        "model.kind": "hf", "model.path": str(home / "base"),
-        "data.train": str(home / "ids.npy"), "data.seq_len": LENGTH, "data.shuffle": False,
-        "train.steps": 1, "train.global_batch": 1, "optim.lr": 0.01, "optim.warmup": 0,
+        "out": str(home / out),
+        "precision": "fp32",
+        "eval.every": 0,
+        "model.kind": "hf",
+        "model.path": str(home / "base"),
+        "data.train": str(home / "ids.npy"),
+        "data.seq_len": LENGTH,
+        "data.shuffle": False,
+        "train.steps": 1,
+        "train.global_batch": 1,
+        "optim.lr": 0.01,
+        "optim.warmup": 0,
         **(changes or {}),
     }
     return fsdp_trainer.train({k: v for k, v in recipe.items() if v is not None}, **options)
