@@ -62,10 +62,10 @@ groups:
       trl: {runner: trl}
 
   fractus-1b:
-    note: 12 of the 16 blocks, so that both cases fit in memory, at 2 × 128 tokens a step, compiled.
+    note: 12 of the 16 blocks, so that both cases fit in memory, at 2 × 128 tokens a step, uncompiled.
     recipe: fractus-1b
     steps: 6
-    set: {model.n_layers: 12, train.global_batch: 2, train.micro_batch: 2}
+    set: {compile: false, model.n_layers: 12, train.global_batch: 2, train.micro_batch: 2}
     cases: &beside_release
       ours: {}
       b657748: {runner: release, revision: b657748}
