@@ -105,10 +105,11 @@ def test_trl_trains_on_the_same_tokens_to_the_same_gradient(tmp_path):
 
     llama = QWEN["model.config"] | {"vocab_size": 49152}
     settings = QWEN | {"model.path": "HuggingFaceTB/SmolLM2-135M-Instruct", "model.config": llama}
-    settings |= {"data.seq_len": 512, "train.global_batch": 2, "data.holdout": 0}
+    settings |= {"data.seq_len": 512, "data.holdout": 0}
+    settings |= {"train.global_batch": 1, "train.micro_batch": 1}
     case = Case(recipe="smollm2-chat", set=settings, data="chat", steps=1)
     data = corpus.provide(case, tmp_path) | {"data.repeat": False}
-    # Few enough for one step to hold them all, however they are packed.
+    # Few enough for one row to hold them all, so that both trainers pack alike.
     file = Path(data["data.train"])
     file.write_text("".join(file.read_text().splitlines(keepends=True)[:3]))
     first = []
