@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -33,9 +33,10 @@ class CompiledKernel(Kernel):
     tolerance: float = 1e-3
     """On the norm of the difference. Rounding bf16 in another way exceeds it."""
 
-    def __call__(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def __call__(self, first: Tensor, *rest: Any) -> Any:
+        arguments = (first, *rest)
         if self.will_fuse(*arguments):
-            device, key = arguments[0].device, _variant(arguments)
+            device, key = first.device, _variant(arguments)
             if self._passes(key, device, lambda: self.check(device, arguments)):
                 return self.fused(*arguments)
         return self.plain(*arguments)
@@ -134,7 +135,7 @@ def fusable(
         def declared(*arguments: Any) -> Cost:
             return cost(kernel.will_fuse(*arguments), *arguments)
 
-        return operator(fake=fake, cost=declared, mutates=mutates)(run)  # type: ignore[return-value]
+        return operator(fake=fake, cost=declared, mutates=mutates)(cast(Function, run))
 
     return register
 
