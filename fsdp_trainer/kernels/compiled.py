@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fsdp_trainer import hardware
 from fsdp_trainer.kernels.base import Cost, Function, Kernel, operator, results
+from fsdp_trainer.private.torch import configure_compiler
 
 _OPTIONS: dict[str, Any] = {
     # These would depend on the first call's sizes, and add launches and buffers.
@@ -57,8 +58,8 @@ class CompiledKernel(Kernel):
             arguments = self.example(device)
             return arguments if like is None else tuple(_adapted(arguments, like))
 
-        with torch.compiler.config.patch(recompile_limit=_MAX_VARIANTS):
-            fused = results(self.fused, example())
+        configure_compiler(_MAX_VARIANTS)
+        fused = results(self.fused, example())
         for got, expected in zip(fused, results(self.plain, example()), strict=True):
             error, size = (got.float() - expected.float()).norm(), expected.float().norm()
             if not error <= self.tolerance * size:
