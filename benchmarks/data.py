@@ -1,6 +1,7 @@
 """Start-up and memory against corpus size, resuming early and late, and the rate of `prepare`.
 
-Each case runs in a fresh process, so that its peak memory is its own.
+Each case runs in a fresh process, so that its peak memory is its own. With --stream it measures
+only the rate of a stream against the bare tokenizer's, in about a minute.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from fsdp_trainer.data.formats.builtin import pydoc_pieces
 from fsdp_trainer.data.prepare import prepare
 from fsdp_trainer.data.tokenizer import ByteTokenizer
 
+RESULTS = Path(__file__).parent / "results"
 ROWS, LENGTH, STEPS, SHARD_BYTES, MB = 16, 1024, 200, 20_000_000, 1_000_000
 
 
@@ -58,10 +60,10 @@ def write(path, size):
     return path
 
 
-def source(path, tokenizer):
-    config = DataConfig(train=str(path), seq_len=LENGTH, repeat=True)
+def source(path, tokenizer, repeat=True):
+    config = DataConfig(train=str(path), seq_len=LENGTH, repeat=repeat)
     keys = {"seed": 0, "lanes": False, "epochs": None, "hold_out": False}
-    return open_training(config, tokenizer=tokenizer, vocab_size=256, **keys)
+    return open_training(config, tokenizer=tokenizer, vocab_size=tokenizer.vocab_size, **keys)
 
 
 def first_batch(path, tokenizer, cursor=None):
@@ -115,23 +117,60 @@ def resume(path, repeats):
     return seconds, characters
 
 
-def rates(path, name):
-    from transformers import AutoTokenizer
-
-    texts = [json.loads(line)["text"] for line in path.read_text().splitlines()]
-    backend = AutoTokenizer.from_pretrained(name).backend_tokenizer
-    saved = path.parent / "tokenizer"
-    load_tokenizer(name).save(str(saved))
+def bare_rate(tokenizer, texts):
+    encode = tokenizer.pretrained.backend_tokenizer.encode_batch_fast
     began, tokens = time.perf_counter(), 0
     for first in range(0, len(texts), 1000):
-        batch = backend.encode_batch_fast(texts[first : first + 1000], add_special_tokens=False)
-        tokens += sum(map(len, batch))
-    own = tokens / (time.perf_counter() - began)
+        tokens += sum(map(len, encode(texts[first : first + 1000], add_special_tokens=False)))
+    return tokens, tokens / (time.perf_counter() - began)
+
+
+def stream_rate(tokenizer, path):
+    began, tokens = time.perf_counter(), 0
+    data = source(path, tokenizer, repeat=False)
+    while (batch := data.read(ROWS, LENGTH)) is not None:
+        tokens += batch.inputs.numel()
+    return tokens / (time.perf_counter() - began)
+
+
+def rates(path, name):
+    texts = [json.loads(line)["text"] for line in path.read_text().splitlines()]
+    tokenizer, saved = load_tokenizer(name), path.parent / "tokenizer"
+    tokenizer.save(str(saved))
+    tokens, own = bare_rate(tokenizer, texts)
     began = time.perf_counter()
-    manifest = prepare([str(path)], str(saved), path.parent / "prepared")
+    manifest = prepare([str(path)], str(saved), path.parent / "prepared", bos=False)
     seconds = time.perf_counter() - began
     assert sum(manifest.splits["train"].shards) == tokens + len(texts)
     return own, tokens / seconds
+
+
+def streams(args):
+    size, repeats = (MB, 1) if args.quick else (20 * MB, 3)
+    tokenizer, texts, rows = load_tokenizer(args.tokenizer), list(documents(size)), []
+    bare_rate(tokenizer, texts[:1000])  # Fills the tokenizer's cache of words.
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("a.jsonl", "a.parquet"):
+            path = write(Path(folder, name), size)
+            pairs = [
+                (bare_rate(tokenizer, texts)[1], stream_rate(tokenizer, path))
+                for _ in range(repeats)
+            ]
+            bare, ours = map(statistics.median, zip(*pairs, strict=True))
+            rows.append([path.suffix, bare / MB, ours / MB, ours / bare])
+            print("{}: tokenizer {:.3g}M tok/s, stream {:.3g}M tok/s, {:.0%}".format(*rows[-1]))
+    save_table(
+        args.out or RESULTS / "data_stream.json",
+        title="Data: a stream against the bare tokenizer",
+        method=(
+            f"python benchmarks/data.py --stream. One shuffled epoch of {size // MB} MB of English "
+            f"in the page cache, in batches of {ROWS} x {LENGTH}, timed from opening the file. "
+            f"Against it, encode_batch_fast of {args.tokenizer} on the same texts in memory, 1,000 "
+            f"at a time. The two take turns; each is the median of {repeats}. The target is 0.8."
+        ),
+        columns=["Format", "Tokenizer (M tok/s)", "Stream (M tok/s)", "Stream / tokenizer"],
+        rows=rows,
+    )
 
 
 def alone(function, *args):
@@ -165,8 +204,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="toy sizes")
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
-    parser.add_argument("--out", default=Path(__file__).parent / "results" / "data.json")
+    parser.add_argument("--stream", action="store_true", help="only the rate of a stream")
+    parser.add_argument("--out")
     args = parser.parse_args()
+    if args.stream:
+        streams(args)
+        return
     size, repeats = (2 * MB, 1) if args.quick else (100 * MB, 5)
     rows = []
     with tempfile.TemporaryDirectory() as folder:
@@ -174,7 +217,7 @@ def main():
             print("{:<36}{:>16} {:<10.4g}{:>10} {:<10.4g} ratio {:.2f}".format(*row), flush=True)
             rows.append(row)
     save_table(
-        args.out,
+        args.out or RESULTS / "data.json",
         title="Data: start-up, memory, resume and prepare",
         method=(
             f"The files are in the page cache. Shuffled "

@@ -1,6 +1,7 @@
 """What backends must do besides agreeing: skip bad steps, refuse wrong gradients, save memory."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -187,6 +188,7 @@ def test_bf16_pure_accumulates_64_micro_batches_within_three_percent(tmp_path):
 
 def _stop_while_rank_1_waits(data, folder):
     """Rank 1's third read hangs, whether it would have given a batch or the end of the data."""
+    os.environ["GROUP_RANK"] = os.environ["RANK"]  # Two nodes, so that both ranks read.
     steps = []
     for name, source in (("batch", data), ("end", f"{folder}/short.npy")):
         config = load_recipe(runs.tiny(source), [f"out={folder}/{name}", "data.repeat=false"])

@@ -179,18 +179,26 @@ def mixed(folder, out, *words):
     fsdp_trainer.train(recipe, words, resume=True)
 
 
-def test_a_mixture_holds_its_shares_and_resumes_from_2_ranks_on_3(tmp_path):
+@pytest.fixture
+def long_and_short(tmp_path):
     rng = np.random.default_rng(0)
     for name, letters, size in (("long", "abcdef", 2000), ("short", "UVWXYZ", 12)):
         texts = ["".join(rng.choice(list(letters), size)) for _ in range(40)]
         write(tmp_path / f"{name}.jsonl", jsonl(texts))
     mixed(tmp_path, "whole")
-    run_ranks(mixed, 2, tmp_path, "resumed", "train.stop_after=3")
-    run_ranks(mixed, 3, tmp_path, "resumed")
-    same_losses(tmp_path / "resumed", tmp_path / "whole")
-    last = runs.records(tmp_path / "resumed")[-1]
-    assert last["tokens/long"] / last["tokens"] == pytest.approx(0.8, abs=0.02)
+    return tmp_path
 
-    mix = fsdp_trainer.load_recipe(tmp_path / "whole").data.mix
+
+def test_a_mixture_of_long_and_short_documents_holds_its_shares(long_and_short):
+    last = runs.records(long_and_short / "whole")[-1]
+    assert last["tokens/long"] / last["tokens"] == pytest.approx(0.8, abs=0.02)
+    mix = fsdp_trainer.load_recipe(long_and_short / "whole").data.mix
     ids = training(mix=mix, seq_len=16, shuffle=True).read(200, 16).inputs
     assert (ids >= ord("a")).float().mean() == pytest.approx(0.8, abs=0.02)
+
+
+@pytest.mark.slow
+def test_a_mixture_resumes_from_2_ranks_on_3(long_and_short):
+    run_ranks(mixed, 2, long_and_short, "resumed", "train.stop_after=3")
+    run_ranks(mixed, 3, long_and_short, "resumed")
+    same_losses(long_and_short / "resumed", long_and_short / "whole")
