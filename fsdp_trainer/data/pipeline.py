@@ -23,7 +23,7 @@ from fsdp_trainer.data.loader import ValidationLoader
 from fsdp_trainer.data.manifest import manifests
 from fsdp_trainer.data.rows import Order, RowSource
 from fsdp_trainer.data.selection import Selection, listing
-from fsdp_trainer.data.sources import Source
+from fsdp_trainer.data.sources import Location
 from fsdp_trainer.data.tokenizer import choose_bos, identity
 from fsdp_trainer.data.tokens import TextStream, TokenFiles, TokenRange, Tokens
 from fsdp_trainer.errors import UserError
@@ -60,7 +60,7 @@ class Pipeline:
     def files(self) -> Selection:
         config = self.config
         assert config.train
-        source = Source(
+        source = Location(
             config.train, self.key("train"), config.subset, config.revision, self.legacy
         )
         return source.training(config.split, None if config.val else config.val_split)
@@ -69,7 +69,7 @@ class Pipeline:
         config = self.config
         assert config.val
         same = (config.subset, config.revision) if config.train in (None, config.val) else ()
-        source = Source(config.val, self.key("val"), *same, legacy=self.legacy)
+        source = Location(config.val, self.key("val"), *same, legacy=self.legacy)
         return source.validation(config.val_split, announce)
 
     def _token_files(self, key: str, paths: Sequence[str]) -> TokenFiles:

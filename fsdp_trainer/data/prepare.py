@@ -34,7 +34,7 @@ from fsdp_trainer.data.manifest import (
     shard_name,
 )
 from fsdp_trainer.data.selection import TESTS, Selection, listing, role, roles
-from fsdp_trainer.data.sources import Source
+from fsdp_trainer.data.sources import Location
 from fsdp_trainer.data.tokenizer import choose_bos, identity, load_tokenizer
 from fsdp_trainer.data.tokens import IDS, TextStream, TextTokens
 from fsdp_trainer.errors import UserError
@@ -49,7 +49,7 @@ Progress = Callable[[str, float | None, int], None]
 """Gets the split, the share of it that is done if that is known, and its tokens so far."""
 
 
-class _Writer:
+class _ShardWriter:
     """Appends to a split's files, and counts in `split`."""
 
     def __init__(self, folder: Path, name: str, split: Split, dtype: str, most: int) -> None:
@@ -92,7 +92,7 @@ class _Writer:
 
 
 def _find_inputs(
-    sources: Sequence[Source], split: str | None, val_split: str | None
+    sources: Sequence[Location], split: str | None, val_split: str | None
 ) -> dict[str, list[str]]:
     files: dict[str, list[str]] = {"train": [], "val": [], "test": []}
     # A shell has often expanded a glob into these, so names count as they would in a folder.
@@ -168,7 +168,7 @@ def prepare(
     """The tokens are those that streaming the same text with `data.shuffle=false` gives."""
     out = Path(out).expanduser()
     legacy = (earlier := load_manifest(out)) is not None and earlier.version == 1
-    sources = [Source(spec, "INPUT", subset, revision, legacy, str(out)) for spec in inputs]
+    sources = [Location(spec, "INPUT", subset, revision, legacy, str(out)) for spec in inputs]
     files = _find_inputs(sources, split, val_split)
     if holdout and "val" in files:
         raise UserError(f"--holdout: {files['val'][0]} is validation data already. Drop one.")
@@ -223,7 +223,7 @@ def prepare(
 def _write(stream: TextStream, manifest: Manifest, name: str, out: Path) -> Iterator[float | None]:
     """Yields the share that is done."""
     split, segments = manifest.splits[name], stream.corpus.segments
-    writer = _Writer(out, name, split, manifest.dtype, int(manifest.inputs["--shard-tokens"]))
+    writer = _ShardWriter(out, name, split, manifest.dtype, int(manifest.inputs["--shard-tokens"]))
     if split.position is None:
         return
     committed = time.monotonic()

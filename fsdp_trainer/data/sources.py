@@ -100,7 +100,7 @@ def _remote_matches(spec: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Source:
+class Location:
     """A file, folder, glob, URL or data set. `key` is the setting that named it."""
 
     spec: str

@@ -160,7 +160,10 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
     if path.name == "tokenizer.json" and path.is_file():
         path = path.parent
     if name == BYTES or _holds_bytes(path):
-        return ByteTokenizer()
+        tokenizer = ByteTokenizer()
+        if name != BYTES and (path / "chat_template.jinja").is_file():
+            tokenizer.pretrained = HFTokenizer(str(path), False).pretrained
+        return tokenizer
     if not path.is_dir() and name.startswith(("/", ".", "~")):
         raise UserError(f"data.tokenizer: {name} is not a folder. Check the path.")
     return HFTokenizer(str(path) if path.is_dir() else name, trust_remote_code)

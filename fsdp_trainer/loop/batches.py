@@ -72,7 +72,7 @@ def fetch(data: DataSource, stages: Iterable[Stage]) -> Iterator[tuple[Stage, Ba
     for stage in stages:
         if (batch := data.read(stage.rows, stage.length)) is None:
             return
-        yield stage, batch, data.cursor(), getattr(data, "metrics", dict)()
+        yield stage, batch, data.cursor(), data.metrics()
 
 
 def own_rows(rows: int, world: World) -> range:

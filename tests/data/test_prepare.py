@@ -79,6 +79,15 @@ def test_transformers_reads_the_saved_byte_tokenizer(tmp_path):
     assert isinstance(load_tokenizer(str(tmp_path / "again")), ByteTokenizer)
 
 
+def test_the_byte_tokenizer_keeps_a_chat_template_and_its_identity(tmp_path):
+    tokenizer = load_tokenizer("bytes")
+    tokenizer.pretrained.chat_template = "{{ messages[0].content }}"
+    tokenizer.save(str(tmp_path))
+    again = load_tokenizer(str(tmp_path))
+    assert again.pretrained.chat_template == "{{ messages[0].content }}"
+    assert identity(again) == identity(BYTES)
+
+
 def test_identity_is_by_content(tmp_path, bpe):
     load_tokenizer(bpe).save(str(tmp_path))
     assert identity(load_tokenizer(str(tmp_path))) == identity(load_tokenizer(bpe))
