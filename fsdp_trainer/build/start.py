@@ -111,7 +111,8 @@ def _write_run_folder(folder: RunFolder, run: Run, checkpoint: Checkpoint | None
 
 
 def _keep_tokenizer(folder: RunFolder, config: Config, tokenizer: Tokenizer | None) -> None:
-    if tokenizer and config.data.tokenizer != "bytes" and not folder.tokenizer.exists():
+    built_in = config.data.tokenizer == "bytes" and not config.data.chat_template
+    if tokenizer and not built_in and not folder.tokenizer.exists():
         draft = folder.path / ".tokenizer.tmp"
         draft.mkdir(exist_ok=True)
         tokenizer.save(str(draft))

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fsdp_trainer import UserError
+from fsdp_trainer.cli.main import main
 from fsdp_trainer.config.data import DataConfig
 from fsdp_trainer.data import load_tokenizer, needs_positions
 from tests.chat import helpers
@@ -202,6 +203,12 @@ def test_what_would_cut_or_join_conversations_is_refused(source, tmp_path):
         source(path).read(2, LENGTH // 2)
     with pytest.raises(UserError, match="outside the model's vocabulary of 100"):
         rows(source(path, vocab=100))
+
+
+def test_prepare_refuses_conversations(tmp_path, capsys):
+    path = write_jsonl(tmp_path / "a.jsonl", numbered(3))
+    assert main(["prepare", path, "--tokenizer", "bytes", "--out", str(tmp_path / "out")]) == 2
+    assert "holds conversations" in capsys.readouterr().err
 
 
 def test_a_mixture_isolates_its_conversations_and_not_its_text(source, tokenizer, tmp_path):

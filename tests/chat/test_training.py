@@ -9,7 +9,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import fsdp_trainer
 from fsdp_trainer.cli.main import main
 from tests import runs
-from tests.chat.helpers import TEMPLATES, numbered, save_llama, user, write_jsonl
+from tests.chat.helpers import (
+    SMOLLM2,
+    TEMPLATES,
+    assistant,
+    numbered,
+    save_llama,
+    user,
+    write_jsonl,
+)
 from tests.ranks import run_ranks
 
 BACKENDS = ("ddp", "fsdp2", "zero3")
@@ -122,6 +130,16 @@ def test_an_export_has_the_template_that_was_used_and_stops_at_its_end_of_turn(f
     assert reply(folder / "other-export", "q") == "<think>\n\n</think>\n\nyes<|im_end|>"
 
 
+def test_a_run_on_bytes_keeps_its_template(folder):
+    template = TEMPLATES / "mistral.jinja"
+    data = [f"data.train={folder / 'chats.jsonl'}", f"data.chat_template={template}"]
+    brief = ["train.steps=1", "train.global_batch=1", "eval.every=0", f"out={folder / 'bytes'}"]
+    fsdp_trainer.train("demo", data + brief)
+    assert main(["export", str(folder / "bytes"), "--out", str(folder / "bytes-export")]) == 0
+    saved = AutoTokenizer.from_pretrained(folder / "bytes-export")
+    assert saved.chat_template == template.read_text()
+
+
 def reply(export, question):
     tokenizer = AutoTokenizer.from_pretrained(export)
     prompt = tokenizer.apply_chat_template(
@@ -159,10 +177,23 @@ def test_a_model_that_cannot_keep_conversations_apart_gets_one_a_row(folder, cap
     assert "each has a row to itself" in caplog.text
 
 
+def loss_on_the_recipes_style(name):
+    """`os` is not among the modules that the recipe's data is made from."""
+    said = "From Python's manual: Return a unicode string representing the working directory."
+    messages = [user("What does `os.getcwd` do?"), assistant(said)]
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    ids = tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"]
+    asked = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True)["input_ids"]
+    labels = ids.masked_fill(torch.arange(ids.shape[1]) < len(asked), -100)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return model(ids, labels=labels).loss.item()
+
+
 @pytest.mark.slow
-def test_the_export_of_smollm2_chat_answers_in_the_new_style_and_stops(tmp_path):
+def test_the_export_of_smollm2_chat_has_learnt_and_answers_and_stops(tmp_path):
     fsdp_trainer.train("smollm2-chat", [f"out={tmp_path / 'run'}"])
     assert main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "export")]) == 0
     answer = reply(tmp_path / "export", "What does `len` do?")
-    assert answer.startswith("From Python's manual: ")
+    assert len(answer.split()) > 3
     assert answer.endswith("<|im_end|>")
+    assert loss_on_the_recipes_style(tmp_path / "export") < 0.8 * loss_on_the_recipes_style(SMOLLM2)

@@ -16,7 +16,7 @@ _MODULES = """argparse ast base64 bisect builtins calendar cmath collections csv
     tempfile textwrap threading time traceback unicodedata uuid zipfile"""
 _QUESTIONS = ("What does `{}` do?", "Explain `{}` in Python.", "What is `{}` for?")
 _SYSTEM = "You answer questions about Python's standard library, in the words of its manual."
-_SHORTEST, _LONGEST = 30, 600
+_SHORTEST, _LONGEST = 30, 450
 """Characters in an answer."""
 
 
@@ -50,7 +50,7 @@ def _exchanges(name: str, value: object, question: str) -> list[tuple[str, str]]
     except (TypeError, ValueError):
         return exchanges
     # A default that prints as <object at 0x...> differs from one process to the next.
-    if "<" not in signature and signature.count(",") > 1:
+    if "<" not in signature and signature.count(",") > 1 and len(signature) < _LONGEST / 3:
         exchanges.append(("Which arguments does it take?", f"`{name}{signature}`"))
     return exchanges
 
