@@ -5,12 +5,17 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchao.float8.float8_linear import Float8Linear
+from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
 
 from fsdp_trainer.tensors import to_autocast
 
 ALIGNMENT = 16
-"""fp8 products need sizes that this divides."""
+
+
+def _aligned(matrix: Tensor) -> Tensor:
+    """fp8 products need sizes that 16 divides. Zeros change neither a scale nor a sum."""
+    rows, columns = (-size % ALIGNMENT for size in matrix.shape)
+    return F.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
 
 
 class Fp8Linear(Float8Linear):
@@ -20,10 +25,9 @@ class Fp8Linear(Float8Linear):
         if not self.training:  # So that validation scores the model that an export holds.
             return F.linear(x, self.weight, self.bias)
         tokens = to_autocast(x).reshape(-1, self.in_features)
-        count = len(tokens)
-        if count % ALIGNMENT:  # Tokens are the inner size of the weight's gradient.
-            tokens = F.pad(tokens, (0, 0, 0, -count % ALIGNMENT))
         with torch.autocast(x.device.type, enabled=False):
-            out: Tensor = super().forward(tokens)
-        out = out[:count] if count % ALIGNMENT else out
-        return out.view(*x.shape[:-1], self.out_features)
+            out: Tensor = matmul_with_hp_or_float8_args.apply(
+                _aligned(tokens), _aligned(self.weight).T, self.linear_mm_config, self.config
+            )
+        out = out[: len(tokens), : self.out_features].contiguous().view(*x.shape[:-1], -1)
+        return out if self.bias is None else out + self.bias.to(out.dtype)

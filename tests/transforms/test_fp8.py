@@ -5,13 +5,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fsdp_trainer
 from fsdp_trainer import UserError, build, capabilities, load_recipe
 from fsdp_trainer.build import build_model
 from fsdp_trainer.transforms.fp8_linear import Fp8Linear
 from tests import runs
-from tests.models.common import VOCAB, open_export, plain_loss, reference
+from tests.models.common import VOCAB, filled, make_batch, open_export, plain_loss, reference
 from tests.ranks import run_ranks
 
 STEPS, ROWS, LENGTH, RATE = 3, 5, 10, 0.05
@@ -29,11 +30,11 @@ def _rounded(tensor, dtype):
     return (tensor.float() * scale.float()).to(dtype).double() / scale
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_layer_rounds_its_three_products_and_nothing_else(compiled):
+@pytest.mark.parametrize(("compiled", "inputs", "outputs"), [(False, 32, 48), (True, 20, 31)])
+def test_a_layer_rounds_its_three_products_and_nothing_else(compiled, inputs, outputs):
     torch.manual_seed(0)
-    layer = Fp8Linear.from_float(nn.Linear(32, 48))
-    x, grad = torch.randn(3, 7, 32, requires_grad=True), torch.randn(3, 7, 48)
+    layer = Fp8Linear.from_float(nn.Linear(inputs, outputs))
+    x, grad = torch.randn(3, 7, inputs, requires_grad=True), torch.randn(3, 7, outputs)
     out = (torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer)(x)
     out.backward(grad)
     x8, w8 = (_rounded(t.detach(), torch.float8_e4m3fn) for t in (x, layer.weight))
@@ -129,16 +130,30 @@ def test_refusals(overrides, reason):
         capabilities.check(_config(*overrides.split()), 2)
 
 
-def test_sizes_that_16_does_not_divide(caplog):
-    with pytest.raises(UserError, match=r"16 does not divide the sizes of q_proj \(20 to 20\)"):
-        build_model(_config())
-    model = build_model(_config("model.d_model=32"))
-    converted = {n.rpartition(".")[2] for n, m in model.named_modules() if isinstance(m, Fp8Linear)}
-    assert converted == {"q_proj", "k_proj", "v_proj", "o_proj"}
-    assert "down_proj (31 to 32), so those layers stay in bf16" in caplog.text
+def test_every_product_of_a_step_has_sizes_that_a_gpu_takes():
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if set(types) - {torch.Tensor}:
+                return NotImplemented
+            if function is torch.ops.aten._scaled_mm.default:
+                sizes.append((*args[0].shape, *args[1].shape))
+            return function(*args, **kwargs or {})
+
+    sizes, model = [], filled(build_model(_config("compile=false"))).train()
+    with Products():
+        model(make_batch()).loss.backward()
+    assert len(sizes) == 2 * 7 * 3
+    assert not np.any(np.array(sizes) % 16)
 
 
-def test_a_model_with_no_plain_linear_layer_is_refused():
-    gpt2 = {"kind": "hf", "config": {"model_type": "gpt2", "n_layer": 1}}
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"kind": "hf", "config": {"model_type": "gpt2", "n_layer": 1}},
+        {"kind": "ternary", "vocab_size": 64, "d_model": 32, "n_heads": 2},
+        {"kind": "gpt", "vocab_size": 64, "d_model": 8, "n_heads": 2},
+    ],
+)
+def test_a_model_with_no_suitable_layer_is_refused(model):
     with pytest.raises(UserError, match="no plain nn.Linear"):
-        build_model(load_recipe({"model": gpt2, "precision": "fp8"}))
+        build_model(load_recipe({"model": model, "precision": "fp8"}))
