@@ -18,7 +18,9 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         bf16, fp8 = (
-            fsdp_trainer.train("demo", [*args.overrides, f"precision={name}", f"out={folder}/{name}"])
+            fsdp_trainer.train(
+                "demo", [*args.overrides, f"precision={name}", f"out={folder}/{name}"]
+            )
             for name in ("bf16", "fp8")
         )
     gap = fp8.val_loss / bf16.val_loss - 1

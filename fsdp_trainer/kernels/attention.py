@@ -178,7 +178,8 @@ def _with_gradients(form: Callable[..., Tensor], grad: Tensor, *arguments: Any) 
 
 
 def _example(device: torch.device) -> tuple[Any, ...]:
-    dtype = torch.bfloat16 if hardware.gpu(device) else torch.float32
+    card = hardware.gpu(device)
+    dtype = torch.float32 if card is None else torch.bfloat16 if card.has_bf16 else torch.float16
     generator = torch.Generator().manual_seed(0)
     tensors = (torch.randn(1, heads, 208, 64, generator=generator) for heads in (2, 2, 1, 1))
     reach = torch.cat([torch.arange(length) for length in (30, 1, 170, 7)])[None]
@@ -199,7 +200,10 @@ def can_fuse(device: torch.device) -> bool:
     """Models ask before their first block, since the check must not run inside a recomputed one."""
     card = hardware.gpu(device)
     # Triton uses no tensor cores on GPUs from before bf16.
-    return (card is None or card.has_bf16) and (is_faking() or KERNEL.is_right(device))
+    if card is not None and not card.has_bf16:
+        return False
+    with torch.inference_mode(False):
+        return is_faking() or KERNEL.is_right(device)
 
 
 @compile_time_constant
@@ -207,11 +211,21 @@ def _takes_fused(device: torch.device, dtype: torch.dtype) -> bool:
     return (dtype in _HALF or hardware.gpu(device) is None) and can_fuse(device)
 
 
+def _busy_share(tasks: int) -> float:
+    threads = torch.get_num_threads()
+    return tasks / (tasks + -tasks % threads)
+
+
 @compile_time_constant
-def _takes_fewer_key_heads(device: torch.device, dtype: torch.dtype) -> bool:
-    """Of torch's GPU kernels only flash attention does, and one that is quadratic in memory."""
-    card = hardware.gpu(device)
-    return card is None or (card.has_flash_attention and dtype in _HALF)
+def _takes_fewer_key_heads(
+    device: torch.device, dtype: torch.dtype, query_heads: int, key_heads: int
+) -> bool:
+    """Heads are counted over all rows."""
+    if card := hardware.gpu(device):
+        # Of torch's other GPU kernels, only one that is quadratic in memory takes them.
+        return card.has_flash_attention and dtype in _HALF
+    # A CPU's backward pass gives each key head to one thread, which may leave others idle.
+    return _busy_share(key_heads) > 0.9 * _busy_share(query_heads)
 
 
 def attend(
@@ -226,7 +240,8 @@ def attend(
     q, k, v = to_autocast(q), to_autocast(k), to_autocast(v)
     usual_heads = q.shape[3] == v.shape[3] <= _LARGEST_FUSED_HEAD
     if reach is None:
-        if not (usual_heads and _takes_fewer_key_heads(q.device, q.dtype)):
+        heads = (len(t) * t.shape[1] for t in (q, k))
+        if not (usual_heads and _takes_fewer_key_heads(q.device, q.dtype, *heads)):
             k, v = _repeat_heads(q, k, v)
         grouped = q.shape[1] != k.shape[1]
         return F.scaled_dot_product_attention(

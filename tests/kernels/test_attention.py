@@ -128,6 +128,16 @@ def test_the_keys_that_each_gpu_hands_to_torch(monkeypatch, card, dtype, isolate
     assert calls == expected
 
 
+@pytest.mark.parametrize(
+    ("threads", "rows", "expected"), [(1, 1, 3), (2, 1, 9), (2, 2, 3), (16, 5, 3), (16, 1, 9)]
+)
+def test_a_cpu_repeats_keys_if_that_keeps_more_threads_busy(monkeypatch, threads, rows, expected):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", lambda q, k, *_, **__: k.shape[1])
+    q, k = (torch.empty(rows, heads, 4, 8) for heads in (9, 3))
+    assert attention.attend(q, k, k) == expected
+
+
 def interpret():
     reach = positions([(1, 70, 3, 1, 75), (150,)])
     reach[1].clamp_(max=40)

@@ -9,6 +9,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from fsdp_trainer import hardware
 from fsdp_trainer.cards import CARDS
 from fsdp_trainer.kernels import norm
+from fsdp_trainer.kernels.base import COSTS
+from tests.kernels.counting import count_plain
 
 
 def test_a_gpu_keeps_only_the_16_bit_input_and_one_number_a_vector():
@@ -40,3 +42,21 @@ def test_the_fakes_match_the_operators(dtype):
     torch.library.opcheck(norm.rms_norm_forward, (x, weight, 1e-6), test_utils="test_faketensor")
     arguments = (x.contiguous(), x, weight, norm.rms_norm_forward(x, weight, 1e-6)[1], True)
     torch.library.opcheck(norm.rms_norm_backward, arguments, test_utils="test_faketensor")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_declared_costs_are_the_counted_ones(dtype):
+    x, weight = torch.randn(64, 512).to(dtype), torch.ones(512, dtype=dtype)
+    scale = norm.rms_norm_forward(x, weight, 1e-6)[1]
+    for operator, arguments in [
+        (norm.rms_norm_forward, (x, weight, 1e-6)),
+        (norm.rms_norm_backward, (x, x, weight, scale, True)),
+        (norm.rms_norm_backward, (x, x, weight, scale, False)),
+    ]:
+        declared, counted = COSTS[operator.name()](*arguments), count_plain(operator, arguments)
+        # The count takes `to` for a view. The forward pass widens, and narrows if it must.
+        copies = (1 + (dtype != torch.float32)) * (operator is norm.rms_norm_forward)
+        assert declared.launches == counted.launches + copies
+        copied = copies * (x.nbytes + 4 * x.numel())
+        assert declared.bytes == pytest.approx(counted.bytes + copied, rel=0.03)
+        assert declared.scratch == pytest.approx(counted.scratch, abs=4096)

@@ -7,9 +7,11 @@ import torch
 from fsdp_trainer.config.gradient import GradientConfig
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.contracts import Interrupted
-from fsdp_trainer.gradients.mezo import MeZO
+from fsdp_trainer.gradients.mezo import MeZO, mezo_move, mezo_update
 from fsdp_trainer.gradients.noise import Noise, normal_table, sign_table, splitmix64
+from fsdp_trainer.kernels.base import COSTS
 from fsdp_trainer.optim import make_groups
+from tests.kernels.counting import count_plain
 from tests.methods.harness import PlainBackend, build, flat, stage, sweep_over, tokens, true_grads
 
 CPU = torch.device("cpu")
@@ -112,3 +114,20 @@ def test_any_range_of_the_noise_can_be_drawn_alone(table, fourth_moment):
     moments = [whole.mean(), whole.var(), (whole**4).mean() / fourth_moment]
     others = [(whole[1:] * whole[:-1]).mean(), (whole * noise.between(8, 0, 200_000, CPU)).mean()]
     assert torch.stack(moments + others).tolist() == pytest.approx([0, 1, 1, 0, 0], abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("operator", "rest"),
+    [
+        (mezo_move, (1, True)),
+        (mezo_move, (-2, False)),
+        (mezo_update, (0.1, torch.ones(()), None)),
+        (mezo_update, (0.1, torch.ones(()), torch.ones(()))),
+    ],
+)
+def test_the_declared_cost_is_the_counted_one(operator, rest):
+    arguments = (torch.zeros(3 << 17), normal_table(), 0, 0, *rest)
+    declared, counted = COSTS[operator.name()](*arguments), count_plain(operator, arguments)
+    assert declared.launches == pytest.approx(counted.launches, rel=0.1)
+    assert declared.bytes == pytest.approx(counted.bytes, rel=0.2)
+    assert declared.scratch == pytest.approx(counted.scratch, rel=0.2)
