@@ -1,141 +1,195 @@
-"""Holds `plan` against the peaks that the bench suites measured, and fills docs/memory.md's table.
+"""Holds `plan` against what was measured, and fills the table of settings in docs/memory.md.
 
-python benchmarks/plan.py                   both; the search for settings takes minutes
-python benchmarks/plan.py --keep-settings   reuse the settings that the page already lists
+python benchmarks/plan.py speed       trains on this CPU, which must be idle, for under 3 minutes
+python benchmarks/plan.py published   torchtitan's rates on H100s
+python benchmarks/plan.py memory      the peaks that the bench suites have stored
+python benchmarks/plan.py settings    what fits 16 GB cards; it takes minutes
 """
 
 from __future__ import annotations
 
 import argparse
+import json
 import re
-from collections.abc import Iterator
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
-from time import process_time
+from statistics import median
 
-from fsdp_trainer.bench.results import Measured, measured, read_results
+from fsdp_trainer.bench.results import measured, read_results
 from fsdp_trainer.bench.tables import save_table
+from fsdp_trainer.cards import CARDS
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.planner.answers import USUAL_CARD, plan
-from fsdp_trainer.planner.usage import Target, gib
+from fsdp_trainer.planner.answers import choose_target, plan
+from fsdp_trainer.planner.usage import GIB, Target, gib
 from fsdp_trainer.reporting.document import Table, print_table
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS, PAGE = ROOT / "benchmarks" / "results", ROOT / "docs" / "memory.md"
-SMALLEST = 100_000_000
-CARDS = (1, 2, 4, 8)
-RUNS = (
+
+WIDE = (
+    "demo model.d_model=768 model.n_heads=12 model.n_layers=2 model.vocab_size=8192 "
+    "data.seq_len=512 train.global_batch=2 train.micro_batch=2 train.steps=6"
+)
+CPU_RUNS = {
+    "demo": (1, "demo train.steps=20"),
+    "gpt 20M": (1, WIDE),
+    "gpt 20M, compiled": (1, f"{WIDE} compile=true"),
+    "gpt 20M, bf16_pure, adafactor, recomputed": (
+        1,
+        f"{WIDE} precision=bf16_pure optim.name=adafactor recompute=full",
+    ),
+    "gpt 20M, fsdp2 on 2 ranks": (2, f"{WIDE} backend.name=fsdp2"),
+    "fractus-tiny": (1, "fractus-tiny train.steps=20"),
+    "ternary-tiny": (
+        1,
+        "ternary-tiny train.steps=20 train.length_growth=false optim.unfreeze_stages=1",
+    ),
+}
+LLAMA_8B = {"vocab_size": 128256, "d_model": 4096, "n_layers": 32, "n_heads": 32}
+LLAMA_8B |= {"n_kv_heads": 8, "d_ff": 14336, "tie_embeddings": False}
+PUBLISHED = {
+    "bf16": (5762, {"precision": "bf16", "compile": False}),
+    "bf16, compiled": (6667, {"precision": "bf16", "compile": True}),
+    "fp8, compiled": (8532, {"precision": "fp8", "compile": True}),
+}
+FITTED = (
     "gpt-1b",
     "gpt-1b precision=bf16_pure",
     "qwen3-1.7b-cpt",
     "qwen3-1.7b-cpt optim.name=adamw precision=bf16",
+    "qwen3-1.7b-sft",
     "qwen3-1.7b-dora",
     "fractus-1b",
-)
-COLUMNS = ("Recipe", "Cards", "Settings that fit", "Device peak", "Host peak", "Figure")
-COMPARED = ("Run", "Parameters", "Ranks", "Method", "Measured", "Predicted", "Error")
-METHOD = (
-    "Every run of our loop with 100M parameters or more in the other results, beside what plan "
-    "predicts for its config and device. On a CPU, measured is the fullest rank's peak resident "
-    "memory less its idle process; on a GPU, the allocator's reserved peak. Runs with a host "
-    "cache are left out, since plan gives only an upper bound for those."
 )
 _TABLE = re.compile(r"(?<=<!-- table -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 
-def real_runs(folder: Path, smallest: int) -> Iterator[tuple[str, Measured]]:
-    for path in sorted(folder.glob("*.json")):
-        results = read_results(path)
-        for name, run in measured(results).items() if results["kind"] == "suite" else ():
-            ours = run.status == "ok" and run.case.runner == "ours"
-            cached = ours and Config.model_validate(run.config).memory.host_cache_mib
-            if ours and not cached and run.runs[0]["params"] >= smallest:
-                yield f"{path.stem}: {name.removesuffix('/ours')}", run
+def error(predicted: float, real: float) -> str:
+    return f"{predicted / real - 1:+.0%}"
 
 
-def compare(runs: list[tuple[str, Measured]], out: Path) -> None:
-    rows, data = [], {}
-    for name, run in runs:
-        began = process_time()
-        answer = plan(Config.model_validate(run.config), Target(run.case.ranks, run.on_gpu))
-        real, predicted = run.peak_less_idle, answer["device_peak_bytes"]
-        data[name] = {"measured": real, "predicted": predicted, "seconds": process_time() - began}
-        shape = [f"{answer['params'] / 1e6:,.0f}M", str(run.case.ranks), answer["method"]]
-        rows.append([name, *shape, gib(real), gib(predicted), f"{predicted / real - 1:+.1%}"])
-    print_table(Table(COMPARED, rows))
-    title = "Predicted and measured memory"
-    save_table(out, title=title, method=METHOD, columns=COMPARED, rows=rows, data=data)
+def report(path: Path, title: str, method: str, columns: tuple[str, ...], rows: list) -> None:
+    print_table(Table(columns, rows))
+    save_table(path, title=title, method=method, columns=columns, rows=rows)
 
 
-def _line(*cells: object) -> str:
-    return f"| {' | '.join(map(str, cells))} |"
+def trained_rate(ranks: int, words: list[str]) -> float:
+    launcher = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1"
+    command = [sys.executable, *launcher.split() * (ranks > 1), "-m", "fsdp_trainer", "train"]
+    with tempfile.TemporaryDirectory() as out:
+        subprocess.run([*command, *words, f"out={out}"], check=True, stdout=subprocess.DEVNULL)
+        records = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
+        return median([record["tok_per_s"] for record in records if "tok_per_s" in record][2:])
 
 
-def predicted_lines(runs: tuple[str, ...], cards: tuple[int, ...]) -> Iterator[str]:
-    for run in runs:
+def speed(folder: Path, only: list[str]) -> None:
+    rows = []
+    for name in only or CPU_RUNS:
+        ranks, run = CPU_RUNS[name]
         recipe, *overrides = run.split()
-        for count in cards:
+        overrides += ["device=cpu", "eval.every=0", "log.every=1"]
+        predicted = plan(load_recipe(recipe, overrides), Target(ranks))["tok_per_s"]
+        real = trained_rate(ranks, [recipe, *overrides])
+        rows.append([name, f"{real:,.0f}", f"{predicted:,.0f}", error(predicted, real)])
+        print(*rows[-1], sep="  ", flush=True)
+    method = "Measured is the median tok/s of a short run's steps, less the first two."
+    columns = ("Run", "Measured", "Predicted", "Error")
+    report(
+        folder / "plan_speed.json", "Predicted and measured speed on a CPU", method, columns, rows
+    )
+
+
+def published(folder: Path, only: list[str]) -> None:
+    import_module("titan_step")
+    theirs = Target(8, replace(CARDS["h100"], half_flops=800e12, bandwidth=2.4e12))
+    run = {"data.seq_len": 8192, "train.global_batch": 16, "train.micro_batch": 2}
+    run |= {"backend.name": "fsdp2", "eval.every": 0}
+    models = (
+        {"model": LLAMA_8B | {"kind": "titan"}},
+        {"model": LLAMA_8B, "recompute": "selective"},
+    )
+    rows = []
+    for name in only or PUBLISHED:
+        real, settings = PUBLISHED[name]
+        rows.append([name, f"{real:,}"])
+        for model in models:
+            rate = plan(load_recipe(model, run | settings), theirs)["tok_per_s"] / 8
+            rows[-1].append(f"{rate:,.0f} ({error(rate, real)})")
+    method = (
+        "tok/s on each of 8 H100s for Llama 3.1 8B at length 8,192 under FSDP2. Their cards run at "
+        "500 W, so plan is given 800 TFLOP/s and 2.4 TB/s. Their step is benchmarks/titan_step.py; "
+        "ours is the gpt kind with recompute=selective, which does less work."
+    )
+    columns = ("Settings", "Published", "Predicted for their step", "Predicted for ours")
+    title = "Predicted speed and torchtitan's published rates"
+    report(folder / "plan_published.json", title, method, columns, rows)
+
+
+def memory(folder: Path, only: list[str]) -> None:
+    rows = []
+    for path in sorted(RESULTS.glob("*.json")):
+        results, errors = read_results(path), []
+        if results["kind"] != "suite" or (only and path.stem not in only):
+            continue
+        for run in measured(results).values():
+            if run.status == "ok" and run.case.runner == "ours" and run.runs[0]["params"] >= 1e8:
+                config = Config.model_validate(
+                    run.config | {"device": "cuda" if run.on_gpu else "cpu"}
+                )
+                if config.memory.host_cache_mib in (0, "auto"):
+                    answer = plan(config, choose_target(config, run.case.ranks))
+                    errors.append(answer["device_peak_bytes"] / run.peak_less_idle - 1)
+        if errors:
+            rows.append([path.stem, len(errors), f"{min(errors):+.1%}", f"{max(errors):+.1%}"])
+    method = (
+        "Every run of our loop with 100M parameters or more in the other results, but for those "
+        "with a host cache of a fixed size. On a CPU, measured is the fullest rank's peak resident "
+        "memory less its idle process; on a GPU, the allocator's reserved peak."
+    )
+    columns = ("Suite", "Runs", "Lowest error", "Highest error")
+    report(folder / "plan.json", "Predicted and measured memory", method, columns, rows)
+
+
+def settings(folder: Path, only: list[str]) -> None:
+    """Rows of other recipes than those named stay as they are."""
+    columns = ["Recipe", "Cards", "Settings that fit", "Device peak", "Host peak", "tok/s", "MFU"]
+    kept = _TABLE.findall(PAGE.read_text())[0].splitlines()
+    lines = [f"| {' | '.join(cells)} |" for cells in (columns, ["---"] * len(columns))]
+    for run in FITTED:
+        if only and run not in only:
+            lines += [line for line in kept if line.startswith(f"| `{run}` |")]
+            continue
+        for cards in (1, 4):
+            recipe, *overrides = run.split()
             # Evaluation is far from the peak, and takes time to trace.
             config = load_recipe(recipe, [*overrides, "eval.every=0"])
-            if config.train.global_batch < 2 * count:  # Or cards would stand idle.
-                config = config.changed({"train.global_batch": 2 * count})
-                shown = f"{run} train.global_batch={2 * count}"
-            else:
-                shown = run
-            answer = plan(config, Target(count, card=True), USUAL_CARD)
-            settings = f"`{' '.join(answer['overrides'])}`" if answer["overrides"] else "its own"
-            peaks = gib(answer["device_peak_bytes"]), gib(answer["host_peak_bytes"])
-            fitted = settings if answer["fits"] else "none"
-            line = _line(f"`{shown}`", count, fitted, *peaks, "predicted")
-            print(line, flush=True)
-            yield line
-
-
-def measured_lines(runs: list[tuple[str, Measured]]) -> Iterator[str]:
-    """Whole recipes at full size, with the settings in which they differ from the packaged ones."""
-    training = ("precision", "optim.name")
-    fitting = ("train.micro_batch", "recompute", "compile")
-    for name, run in runs:
-        if name.startswith(("fit:", "gpu: fit.")) and run.runs[0]["params"] >= 1e9:
-            recipe, config = load_recipe(run.case.recipe or {}), Config.model_validate(run.config)
-            changed = [key for key in run.case.set if config.at(key) != recipe.at(key)]
-            first, second = (
-                [f"{key}={str(config.at(key)).lower()}" for key in keys if key in changed]
-                for keys in (training, fitting)
-            )
-            yield _line(
-                f"`{' '.join([str(run.case.recipe), *first])}`",
-                run.case.ranks,
-                f"`{' '.join(second)}`" if second else "its own",
-                gib(run.peak_less_idle),
-                "-",
-                f"measured on a {'GPU' if run.on_gpu else 'CPU'}",
-            )
+            rows = max(config.train.global_batch, 2 * cards)  # Or cards would stand idle.
+            config = config.changed({"train.global_batch": rows})
+            answer = plan(config, Target(cards, CARDS["rtx4080"]), 16 * GIB)
+            found = f"`{' '.join(answer['overrides'])}`" if answer["overrides"] else "its own"
+            cells = [f"`{run}`", str(cards), found if answer["fits"] else "none"]
+            cells += [gib(answer["device_peak_bytes"]), gib(answer["host_peak_bytes"])]
+            cells += [f"{answer['tok_per_s']:,.0f}", f"{answer['mfu']:.0%}"]
+            lines.append(f"| {' | '.join(cells)} |")
+            print(lines[-1], flush=True)
+    PAGE.write_text(_TABLE.sub(lambda _: "\n".join([*lines, ""]), PAGE.read_text()))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="toy size; the page is left alone")
-    parser.add_argument("--keep-settings", action="store_true", help="skip the search")
-    parser.add_argument("--results", type=Path, default=RESULTS, help="the suites' folder")
-    parser.add_argument("--out", type=Path, default=RESULTS / "plan.json")
+    parts = {part.__name__: part for part in (speed, published, memory, settings)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("only", nargs="*", help="the names of some of its rows")
+    parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for its results")
     args = parser.parse_args()
-    runs = list(real_runs(args.results, 0 if args.quick else SMALLEST))
-    if runs:
-        compare(runs, args.out)
-    else:
-        print(f"{args.results} holds no measured runs. Run `bench fit` and `bench backends` first.")
-    if args.quick:
-        list(predicted_lines(("demo",), (1,)))
-        return
-    if args.keep_settings:
-        lines = [line for line in PAGE.read_text().splitlines() if line.endswith("| predicted |")]
-    else:
-        lines = list(predicted_lines(RUNS, CARDS))
-    head = [_line(*COLUMNS), _line(*["---"] * len(COLUMNS))]
-    table = "".join(f"{line}\n" for line in [*head, *measured_lines(runs), *lines])
-    PAGE.write_text(_TABLE.sub(lambda _: table, PAGE.read_text()))
-    print(f"Wrote {PAGE.relative_to(ROOT)}")
+    parts[args.part](args.out, args.only)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,8 @@ class Operation:
     is_attention: bool = False
     waits: int = 0
     sent: float = 0
-    allocated: list[int] = field(default_factory=list)
+    written: set[int] = field(default_factory=set)
+    """The sizes of a fused run's outputs."""
 
 
 def _sent(call: Call) -> float:
@@ -68,7 +69,7 @@ class StepCounter:
         self._fusing, self._fusion = on, None
 
     def __call__(self, call: Call) -> None:
-        on_gpu = bool(call.inputs) and hardware.gpu(call.inputs[0].device) is not None
+        on_gpu = any(hardware.gpu(t.device) for t in (*call.inputs[:2], *call.outputs[:1]))
         waits = call.cost.waits + (on_gpu and _waits(call))
         if call.is_collective:
             self.operations.append(Operation(self.part, call.name, 1, sent=_sent(call)))
@@ -86,7 +87,6 @@ class StepCounter:
         dtype = next((t.dtype for t in call.inputs if t.is_floating_point()), torch.float32)
         operation = Operation(self.part, call.name, cost.launches, cost.bytes, cost.flops, dtype)
         operation.is_attention, operation.waits = "attention" in call.name, waits
-        operation.allocated = [tensor.nbytes for tensor in call.fresh]
         self.operations.append(operation)
 
     def _is_fused(self, call: Call) -> bool:
@@ -116,5 +116,5 @@ class StepCounter:
             if fusion is not self._fusion:
                 del self._unwritten[key]
                 fusion.bytes += size
-                fusion.launches += size not in fusion.allocated
-                fusion.allocated.append(size)
+                fusion.written.add(size)
+                fusion.launches = len(fusion.written)

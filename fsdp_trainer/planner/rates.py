@@ -13,7 +13,7 @@ from functools import cache, partial
 import torch
 import torch.nn.functional as F
 
-from fsdp_trainer import hardware, host_memory
+from fsdp_trainer import hardware
 from fsdp_trainer.cards import Card
 from fsdp_trainer.kernels.cpu_products import fp32_products
 from fsdp_trainer.planner.usage import MIB, Target
@@ -34,8 +34,6 @@ class Rates:
     bandwidth: float
     link: float
     """Bytes a second that a rank sends to the others."""
-    page_faults: float = 0.0
-    """Seconds for each byte of new memory."""
 
 
 def _data_sheet(card: Card) -> Rates:
@@ -87,12 +85,9 @@ class _Stopwatch:
 
         return 7 * q.numel() * length / self._time(both_passes)
 
-    def memory(self) -> tuple[float, float]:
-        """Its bandwidth, and the seconds that each byte of a new tensor adds."""
+    def bandwidth(self) -> float:
         a, b, out = (self._noise(torch.float32, 4 * MIB * self._scale**2) for _ in range(3))
-        in_place = self._time(partial(torch.mul, a, b, out=out))
-        fresh = self._time(partial(torch.mul, a, b))
-        return 3 * a.nbytes / in_place, max(0.0, fresh - in_place) / a.nbytes
+        return 3 * a.nbytes / self._time(partial(torch.mul, a, b, out=out))
 
 
 @cache
@@ -103,8 +98,6 @@ def rates_of(target: Target) -> Rates:
     threads = torch.get_num_threads()
     if target.world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
         threads = max(1, hardware.count_cores() // target.world_size)
-    host_memory.configure()
     watch = _Stopwatch(torch.device(0) if target.card else hardware.CPU, threads)
-    bandwidth, page_faults = watch.memory()
     link = THROUGH_HOST if target.card else LOOPBACK
-    return Rates(cache(watch.products), cache(watch.attention), bandwidth, link, page_faults)
+    return Rates(cache(watch.products), cache(watch.attention), watch.bandwidth(), link)

@@ -11,7 +11,7 @@ from fsdp_trainer.costs import GPUS_A_NODE, Sizes, Traffic
 from fsdp_trainer.planner import rates as constants
 from fsdp_trainer.planner.counter import Operation
 from fsdp_trainer.planner.rates import Rates, rates_of
-from fsdp_trainer.planner.usage import MIB, Speed, Target
+from fsdp_trainer.planner.usage import Speed, Target
 
 FIRST, MIDDLE, LAST, UPDATE = "first", "middle", "last", "update"
 """The parts of a step. Its first and last micro-batch may cast, gather or reduce for all."""
@@ -41,8 +41,7 @@ def _roofline(operation: Operation, rates: Rates) -> float:
     if operation.flops:
         rate = rates.attention if operation.is_attention else rates.products
         seconds = max(seconds, operation.flops / rate(operation.dtype))
-    # Smaller tensors reuse the heap.
-    return seconds + rates.page_faults * sum(size for size in operation.allocated if size >= MIB)
+    return seconds
 
 
 def work_by_part(operations: Iterable[Operation], rates: Rates) -> dict[str, Work]:

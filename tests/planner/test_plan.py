@@ -20,6 +20,7 @@ from fsdp_trainer.planner import depth, fitting, predicting
 from fsdp_trainer.planner.usage import GIB, MIB, Plan, Speed, Target, parse_size
 
 SMALL = [
+    "memory.host_cache_mib=0",
     *("device=cpu", "compile=false", "precision=fp32", "eval.every=0", "train.steps=1"),
     *("data.seq_len=64", "train.global_batch=4", "train.micro_batch=2", "model.vocab_size=4096"),
 ]

@@ -103,7 +103,7 @@ def test_a_plan_gives_a_rate_and_a_duration(apart):
     assert answer["kernels_per_step"] > 128 * 16 * 21, "three products for each matrix"
     assert (answer["syncs_per_step"], answer["card"]) == (0, "h100")
     unbounded = apart(planned, f"{SMALL} train.epochs=1")
-    assert unbounded["hours"] is None and 0 < unbounded["mfu"] and unbounded["card"] is None
+    assert unbounded["hours"] is None and unbounded["mfu"] > 0 and unbounded["card"] is None
 
 
 def traced_and_declared(overrides):
@@ -141,8 +141,13 @@ def test_a_card_and_a_cpu_are_not_planned_at_once(capsys):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp32"])
 def test_a_mixture_of_experts_is_planned(precision, apart, tmp_path):
-    shape = dict(model_type="qwen3_moe", vocab_size=256, hidden_size=64, num_hidden_layers=2)
-    shape |= dict(num_attention_heads=4, num_experts=8, num_experts_per_tok=2)
+    shape = {
+        "model_type": "qwen3_moe",
+        "vocab_size": 256,
+        "hidden_size": 64,
+        "num_hidden_layers": 2,
+    }
+    shape |= {"num_attention_heads": 4, "num_experts": 8, "num_experts_per_tok": 2}
     (tmp_path / "config.json").write_text(json.dumps(shape | {"moe_intermediate_size": 32}))
     model = f"model.kind=hf model.path={tmp_path}/config.json precision={precision}"
     answer = apart(

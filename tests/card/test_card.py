@@ -1,0 +1,125 @@
+"""The GPU path, on fake CUDA tensors: devices, host waits, launches and bytes."""
+
+import json
+
+import pytest
+import torch
+
+from fsdp_trainer import cards, hardware, load_recipe
+from fsdp_trainer.kernels.norm import rms_norm
+from fsdp_trainer.models.loss import head_loss
+from fsdp_trainer.planner.predicting import predict
+from fsdp_trainer.planner.usage import Target
+from tests.card.process import card_process
+from tests.card.recipes import CASES, RECORD, count
+from tests.card.simulated import GPU, counting, take_step
+
+pytestmark = pytest.mark.skipif(
+    torch.backends.cuda.is_built() or not hardware.has_cxx_compiler(),
+    reason="needs torch's CPU build and a C++ compiler",
+)
+AGAIN = "If that is meant, run `python -m tests.card` and commit counts.json."
+
+
+@pytest.fixture(scope="module")
+def on_card():
+    with card_process() as call:
+        yield call
+
+
+def total(operations, field):
+    return sum(getattr(operation, field) for operation in operations)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_step_runs_with_no_wait_and_no_more_launches(case, on_card):
+    recorded, counted = json.loads(RECORD.read_text()).get(case), on_card(count, case)
+    assert recorded, f"This case is new. {AGAIN}"
+    assert counted.get("instead") == recorded.get("instead"), AGAIN
+    assert counted["waits"] <= recorded["waits"], AGAIN
+    assert 0 < counted["launches"] <= recorded["launches"], AGAIN
+
+
+FAULTS = {
+    "item": lambda x: x.sum().item(),
+    "copy to the host": lambda x: x.cpu(),
+    "copy to the GPU": lambda x: torch.ones(4).to(GPU),
+    "synchronize": lambda x: hardware.synchronize(GPU),
+    "no fault": lambda x: x + torch.ones(4).to(GPU, non_blocking=True),
+    "torch's operator": lambda x: x + torch.ones(4),
+    "our operator": lambda x: rms_norm(x, torch.ones(4), 1e-6),
+}
+
+
+def waits_of(fault):
+    with counting("h100") as counter:
+        FAULTS[fault](torch.ones(4, device=GPU))
+    return total(counter.operations, "waits")
+
+
+def test_the_card_notices_waits_and_mismatches(on_card):
+    assert [on_card(waits_of, fault) for fault in list(FAULTS)[:5]] == [1, 1, 1, 1, 0]
+    for fault in list(FAULTS)[5:]:
+        with pytest.raises(RuntimeError, match=r"two (different )?devices"):
+            on_card(waits_of, fault)
+
+
+def norm_under_autocast():
+    with counting("rtx4080") as counter, torch.autocast("cuda", torch.bfloat16):
+        x = torch.empty(2048, 128, device=GPU, dtype=torch.bfloat16)
+        out = rms_norm(x, x.new_empty(128), 1e-6)
+    return out.dtype, total(counter.operations, "bytes")
+
+
+def test_autocast_does_not_widen_a_norm(on_card):
+    """torch 2.13 would, on CUDA alone, so that a plan made on CPU tensors would miss the copy."""
+    assert on_card(norm_under_autocast) == (torch.bfloat16, 2 * 2 * 2048 * 128)
+
+
+def planned_and_run(config, card, ranks):
+    speed = predict(config, Target(ranks, cards.CARDS[card])).speed
+    operations = take_step(config, card, ranks)
+    return (speed.launches, speed.sent), (total(operations, "launches"), total(operations, "sent"))
+
+
+@pytest.mark.parametrize("backend", ["ddp", "fsdp2"])
+def test_a_plan_counts_what_the_card_runs(backend, on_card):
+    """The plan has CPU tensors, three micro-batches and, for DDP, one process."""
+    shape = ["model.vocab_size=512", "model.n_layers=2", "train.micro_batch=2", "eval.every=0"]
+    config = load_recipe("demo", [*shape, "compile=false", f"backend.name={backend}"])
+    planned, run = on_card(planned_and_run, config, "rtx4080", 2)
+    assert planned == pytest.approx(run, rel=0.1)
+
+
+def loss_of_gpt_1b():
+    config = load_recipe("gpt-1b")
+    tokens, model = config.train.micro_batch * config.data.seq_len, config.model
+    with counting("h100") as counter:
+        hidden, weight = (
+            torch.empty(rows, model.d_model, device=GPU, dtype=torch.bfloat16, requires_grad=True)
+            for rows in (tokens, model.vocab_size)
+        )
+        head_loss(hidden, weight, torch.empty(tokens, device=GPU, dtype=torch.int64)).backward()
+    return counter.operations
+
+
+def test_the_loss_of_gpt_1b_moves_at_most_5_gb_besides_its_products(on_card):
+    operations = on_card(loss_of_gpt_1b)
+    assert total(operations, "flops") == 6 * 4096 * 2048 * 128000
+    logits = 2 * 4096 * 128000
+    assert 2 * logits <= sum(op.bytes for op in operations if not op.flops) <= 5e9
+
+
+@pytest.mark.slow
+def test_adafactor_on_qwen3_takes_at_most_1500_launches_and_40_gb(on_card):
+    short = ["train.global_batch=1", "data.seq_len=64", "recompute=none", "eval.every=0"]
+    operations = on_card(take_step, load_recipe("qwen3-1.7b-cpt", short), "rtx4080", 1)
+    update = [operation for operation in operations if operation.part == "update"]
+    assert total(update, "launches") <= 1500
+    assert 3 * 2 * 1.72e9 <= total(update, "bytes") <= 40e9
+
+
+def test_fractus_1b_takes_at_most_3000_launches_and_no_wait(on_card):
+    operations = on_card(take_step, load_recipe("fractus-1b", ["eval.every=0"]), "rtx4080", 1)
+    assert total(operations, "waits") == 0
+    assert 16 * 20 < total(operations, "launches") <= 3000
