@@ -26,6 +26,13 @@ def _start(library):
     replace_the_driver()
 
 
+def _call(function, *args):
+    try:
+        return function(*args)
+    except RuntimeError as error:  # torch's own hold operators, which cannot be pickled.
+        raise RuntimeError(str(error)) from error
+
+
 @contextmanager
 def card_process():
     """Gives a function that calls another in that process."""
@@ -33,4 +40,4 @@ def card_process():
         tempfile.TemporaryDirectory() as folder,
         ProcessPoolExecutor(1, get_context("spawn"), _start, (_build(folder),)) as pool,
     ):
-        yield lambda function, *args: pool.submit(function, *args).result()
+        yield lambda *call: pool.submit(_call, *call).result()

@@ -84,11 +84,12 @@ def planned_and_run(config, card, ranks):
 
 @pytest.mark.parametrize("backend", ["ddp", "fsdp2"])
 def test_a_plan_counts_what_the_card_runs(backend, on_card):
-    """The plan has CPU tensors, three micro-batches and, for DDP, one process."""
+    """The plan leaves out the loop's sums, and DDP's own work on each of the 20 gradients."""
     shape = ["model.vocab_size=512", "model.n_layers=2", "train.micro_batch=2", "eval.every=0"]
     config = load_recipe("demo", [*shape, "compile=false", f"backend.name={backend}"])
     planned, run = on_card(planned_and_run, config, "rtx4080", 2)
-    assert planned == pytest.approx(run, rel=0.1)
+    assert abs(run[0] - planned[0]) <= 12 * config.accumulation(2) + 4 * 20 * (backend == "ddp")
+    assert planned[1] == pytest.approx(run[1], rel=1e-3)
 
 
 def loss_of_gpt_1b():
