@@ -62,7 +62,7 @@ class RunFolder:
         self.recipe = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
         self.tokenizer = path / "tokenizer"
-        self.source = path / "source"
+        self.source = path / "source-files"
         self.checkpoints = path / "checkpoints"
         self._has_saved = path / ".has-saved"
 

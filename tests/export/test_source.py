@@ -96,7 +96,7 @@ def test_a_run_with_no_copy_uses_the_original_wherever_it_now_is(tmp_path, caplo
     """Runs of the first release kept none."""
     source = save_multimodal(tmp_path / "base").state_dict()
     run = train(tmp_path).out
-    shutil.rmtree(run / "source")
+    shutil.rmtree(run / "source-files")
     assert tensors_of(export(run)).keys() == source.keys()
     moved = (tmp_path / "base").rename(tmp_path / "moved")
     assert tensors_of(export(run, f"model.path={moved}")).keys() == source.keys()
@@ -155,6 +155,14 @@ def test_a_repositorys_cached_files_stand_in_when_it_is_offline(tmp_path, monkey
     monkeypatch.setattr("huggingface_hub.list_repo_files", offline)
     monkeypatch.setattr(files, "download", lambda repository, name: tmp_path / "cache" / name)
     assert "generation_config.json" in files.other_files("someone/model")
+
+
+def test_a_model_with_random_weights_keeps_the_form_of_its_config(tmp_path):
+    save(tmp_path / "base")
+    config = in_old_form(tmp_path / "base")
+    run = train(tmp_path, {"model.pretrained": False}).out
+    shutil.rmtree(tmp_path / "base")
+    assert config_of(export(run)) == config
 
 
 def test_layers_that_were_cut_off_stay_out(tmp_path):

@@ -139,6 +139,17 @@ def test_sample_feeds_one_token_at_a_time_to_a_cache(tmp_path, capsys, monkeypat
     assert lengths == [2, 1, 1, 4, 4, 4]
 
 
+@pytest.mark.parametrize("changes", [{"recompute": "full"}, {"adapter.kind": "dora"}])
+def test_samples_during_training_are_those_of_the_sample_command(tmp_path, capsys, changes):
+    _talkative(tmp_path / "base", "mixtral", output_router_logits=True)
+    showing = {"eval.every": 1, "eval.prompt": "w5 w6", "eval.sample_tokens": 6}
+    run = train(tmp_path, {**showing, **changes, "data.val": str(tmp_path / "ids.npy")}).out
+    shown = "".join(capsys.readouterr())
+    assert main(["sample", str(run), "--prompt", "w5 w6", "--tokens", "6"]) == 0
+    text = capsys.readouterr().out.strip().removeprefix("w5 w6")
+    assert len(text.split()) == 6 and text in shown
+
+
 def test_sample_uses_the_template_bos_and_stop_tokens(tmp_path, capsys):
     model, tokenizer = _talkative(tmp_path), words(adds_bos=True)
     tokenizer.chat_template = TEMPLATE

@@ -49,7 +49,7 @@ output_type: loglikelihood
 doc_to_text: context
 doc_to_target: continuation
 target_delimiter: ""
-metric_list: [{{metric: perplexity, aggregation: perplexity, higher_is_better: false}}]
+metric_list: [{{metric: acc, aggregation: mean, higher_is_better: true}}]
 """
 
 
@@ -82,11 +82,11 @@ def _in_lm_eval(out, text, home):
     _run(
         *(sys.executable, "-m", "lm_eval", "--model", "hf", "--device", "cpu"),
         *("--model_args", f"pretrained={out},dtype=float32"),
-        *("--tasks", home / "task.yaml", "--output_path", home / "scores"),
+        *("--tasks", home / "task.yaml", "--output_path", home / "scores", "--log_samples"),
     )
-    (scores,) = home.glob("scores/**/results*.json")
-    of_the_record = json.loads(scores.read_text())["results"]["one_text"]["perplexity,none"]
-    return of_the_record ** (1 / (LENGTH - FIRST))
+    (scores,) = home.glob("scores/**/samples*.jsonl")
+    ((log_likelihood, _),) = json.loads(scores.read_text())["filtered_resps"]
+    return math.exp(-float(log_likelihood) / (LENGTH - FIRST))
 
 
 def _in_llama_cpp(out, file, gguf):

@@ -13,11 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from fsdp_trainer.private.torch import real_tensors
+from fsdp_trainer.private.torch import TorchDispatchMode, real_tensors, tree_leaves
 from fsdp_trainer.tensors import named_parameters, replace_parameters
 
 log = logging.getLogger(__name__)
@@ -59,7 +57,7 @@ class _Products(TorchDispatchMode):
             and all(t in self._origins for t in inputs)
         ):
             names = set().union(*(self._origins[t] for t in inputs))
-            tree_map_only(Tensor, lambda t: self._origins.setdefault(t, names), result)
+            self._origins.update({t: names for t in tree_leaves(result) if isinstance(t, Tensor)})
         return result
 
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels.loss import LogitMap, head_loss
+from fsdp_trainer.private.torch import is_fake
 
 # A soft cap leaves the first alone and saturates on the second.
 _TINY, _HUGE = 2.0**-20, 2.0**40

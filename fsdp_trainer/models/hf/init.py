@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from fsdp_trainer.contracts import TensorSource
+from fsdp_trainer.private.torch import TorchDispatchMode, schema, tree_leaves
 from fsdp_trainer.private.transformers import init_rule
 from fsdp_trainer.tensors import (
     Computed,
@@ -45,7 +44,7 @@ class _Watch(TorchDispatchMode):
         )
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op._schema.is_mutable and any(map(self.holds, tree_leaves((args, kwargs)))):
+        if schema(op).is_mutable and any(map(self.holds, tree_leaves((args, kwargs)))):
             target, *numbers = args
             whole = self.holds(target) and target.numel() == self._watched.numel()
             self.draw = None

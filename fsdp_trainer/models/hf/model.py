@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 
 from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.contracts import Batch, Carry, Export, Json, LanguageModel, Output, TensorSource
@@ -35,6 +34,7 @@ from fsdp_trainer.models.hf.init import random_weights
 from fsdp_trainer.models.hf.saved_config import config_alone
 from fsdp_trainer.models.hf.tuning import call, tune
 from fsdp_trainer.models.hf.weights import Pretrained, saved_tensors
+from fsdp_trainer.private.torch import is_fake
 from fsdp_trainer.private.transformers import balance_loss
 
 log = logging.getLogger(__name__)
