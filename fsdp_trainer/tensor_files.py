@@ -129,7 +129,7 @@ def write_layout(
     layout: Mapping[Path, Mapping[str, Tensor]], tensors: Iterable[tuple[str, Tensor]]
 ) -> None:
     """Fill files whose contents are given as meta tensors, holding one real tensor at a time."""
-    places = {}
+    places: dict[str, tuple[Path, int]] = {}
     for path, planned in layout.items():
         header, starts = _header(planned)
         path.write_bytes(header)

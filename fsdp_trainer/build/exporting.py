@@ -32,7 +32,9 @@ def _trusted(config: Config) -> bool:
 def _on_source(opened: Opened, model: HFModel) -> Export | None:
     try:
         source = stored_source(opened.stored, _trusted(opened.config))
-        return source and source.export(model.blank(), model.vocab_size, opened.weights)
+        if source is None:
+            return None
+        return source.export(model.blank(), model.vocab_size, opened.weights)
     except UserError as error:
         logger.warning(
             "The export lacks its source's other files, untrained parts and dtypes. If the source "

@@ -61,7 +61,8 @@ def _with_overrides(stored: Stored, overrides: Sequence[str]) -> tuple[Stored, C
     if stored.checkpoint is None:
         return stored, apply_overrides(config, overrides)
     # For a run, `path` and `init_from` say where its base is now, and `config` holds changes.
-    cleared = {k: v for k, v in (("path", None), ("config", {})) if hasattr(config.model, k)}
+    blank: dict[str, object] = {"path": None, "config": {}}
+    cleared = {key: value for key, value in blank.items() if hasattr(config.model, key)}
     config = apply_overrides(config.changed({"model": config.model.changed(**cleared)}), overrides)
     if moved := relocated(stored.checkpoint.config.model, config.model):
         stored = from_checkpoint(stored.checkpoint, moved)

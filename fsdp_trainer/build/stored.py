@@ -142,7 +142,7 @@ def from_checkpoint(checkpoint: Checkpoint, moved: Json | None = None) -> Stored
 def stored_source(stored: Stored, trusted: bool) -> Source | None:
     if stored.checkpoint is not None:
         return run_source(stored.checkpoint, trusted)
-    return stored.config and _new_source(stored.config, trusted)
+    return None if stored.config is None else _new_source(stored.config, trusted)
 
 
 def _new_source(config: Config, trusted: bool, stored: Stored | None = None) -> Source | None:

@@ -100,7 +100,7 @@ def _refusal(at: Any, cause: str) -> yaml.YAMLError:
     return yaml.MarkedYAMLError(problem=cause, problem_mark=at.start_mark)
 
 
-class _Loader(yaml.composer.Composer, yaml.CSafeLoader):  # type: ignore[misc]
+class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
     """The safe loader, but words stay `Bare`, keys know their lines, and size is limited."""
 
     def __init__(self, text: str) -> None:
@@ -137,7 +137,7 @@ class _Loader(yaml.composer.Composer, yaml.CSafeLoader):  # type: ignore[misc]
             if key.value in lines:
                 raise _refusal(key, f"{key.value[:60]} is given twice. Keep one")
             lines[key.value] = key.start_mark.line + 1
-        return {Name(key, lines.get(key)): value for key, value in mapping.items()}
+        return {Name(str(key), lines.get(str(key))): value for key, value in mapping.items()}
 
 
 def parse_yaml(text: str, source: str) -> Any:

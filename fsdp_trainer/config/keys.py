@@ -85,7 +85,7 @@ def _is_section(annotation: Any) -> bool:
 
 def _walk(section: type[BaseModel], prefix: str, special: dict[str, Any]) -> Iterator[Key]:
     for name, field in section.model_fields.items():
-        inner = special.get(prefix + name, field.annotation)
+        inner: Any = special.get(prefix + name, field.annotation)
         if _is_section(inner):
             yield from _walk(inner, f"{prefix}{name}.", special)
         elif get_origin(inner) is dict and _is_section(get_args(inner)[1]):

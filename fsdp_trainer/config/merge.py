@@ -59,7 +59,7 @@ def _stale(recipe: Sequence[Setting], new: dict[str, Any], kind: str) -> list[st
     def replaced(key: str) -> bool:
         return new.get(key) is not None and new[key] != old.get(key)
 
-    name = new.get("backend.name")
+    name = str(new.get("backend.name"))
     stale = ["model"] if kind != _kind(recipe) else []
     if any(new.get(key) is not None for key in LENGTHS):
         stale += LENGTHS

@@ -19,7 +19,7 @@ DEFAULT_KIND = "gpt"
 def _model_section(value: Any) -> Any:
     if isinstance(value, ModelSection):
         return value
-    kind = value.get("kind") if isinstance(value, dict) else None
+    kind = str(value.get("kind")) if isinstance(value, dict) else ""
     if kind not in MODELS:
         raise ValueError(f"model.kind must be one of {', '.join(MODELS)}")
     return MODELS[kind].section.model_validate(value)

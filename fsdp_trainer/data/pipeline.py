@@ -68,7 +68,9 @@ class Pipeline:
     def _val_files(self, announce: bool) -> list[str]:
         config = self.config
         assert config.val
-        same = (config.subset, config.revision) if config.train in (None, config.val) else ()
+        same = (
+            (config.subset, config.revision) if config.train in (None, config.val) else (None, None)
+        )
         source = Location(config.val, self.key("val"), *same, legacy=self.legacy)
         return source.validation(config.val_split, announce)
 

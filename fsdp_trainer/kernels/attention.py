@@ -154,7 +154,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    grads = document_attention_backward(grad.contiguous(), *ctx.saved_tensors, ctx.scale)
+    q, k, v, reach, out, lse = ctx.saved_tensors
+    grads = document_attention_backward(grad.contiguous(), q, k, v, reach, out, lse, ctx.scale)
     return *grads, None, None
 
 

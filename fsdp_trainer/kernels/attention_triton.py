@@ -1,3 +1,4 @@
+# mypy: ignore-errors
 """Flash attention in which each query sees itself and the `reach` tokens before it.
 
 The bounds of every loop are read on the GPU, so the host needs to know nothing about documents.

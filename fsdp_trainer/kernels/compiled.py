@@ -71,7 +71,7 @@ def _variant(value: Any) -> Hashable:
         return value.device, value.dtype, value.ndim
     if isinstance(value, list | tuple):
         return tuple(map(_variant, value))
-    return value if isinstance(value, bool) else type(value)
+    return value if isinstance(value, bool) else type(value).__name__
 
 
 def _adapted(example: Any, like: Any) -> Any:

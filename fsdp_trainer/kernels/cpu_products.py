@@ -96,8 +96,8 @@ def _product(tiles: _Tiles, name: str) -> Callable[..., Any]:
         if out is None:
             out = a.new_empty(*a.shape[:-1], b.shape[-1])
         addend, beta = (addends[0].expand_as(out), options.get("beta", 1)) if addends else (out, 0)
-        batched = [t if dimensions == 3 else t[None] for t in (out, addend, a, b)]
-        tiles.multiply(*batched, beta=beta, alpha=options.get("alpha", 1))  # type: ignore[misc]
+        result, addend, a, b = (t if dimensions == 3 else t[None] for t in (out, addend, a, b))
+        tiles.multiply(result, addend, a, b, beta, options.get("alpha", 1))
         return out
 
     return kernel

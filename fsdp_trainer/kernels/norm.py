@@ -82,9 +82,9 @@ class _Norm(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        trained = ctx.needs_input_grad[1]
+        (x, weight, scale), trained = ctx.saved_tensors, ctx.needs_input_grad[1]
         with torch.autocast(grad.device.type, enabled=False):
-            d_x, d_weight = rms_norm_backward(grad.contiguous(), *ctx.saved_tensors, trained)
+            d_x, d_weight = rms_norm_backward(grad.contiguous(), x, weight, scale, trained)
         return d_x, d_weight if trained else None, None
 
 

@@ -3,8 +3,11 @@ tensor at a time, because the model is sharded before it has any."""
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Container, Iterator
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,7 +16,6 @@ from torch import Tensor, nn
 from fsdp_trainer.config.models import AdapterConfig
 from fsdp_trainer.contracts import Json, LanguageModel, Shape, TensorSource
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models.common.usage import weights_read_by
 from fsdp_trainer.private.peft import MAGNITUDE, A, B, keep_input_dtype, saved_key
 from fsdp_trainer.tensors import (
     Computed,
@@ -45,9 +47,20 @@ def _linear_layers(model: LanguageModel) -> dict[str, nn.Module]:
     }
 
 
+@cache
+def _weights_read_by(module_class: Any) -> frozenset[str]:
+    """The children whose weights a module's code passes around, as fused GPU kernels need."""
+    code = ""
+    for name, method in inspect.getmembers(module_class, inspect.isfunction):
+        with suppress(OSError, TypeError):
+            code += inspect.getsource(method) if "forward" in name else ""
+    return frozenset(re.findall(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape))", code))
+
+
 def _is_read_directly(model: nn.Module, path: str) -> bool:
     parent, _, name = path.rpartition(".")
-    return name in weights_read_by(type(model.get_submodule(parent)))
+    owner: Any = type(model.get_submodule(parent))
+    return name in _weights_read_by(owner)
 
 
 def _targets(model: LanguageModel, config: AdapterConfig, version: int) -> dict[str, nn.Module]:

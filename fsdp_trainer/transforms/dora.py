@@ -76,7 +76,9 @@ class _NormCache:
     """
 
     def __init__(self, model: LanguageModel, layers: set[Any]) -> None:
-        self._layers = {b: [m for m in b.modules() if m in layers] for b in model.blocks()}
+        self._layers: dict[nn.Module, list[Any]] = {
+            b: [m for m in b.modules() if m in layers] for b in model.blocks()
+        }
         self._hooks: dict[nn.Module, RemovableHandle] = {}
         self._tell_model = model.weights_changed
 

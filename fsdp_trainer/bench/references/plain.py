@@ -14,7 +14,6 @@ from fsdp_trainer.bench.references import Sequences, resolved
 from fsdp_trainer.bench.references.llama import Llama, short_name
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
-from fsdp_trainer.config.models import LlamaShape
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.models import plain_model
@@ -166,7 +165,6 @@ def _on_deepspeed(
 
 def train(case: Case, config: Config, timeline: Timeline) -> Config:
     device, config = timeline.device, resolved(config, timeline.device)
-    assert isinstance(config.model, LlamaShape)
     with torch.device("meta"):
         ternary, recompute = config.model.kind == "ternary", config.recompute == "full"
         model = Llama(config.model, ternary=ternary, recompute=recompute)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class Counts:
 
     def __add__(self, other: Counts) -> Counts:
         sums = [ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)]
-        return Counts(*sums[:-1], max(self.longest, other.longest))
+        return replace(Counts(*sums), longest=max(self.longest, other.longest))
 
     def skips(self) -> str:
         """Empty if none was skipped."""

@@ -62,7 +62,8 @@ def conversations() -> list[Json]:
     for (name, value), question in zip(_documented(), cycle(_QUESTIONS)):
         if exchanges := _exchanges(name, value, question):
             topics.setdefault(exchanges[0][1], exchanges)
-    records, waiting = [], list(topics.values())
+    records: list[Json] = []
+    waiting = list(topics.values())
     for size in cycle((1, 2, 1, 3)):
         if not waiting:
             break

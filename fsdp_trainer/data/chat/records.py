@@ -43,7 +43,7 @@ def _without_nulls(value: Any) -> Any:
 
 def _expect(value: Any, kind: type, where: str) -> Any:
     if not isinstance(value, kind):
-        wanted = {str: "text", list: "a list", dict: "an object"}[kind]
+        wanted = {"str": "text", "list": "a list", "dict": "an object"}[kind.__name__]
         found = "nothing" if value is None else reprlib.repr(value)
         raise BadConversation(f"has {found} as {where}, which should be {wanted}")
     return value

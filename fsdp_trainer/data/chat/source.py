@@ -134,7 +134,7 @@ def _epochs(
         for one in stream.rounds(order.seq_len, start, key, report=epoch == 0):
             if key is not None:
                 shuffle = Permutation(len(one.rows), "rows", key, *one.start.position)
-                one = one._replace(rows=[one.rows[index] for index in shuffle])
+                one = one._replace(rows=[one.rows[shuffle[at]] for at in range(len(one.rows))])
             yield epoch, one
         start = RoundStart()
 
@@ -165,7 +165,8 @@ class ConversationRows:
         return {**self._cursor, "metrics": self.metrics()}
 
     def seek(self, cursor: Json) -> None:
-        self._cursor, self._metrics = dict(cursor), Counter(cursor["metrics"])
+        self._cursor = dict(cursor)
+        self._metrics: Counter[str] = Counter(cursor["metrics"])
         self._rounds: Iterator[tuple[int, PackedRound]] | None = None
         self._rows: Sequence[Row] | None = None
 

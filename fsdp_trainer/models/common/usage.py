@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -91,13 +88,3 @@ def trace(make_blank: Callable[[], nn.Module], run: Callable[[Any, Tensor], obje
     bypassed = (path for path, _ in blank.named_modules() if _kind(path) not in called)
     multiplied = set(map(_kind, products.multiplied))
     return Usage(frozenset(n for n in others if _kind(n) not in multiplied), frozenset(bypassed))
-
-
-@cache
-def weights_read_by(module_class: type) -> frozenset[str]:
-    """The children whose weights a module's code passes around, as fused GPU kernels need."""
-    code = ""
-    for name, method in inspect.getmembers(module_class, inspect.isfunction):
-        with suppress(OSError, TypeError):
-            code += inspect.getsource(method) if "forward" in name else ""
-    return frozenset(re.findall(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape))", code))

@@ -27,13 +27,15 @@ def _plain_backward(grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
 def _triton_forward(*tensors: Tensor) -> Tensor:
     from fsdp_trainer.models.fractus.kuramoto_triton import forward
 
-    return forward(*(t.contiguous() for t in tensors), TOKENS_PER_PROGRAM)
+    theta, omega, coupling = (t.contiguous() for t in tensors)
+    return forward(theta, omega, coupling, TOKENS_PER_PROGRAM)
 
 
 def _triton_backward(*tensors: Tensor) -> tuple[Tensor, ...]:
     from fsdp_trainer.models.fractus.kuramoto_triton import backward
 
-    return backward(*(t.contiguous() for t in tensors), TOKENS_PER_PROGRAM)
+    grad, theta, omega, coupling = (t.contiguous() for t in tensors)
+    return backward(grad, theta, omega, coupling, TOKENS_PER_PROGRAM)
 
 
 def _example(device: torch.device) -> tuple[Tensor, ...]:

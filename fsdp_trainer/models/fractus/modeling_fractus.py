@@ -29,6 +29,8 @@ class FractusExportConfig(PretrainedConfig):
 
 
 class FractusForCausalLM(Network, PreTrainedModel, GenerationMixin):
+    config: Any
+    post_init: Any
     config_class = FractusExportConfig
     _no_split_modules = ["FractusBlock"]
 

@@ -92,7 +92,7 @@ def config_like(source: Json, trained: Json, describe: Describe) -> Json:
 
 def config_alone(trained: Json, describe: Describe) -> Json:
     """For a model with no source. Rotary settings are in both spellings, if they can be."""
-    config = {key: _TRAINING_ONLY.get(key, value) for key, value in trained.items()}
+    config: Json = {key: _TRAINING_ONLY.get(key, value) for key, value in trained.items()}
     if isinstance(text := config.get("text_config"), dict):
         config["text_config"] = {key: _TRAINING_ONLY.get(key, value) for key, value in text.items()}
     parents = ["text_config"] if text else []
