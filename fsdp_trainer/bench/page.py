@@ -61,7 +61,7 @@ def _settings(one: Measured) -> str:
         f"offload {backend['offload']}" * (backend["offload"] != "none"),
         "compiled" * (config["compile"] is True),
         f"{config['recompute']} recomputation" * (config["recompute"] != "none"),
-        f"{cache} MiB host cache" * (cache > 0),
+        f"{cache} MiB host cache" * (cache not in (0, "auto")),
         f"{train['global_batch']}×{config['data']['seq_len']} tokens a step",
         f"micro-batch {train['micro_batch']}",
     ]

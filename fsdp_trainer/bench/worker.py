@@ -94,6 +94,9 @@ def _measure(folder: Path, rank: int) -> dict[str, Any]:
     # Only now, so that none of this adds to the peak.
     builder: Any = build if hasattr(build, "build_model") else models  # As in release 0.1.
     model = builder.build_model(config)
+    # A CPU without bf16 multiplies fastest in fp32, whatever type the run holds.
+    emulated = device == hardware.CPU and not hardware.has_bf16(device)
+    dtype = torch.float32 if emulated else DTYPES[config.precision]
     if dist.is_initialized():
         dist.barrier()
     return {
@@ -103,7 +106,7 @@ def _measure(folder: Path, rank: int) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "params": sum(parameter.numel() for parameter in model.parameters()),
         "flops_per_token": model.flops_per_token(config.data.seq_len),
-        "ceiling": hardware.matmul_ceiling(device, DTYPES[config.precision], 0.3),
+        "ceiling": hardware.matmul_ceiling(device, dtype, 0.3),
         "setup_seconds": timeline.setup_seconds,
         "save_seconds": ending if case.save else None,
         "steps": timeline.steps,

@@ -4,9 +4,7 @@ method: >
   bare loop is a plain model handed straight to DDP, FSDP2 or DeepSpeed, with torch's fused AdamW
   (which both sides use under ZeRO offload too) and our backend's ZeRO bucket sizes.
   Neither side is compiled and the vocabulary is small, so what differs is the backend's own cost.
-  The bare loop leaves glibc to keep freed memory. Ours gives it back at once by default, and with
-  so few tokens for each weight, faulting it in again is a large share of a step on a CPU. The
-  ours-cached case keeps up to 512 MiB, about as much as the bare loop does.
+  The bare loop leaves glibc to keep freed memory. Ours keeps a bounded amount, and ours-uncached none.
 defaults:
   repeats: 2
   ranks: 2
@@ -26,7 +24,7 @@ groups:
     cases: &cases
       ours: {}
       bare: {runner: plain}
-      ours-cached: {set: {memory.host_cache_mib: 512}}
+      ours-uncached: {set: {memory.host_cache_mib: 0}}
   fsdp2:
     set: {backend.name: fsdp2}
     cases: *cases

@@ -27,7 +27,6 @@ groups:
       weights, as ours does, and use fused AdamW. hf-default changes no argument of Trainer's that
       affects speed, so it trains the stored bf16 weights with no master copy and rounds small
       updates away; ours-pure is its like, but rounds stochastically to keep them.
-      ours-untuned is ours with its default memory settings.
     data: text
     tolerance: 5e-3
     set:
@@ -41,9 +40,8 @@ groups:
       ours:
         repeats: 3
         against: [hf-compiled, hf-bf16, hf-liger, litgpt]
-        set: {compile: true, recompute: selective, memory.host_cache_mib: 384}
+        set: {compile: true}
       hf-compiled: {runner: hf, repeats: 3, set: {compile: true}}
-      ours-untuned: {repeats: 2, against: [hf-compiled], set: {compile: true}}
       hf-bf16: {runner: hf}
       hf-liger: {runner: liger}
       litgpt: {runner: litgpt, repeats: 3, set: {compile: true}}
@@ -62,7 +60,7 @@ groups:
     rate_for: 512
     set: {precision: bf16, train.global_batch: 4, train.micro_batch: 2}
     cases:
-      ours: {set: {compile: true, memory.host_cache_mib: 384}}
+      ours: {set: {compile: true}}
       plain-original: {runner: plain, fused: false, set: {precision: fp32}}
       plain-bf16: {runner: plain}
 
