@@ -76,18 +76,18 @@ def _starting_point(suite: Suite, names: Sequence[str], path: Path) -> Json:
     }
 
 
-def _job(case: Case, scratch: Path) -> launch.Job:
+def _job(case: Case, scratch: Path) -> launch.Launch:
     folder, cap = Path(tempfile.mkdtemp(dir=scratch)), (case.cap_gib or math.inf) * 2**30
     gpus = 0 if case.config().device == "cpu" else hardware.count_gpus()
     if reason := references.reason_to_skip(case, gpus):
-        return launch.Job(case, {}, folder, cap, result={"status": "skipped", "reason": reason})
+        return launch.Launch(case, {}, folder, cap, result={"status": "skipped", "reason": reason})
     changes = corpus.provide(case, scratch) | {"out": str(folder / "run")}
     if gpus and case.cap_gib:
         changes["memory.fraction"] = min(1.0, cap / hardware.total_memory(torch.device(0)))
-    return launch.Job(case, changes, folder, math.inf if gpus else cap)
+    return launch.Launch(case, changes, folder, math.inf if gpus else cap)
 
 
-def _record(job: launch.Job, entry: Json, stamp: Json, log: Path) -> str:
+def _record(job: launch.Launch, entry: Json, stamp: Json, log: Path) -> str:
     """Adds the job's run to its case's entry, and describes it."""
     run = job.result | stamp
     if config := run.pop("config", None):

@@ -77,7 +77,7 @@ def _check_out(revision: str, folder: Path) -> None:
 
 
 @dataclass
-class Job:
+class Launch:
     """One run of a case. `changes` are the settings that the harness adds to it."""
 
     case: Case
@@ -172,12 +172,12 @@ def _collect(folder: Path, count: int) -> Json:
     )
 
 
-def _wait(jobs: Sequence[Job]) -> None:
+def _wait(jobs: Sequence[Launch]) -> None:
     while [job for job in jobs if job.is_busy()]:
         time.sleep(_POLL_SECONDS)
 
 
-def run(jobs: Sequence[Job]) -> None:
+def run(jobs: Sequence[Launch]) -> None:
     """Gives each job its result. Several warm up at once, and then only one runs at a time."""
     with ExitStack() as stack:
         for job in jobs:

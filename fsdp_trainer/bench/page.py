@@ -9,7 +9,7 @@ from typing import Any
 
 from fsdp_trainer.bench import pictures
 from fsdp_trainer.bench.references import RUNNERS
-from fsdp_trainer.bench.results import Comparison, Measured, comparisons, measured
+from fsdp_trainer.bench.results import Measured, Pairing, comparisons, measured
 from fsdp_trainer.bench.suite import group_of
 from fsdp_trainer.bench.tables import Json
 from fsdp_trainer.config.schema import Config
@@ -36,7 +36,7 @@ def _table(rows: Sequence[Row]) -> Table:
     return Table(columns, [[row.get(key) or MISSING for key in columns] for row in rows]).compact()
 
 
-def _multiple(pair: Comparison, scale: float = 1, power: int = 1) -> str:
+def _multiple(pair: Pairing, scale: float = 1, power: int = 1) -> str:
     """`scale` × the speed ratio to this power, with its interval."""
     text = _shown(scale * pair.speed**power, "{:.2f}×")
     if pair.interval:
@@ -107,7 +107,7 @@ def _predicted_bytes(one: Measured) -> float:
     return 4.0 * (4 * one.runs[0]["params"] + tokens * kept)
 
 
-def _cost_row(pair: Comparison) -> Row:
+def _cost_row(pair: Pairing) -> Row:
     big, base = pair.subject, pair.base
     tokens = big.step_tokens / base.step_tokens
     flops = big.runs[0]["flops_per_token"] / base.runs[0]["flops_per_token"]
@@ -120,7 +120,7 @@ def _cost_row(pair: Comparison) -> Row:
     }
 
 
-def _ratio_row(pair: Comparison) -> Row:
+def _ratio_row(pair: Pairing) -> Row:
     subject, base = pair.subject, pair.base
     gap = f"{pair.loss_gap(0):.1e} (limit {subject.case.tolerance:g})"
     if not pair.counts:

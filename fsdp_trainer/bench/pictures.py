@@ -7,7 +7,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from fsdp_trainer.bench.results import Comparison, Measured
+from fsdp_trainer.bench.results import Measured, Pairing
 from fsdp_trainer.bench.suite import group_of
 from fsdp_trainer.reporting.charts import Panel, label, picture
 from fsdp_trainer.reporting.document import Picture
@@ -19,7 +19,7 @@ def _short(one: Measured) -> str:
     return label(one.name.rpartition("/")[2])
 
 
-def _bars(pairs: Sequence[Comparison], speed: bool, axes: Any) -> None:
+def _bars(pairs: Sequence[Pairing], speed: bool, axes: Any) -> None:
     values = [pair.speed if speed else pair.peak for pair in pairs]
     ends = [(pair.speed, *(pair.interval or (pair.speed, pair.speed))) for pair in pairs]
     errors = [[mid - low for mid, low, _ in ends], [high - mid for mid, _, high in ends]]
@@ -40,7 +40,7 @@ def _bars(pairs: Sequence[Comparison], speed: bool, axes: Any) -> None:
     axes.set_title("Speed (more is better)" if speed else "Peak memory (less is better)")
 
 
-def ratios(pairs: Iterable[Comparison]) -> list[Picture]:
+def ratios(pairs: Iterable[Pairing]) -> list[Picture]:
     counted = [pair for pair in pairs if pair.counts and not pair.subject.case.predict]
     if not counted:
         return []

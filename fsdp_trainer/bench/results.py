@@ -174,7 +174,7 @@ def measured(results: Json) -> dict[str, Measured]:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Pairing:
     subject: Measured
     base: Measured
 
@@ -220,7 +220,7 @@ class Comparison:
         return self.subject.peak / self.base.peak
 
 
-def comparisons(cases: Mapping[str, Measured]) -> Iterator[Comparison]:
+def comparisons(cases: Mapping[str, Measured]) -> Iterator[Pairing]:
     """By default each of our cases, against each reference in its group."""
     done = [one for one in cases.values() if one.status == "ok"]
     for subject in done:
@@ -231,7 +231,7 @@ def comparisons(cases: Mapping[str, Measured]) -> Iterator[Comparison]:
             else:
                 wanted = base.name.rpartition("/")[2] in against
             if wanted and base is not subject and group_of(base.name) == group:
-                yield Comparison(subject, base)
+                yield Pairing(subject, base)
 
 
 def regressions(new: Measured, old: Measured) -> Iterator[str]:

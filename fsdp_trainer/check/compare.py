@@ -38,7 +38,7 @@ def layouts(world_size: int) -> dict[str, Json]:
 
 
 @dataclass(frozen=True)
-class Case:
+class Variant:
     model: str
     optimizer: str
     precision: str = "fp32"
@@ -46,17 +46,17 @@ class Case:
 
 
 CASES = (
-    *(Case(model, optimizer) for model in FAMILIES for optimizer in ("sgd", "adamw")),
-    Case("gpt", "sgd", "bf16"),
-    Case("qwen3", "adamw", "bf16"),
-    Case("gpt", "sgd", "fp16"),
-    Case("fractus", "sgd"),
-    Case("fractus", "sgd", "bf16"),
+    *(Variant(model, optimizer) for model in FAMILIES for optimizer in ("sgd", "adamw")),
+    Variant("gpt", "sgd", "bf16"),
+    Variant("qwen3", "adamw", "bf16"),
+    Variant("gpt", "sgd", "fp16"),
+    Variant("fractus", "sgd"),
+    Variant("fractus", "sgd", "bf16"),
 )
 COMPILED = (
-    Case("gpt", "sgd", compiled=True),
-    Case("qwen3", "adamw", "bf16", compiled=True),
-    Case("fractus", "sgd", "bf16", compiled=True),
+    Variant("gpt", "sgd", compiled=True),
+    Variant("qwen3", "adamw", "bf16", compiled=True),
+    Variant("fractus", "sgd", "bf16", compiled=True),
 )
 
 
@@ -123,7 +123,7 @@ class Comparison:
             "d_ff": reference.FF_WIDTH,
         }
 
-    def _recipe(self, backend: Json, case: Case) -> Json:
+    def _recipe(self, backend: Json, case: Variant) -> Json:
         rows = len(self._batches[0][0])
         return {
             "out": self._world.first(lambda: mkdtemp(dir=self._folder)),
@@ -150,7 +150,7 @@ class Comparison:
             "log": {"every": 1},
         }
 
-    def error(self, backend: Json, case: Case, overrides: Sequence[str] = ()) -> float:
+    def error(self, backend: Json, case: Variant, overrides: Sequence[str] = ()) -> float:
         """The largest relative difference in any step's loss or gradient norm."""
         if case.compiled:
             torch.compiler.reset()  # Past its limit on recompiling, torch would run uncompiled.

@@ -14,7 +14,7 @@ from tempfile import mkdtemp
 import torch
 
 from fsdp_trainer import hardware
-from fsdp_trainer.check.compare import CASES, COMPILED, TOLERANCES, Case, Comparison, layouts
+from fsdp_trainer.check.compare import CASES, COMPILED, TOLERANCES, Comparison, Variant, layouts
 from fsdp_trainer.check.reference import STEPS
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json
@@ -42,7 +42,7 @@ def run_checks(config: Config, overrides: Sequence[str] = ()) -> bool:
     parent = None if world.local_size == world.size else "."
     folder = Path(world.first(lambda: mkdtemp(prefix="fsdp-trainer-check-", dir=parent)))
 
-    def table(cases: Sequence[Case], rows: dict[str, Json]) -> bool:
+    def table(cases: Sequence[Variant], rows: dict[str, Json]) -> bool:
         cases = [c for c in cases if c.precision != "bf16" or hardware.runs_bf16(world.device)]
         settings, right = [*overrides, f"compile={str(cases[0].compiled).lower()}"], True
         for field in ("model", "optimizer", "precision"):

@@ -8,7 +8,7 @@ from fsdp_trainer import capabilities
 from fsdp_trainer.backends import native
 from fsdp_trainer.bench.references import fractus_direct
 from fsdp_trainer.check import reference
-from fsdp_trainer.check.compare import CASES, Case, Comparison, layouts
+from fsdp_trainer.check.compare import CASES, Comparison, Variant, layouts
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.distributed.world import connect
 from tests.runs import PROGRAM
@@ -50,10 +50,12 @@ def test_the_reference_clips_and_has_unequal_targets():
 
 def test_a_gradient_that_is_one_percent_off_is_caught(tmp_path, monkeypatch):
     comparison = Comparison(connect(Config(device="cpu")), tmp_path)
-    assert comparison.error({"name": "ddp"}, Case("gpt", "adamw")) < 1e-4
+    assert comparison.error({"name": "ddp"}, Variant("gpt", "adamw")) < 1e-4
     right = native.objective
     monkeypatch.setattr(native, "objective", lambda *args: right(*args) * 1.01)
-    assert comparison.error({"name": "ddp"}, Case("gpt", "adamw")) == pytest.approx(0.01, rel=0.05)
+    assert comparison.error({"name": "ddp"}, Variant("gpt", "adamw")) == pytest.approx(
+        0.01, rel=0.05
+    )
 
 
 def test_a_fault_in_the_gradient_of_fractuss_experts_is_caught(tmp_path, monkeypatch):
@@ -65,7 +67,7 @@ def test_a_fault_in_the_gradient_of_fractuss_experts_is_caught(tmp_path, monkeyp
         return out.detach() + 1.05 * (out - out.detach())
 
     monkeypatch.setattr(fractus_direct, "experts", five_percent_off)
-    assert comparison.error({"name": "ddp"}, Case("fractus", "sgd")) > 10 * ALLOWED["fp32"]
+    assert comparison.error({"name": "ddp"}, Variant("fractus", "sgd")) > 10 * ALLOWED["fp32"]
 
 
 @pytest.mark.slow

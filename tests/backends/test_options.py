@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fsdp_trainer import UserError
-from fsdp_trainer.check.compare import Case, Comparison
+from fsdp_trainer.check.compare import Comparison, Variant
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.distributed.world import connect
 from tests import runs
@@ -41,7 +41,7 @@ EARLY = ("optim.clip=0", "train.micro_batch=5")
 def _errors(folder, cases):
     comparison = Comparison(connect(Config()), folder)
     return {
-        name: comparison.error(backend, Case(model, "adamw"), overrides)
+        name: comparison.error(backend, Variant(model, "adamw"), overrides)
         for name, (backend, model, *overrides) in cases.items()
     }
 

@@ -52,14 +52,14 @@ RELEASE = "b657748"
 def test_a_release_and_this_tree_take_turns(tmp_path, monkeypatch):
     if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=ROOT, capture_output=True).returncode:
         pytest.skip("needs the project's git history")
-    turns, give_turn = [], launch.Job.give_turn
+    turns, give_turn = [], launch.Launch.give_turn
 
     def watched(job):
         assert all(other.result or (other.folder / WAITING).exists() for other in turns)
         turns.append(job)
         give_turn(job)
 
-    monkeypatch.setattr(launch.Job, "give_turn", watched)
+    monkeypatch.setattr(launch.Launch, "give_turn", watched)
     ours = {"alternate": "steps"}
     main(suite(tmp_path, ours=ours, release=ours | {"runner": "release", "revision": RELEASE}))
     assert "".join(job.case.runner[0] for job in turns) == "orroorro"

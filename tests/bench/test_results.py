@@ -4,7 +4,7 @@ import random
 import pytest
 
 from fsdp_trainer.bench.page import suite_tables
-from fsdp_trainer.bench.results import Comparison, regressions
+from fsdp_trainer.bench.results import Pairing, regressions
 from tests.bench.made_up import GIB, case, entry, made_run
 
 FULL = {"status": "out of memory", "reason": "over the cap"}
@@ -22,7 +22,7 @@ def test_speed_is_the_median_over_all_runs_without_warm_up():
 
 def took_turns(mine, theirs):
     runs = (made_run([9, *seconds]) | {"turns": "a"} for seconds in (mine, theirs))
-    return Comparison(*map(case, runs))
+    return Pairing(*map(case, runs))
 
 
 def test_pairing_cancels_a_slowdown_that_both_sides_share():
@@ -52,8 +52,8 @@ def test_the_interval_holds_the_true_ratio_95_times_in_100(pairs):
 def test_cases_that_alternate_runs_give_one_pair_a_run():
     mine = case(*(made_run([9, 1, 1, 50]) for _ in range(3)))
     theirs = case(*(made_run([9, seconds]) for seconds in (1, 2, 4)))
-    assert Comparison(mine, theirs).ratios == [1, 2, 4]
-    assert Comparison(mine, theirs).speed == pytest.approx(2)
+    assert Pairing(mine, theirs).ratios == [1, 2, 4]
+    assert Pairing(mine, theirs).speed == pytest.approx(2)
 
 
 def test_conversations_count_their_trained_tokens():
