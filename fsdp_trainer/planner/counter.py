@@ -30,6 +30,8 @@ class Operation:
     dtype: torch.dtype = torch.float32
     """Of the matrix products' operands."""
     is_attention: bool = False
+    sides: tuple[int, ...] = ()
+    """Of its first operand, and the last of its result."""
     waits: int = 0
     sent: float = 0
     written: set[int] = field(default_factory=set)
@@ -87,6 +89,9 @@ class StepCounter:
         dtype = next((t.dtype for t in call.inputs if t.is_floating_point()), torch.float32)
         operation = Operation(self.part, call.name, cost.launches, cost.bytes, cost.flops, dtype)
         operation.is_attention, operation.waits = "attention" in call.name, waits
+        if cost.flops:
+            operand = call.named.get("query", call.named.get("mat1", call.inputs[0]))
+            operation.sides = (*operand.shape[-2:], *call.writes[0].shape[-1:])
         self.operations.append(operation)
 
     def _is_fused(self, call: Call) -> bool:

@@ -29,8 +29,10 @@ _SECONDS_TO_TIME = 0.04
 
 @dataclass(frozen=True)
 class Rates:
-    products: Callable[[torch.dtype], float]
-    attention: Callable[[torch.dtype], float]
+    products: Callable[[torch.dtype, int], float]
+    """FLOP/s by type and shortest side."""
+    attention: Callable[[torch.dtype, int], float]
+    """By type and length."""
     bandwidth: float
     link: float
     """Bytes a second that a rank sends to the others."""
@@ -39,8 +41,8 @@ class Rates:
 def _data_sheet(card: Card) -> Rates:
     share = ATTENTION_ON_HOPPER if card.capability[0] == 9 and not card.rocm else ATTENTION
     return Rates(
-        lambda dtype: PRODUCTS * card.peak_flops(dtype.itemsize),
-        lambda dtype: share * card.peak_flops(dtype.itemsize),
+        lambda dtype, _: PRODUCTS * card.peak_flops(dtype.itemsize),
+        lambda dtype, _: share * card.peak_flops(dtype.itemsize),
         MEMORY * card.bandwidth,
         LINKS * card.nvlink or THROUGH_HOST,
     )
@@ -67,17 +69,19 @@ class _Stopwatch:
         finally:
             torch.set_num_threads(before)
 
-    def products(self, dtype: torch.dtype) -> float:
+    def products(self, dtype: torch.dtype, width: int) -> float:
         """A linear layer's three, forward and backward."""
-        side = 1024 * self._scale
-        a = self._noise(dtype, side, side)
-        product = partial(torch.mm, out=torch.empty_like(a))
-        pairs = (a, a.T), (a, a), (a.T, a)
-        return 6 * side**3 / sum(self._time(partial(product, *pair)) for pair in pairs)
+        rows, width = 1024 * self._scale, width * self._scale
+        x, weight = self._noise(dtype, rows, width), self._noise(dtype, width, width)
+        products = (
+            partial(torch.mm, a, b, out=a.new_empty(len(a), width))
+            for a, b in ((x, weight.T), (x, weight), (x.T, x))
+        )
+        return 6 * rows * width**2 / sum(map(self._time, products))
 
-    def attention(self, dtype: torch.dtype) -> float:
-        length = 1024 * self._scale
-        q = self._noise(dtype, self._scale**2, self._threads, length, 64).requires_grad_()
+    def attention(self, dtype: torch.dtype, length: int) -> float:
+        rows, length = self._scale**2 * 1024 // length, length * self._scale
+        q = self._noise(dtype, rows, self._threads, length, 64).requires_grad_()
 
         def both_passes() -> None:
             out = F.scaled_dot_product_attention(q, q, q, is_causal=True)
@@ -92,7 +96,7 @@ class _Stopwatch:
 
 @cache
 def rates_of(target: Target) -> Rates:
-    """A CPU, or an installed GPU that is not in the table, is timed, in about half a second."""
+    """A CPU, or an installed GPU that is not in the table, is timed, in about a second."""
     if target.card and target.card.half_flops:
         return _data_sheet(target.card)
     threads = torch.get_num_threads()

@@ -40,7 +40,10 @@ def _roofline(operation: Operation, rates: Rates) -> float:
     seconds = operation.bytes / rates.bandwidth
     if operation.flops:
         rate = rates.attention if operation.is_attention else rates.products
-        seconds = max(seconds, operation.flops / rate(operation.dtype))
+        # A few sizes stand for all, since each may have to be timed.
+        sides = [min(1024, max(32, 1 << side.bit_length() - 1)) for side in operation.sides if side]
+        size = max(sides[:2]) if operation.is_attention else min(sides)
+        seconds = max(seconds, operation.flops / rate(operation.dtype, size))
     return seconds
 
 
