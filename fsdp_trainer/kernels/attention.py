@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -170,46 +171,50 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, reach: Tensor, scale: float
     return out.transpose(1, 2)
 
 
-@torch.enable_grad()
 def _with_gradients(form: Callable[..., Tensor], grad: Tensor, *arguments: Any) -> list[Tensor]:
     inputs = [t.detach().requires_grad_() for t in arguments[:3]]
-    with torch.autocast(grad.device.type, enabled=False):
-        out = form(*inputs, *arguments[3:])
+    out = form(*inputs, *arguments[3:])
     return [out.detach(), *torch.autograd.grad((out * grad).sum(), inputs)]
 
 
-def _example(device: torch.device) -> tuple[Any, ...]:
-    card = hardware.gpu(device)
-    dtype = torch.float32 if card is None else torch.bfloat16 if card.has_bf16 else torch.float16
-    generator = torch.Generator().manual_seed(0)
-    tensors = (torch.randn(1, heads, 208, 64, generator=generator) for heads in (2, 2, 1, 1))
-    reach = torch.cat([torch.arange(length) for length in (30, 1, 170, 7)])[None]
-    return *(t.to(device, dtype) for t in tensors), reach.to(device), 0.125
+class _AttentionKernel(Kernel):
+    def check(self, device: torch.device) -> None:
+        """On a new thread, which the caller's autocast, no_grad and checkpointing do not reach."""
+
+        def on_device() -> None:
+            with torch.accelerator.device_index(device.index):
+                Kernel.check(self, device)
+
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(on_device).result()
 
 
-KERNEL = Kernel(
-    "document attention",
-    partial(_with_gradients, plain_attention),
-    partial(_with_gradients, fused_attention),
-    _example,
-    tolerance=5e-2,
-)
+@cache
+def _kernel(dtype: torch.dtype, size: int) -> Kernel:
+    """Each type and head size compiles to other code, so each has its own check on a GPU."""
+
+    def example(device: torch.device) -> tuple[Any, ...]:
+        generator = torch.Generator().manual_seed(0)
+        tensors = (torch.randn(1, heads, 208, size, generator=generator) for heads in (2, 2, 1, 1))
+        reach = torch.cat([torch.arange(length) for length in (30, 1, 170, 7)])[None]
+        card = hardware.gpu(device)
+        narrow = torch.float32 if card is None else dtype if card.has_bf16 else torch.float16
+        return *(t.to(device, narrow) for t in tensors), reach.to(device), size**-0.5
+
+    plain, fused = (partial(_with_gradients, form) for form in (plain_attention, fused_attention))
+    return _AttentionKernel("document attention", plain, fused, example, tolerance=5e-2)
+
+
+KERNEL = _kernel(torch.bfloat16, 64)
 
 
 @compile_time_constant
-def can_fuse(device: torch.device) -> bool:
-    """Models ask before their first block, since the check must not run inside a recomputed one."""
+def _takes_fused(device: torch.device, dtype: torch.dtype, size: int) -> bool:
     card = hardware.gpu(device)
     # Triton uses no tensor cores on GPUs from before bf16.
-    if card is not None and not card.has_bf16:
+    if card and not (card.has_bf16 and dtype in _HALF):
         return False
-    with torch.inference_mode(False):
-        return is_faking() or KERNEL.is_right(device)
-
-
-@compile_time_constant
-def _takes_fused(device: torch.device, dtype: torch.dtype) -> bool:
-    return (dtype in _HALF or hardware.gpu(device) is None) and can_fuse(device)
+    return is_faking() or (_kernel(dtype, size) if card else KERNEL).is_right(device)
 
 
 def _busy_share(tasks: int) -> float:
@@ -249,6 +254,6 @@ def attend(
             q, k, v, None, dropout, is_causal=True, scale=scale, enable_gqa=grouped
         )
     scale = q.shape[3] ** -0.5 if scale is None else scale
-    if usual_heads and not dropout and _takes_fused(q.device, q.dtype):
+    if usual_heads and not dropout and _takes_fused(q.device, q.dtype, int(q.shape[3])):
         return fused_attention(q, k, v, reach, scale)
     return plain_attention(q, k, v, reach, scale, dropout)

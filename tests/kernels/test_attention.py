@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -13,8 +14,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fsdp_trainer import hardware
 from fsdp_trainer.cards import CARDS
-from fsdp_trainer.kernels import attention
+from fsdp_trainer.kernels import attention, base
 from fsdp_trainer.kernels.base import COSTS
+from fsdp_trainer.transforms.blocks import _recomputed
 
 ROWS = [(1, 150, 3, 1, 1, 140, 4), (300,)]
 
@@ -100,6 +102,35 @@ def test_a_wrong_kernel_is_reported_and_not_used(monkeypatch, caplog):
     with caplog.at_level(logging.WARNING):
         assert_right(attention.attend, positions())
     assert "document attention" in caplog.text
+
+
+def test_a_gpu_checks_the_type_and_head_size_that_it_uses(monkeypatch, caplog):
+    def wrong_at_128(q, k, v, reach, scale):
+        seen.append((q.dtype, q.shape[3]))
+        return attention.plain_attention(q * (1 + (q.shape[3] == 128)), k, v, reach, scale)
+
+    seen = []
+    monkeypatch.setattr(attention, "fused_attention", wrong_at_128)
+    monkeypatch.setattr(attention, "_kernel", cache(attention._kernel.__wrapped__))
+    monkeypatch.setattr(base, "KERNELS", [])
+    with hardware.simulate(CARDS["h100"]), caplog.at_level(logging.WARNING):
+        for size in (64, 128):
+            assert_right(attention.attend, positions([(9, 7)]), 2e-2, size=size, dtype=torch.half)
+    assert seen == [(torch.half, 64), (torch.half, 64), (torch.half, 128)]
+    assert caplog.text.count("document attention") == 1
+
+
+@pytest.mark.parametrize("selective", [False, True])
+def test_the_check_may_run_inside_a_recomputed_block(monkeypatch, selective):
+    monkeypatch.setattr(attention.KERNEL, "_verdicts", {})
+    assert_right(_recomputed(attention.attend, selective), positions())
+    assert attention.KERNEL._verdicts == {hardware.CPU: True}
+
+
+def test_the_check_passes_in_inference_mode(monkeypatch):
+    monkeypatch.setattr(attention.KERNEL, "_verdicts", {})
+    with torch.inference_mode():
+        assert attention.KERNEL.is_right(hardware.CPU)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,6 @@ from fsdp_trainer.contracts import (
     Shape,
     TensorSource,
 )
-from fsdp_trainer.kernels import attention
 from fsdp_trainer.models.common.layers import (
     Block,
     MakeLinear,
@@ -69,8 +68,6 @@ class GPT(LanguageModel):
         positions = reach = batch.positions
         if positions is None:
             positions = torch.arange(batch.inputs.shape[1], device=batch.inputs.device)[None]
-        else:
-            attention.can_fuse(positions.device)
         head_size = self.config.d_model // self.config.n_heads
         cos, sin = rotary_angles(positions, head_size, self.config.rope_theta)
         x = self.run_blocks(self.model.embed_tokens(batch.inputs), cos, sin, reach)

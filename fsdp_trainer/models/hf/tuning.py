@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsdp_trainer.contracts import Batch
-from fsdp_trainer.kernels.attention import attend, can_fuse, visible
+from fsdp_trainer.kernels.attention import attend, visible
 from fsdp_trainer.models.common.layers import RMSNorm
 from fsdp_trainer.private.transformers import (
     attention_name,
@@ -80,10 +80,7 @@ def _mask(**arguments: Any) -> Tensor | None:
     if window is not None and window < length:
         reach = torch.arange(length, device=arguments["device"])[None] if reach is None else reach
         reach = reach.clamp(max=window - 1)
-    if reach is None:
-        return None
-    can_fuse(reach.device)
-    return reach.to(_REACH)
+    return None if reach is None else reach.to(_REACH)
 
 
 def _attention(
