@@ -141,6 +141,8 @@ class LanguageModel(nn.Module):
     max_length: int | None = None
     foreign: bool = False
     """Code that is not ours, so the promises above are checked as it runs."""
+    casts_early: bool = True
+    """Whether its `nn.Linear` weights are only used under autocast, so may be cast beforehand."""
     grown: bool = False
     """Whether the recipe gives a pretrained embedding new rows."""
 

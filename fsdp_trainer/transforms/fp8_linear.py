@@ -21,6 +21,8 @@ def _aligned(matrix: Tensor) -> Tensor:
 class Fp8Linear(Float8Linear):
     """Inputs and weights in e4m3 and gradients in e5m2, each tensor scaled by its largest value."""
 
+    autocast_weights = ("weight",)
+
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:  # So that validation scores the model that an export holds.
             return F.linear(x, self.weight, self.bias)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fsdp_trainer import build, hardware, load_recipe, loop
@@ -69,6 +70,28 @@ def test_ddp_casts_a_weight_once_a_step_and_gets_autocasts_numbers(results):
     folder, found = results
     assert found["once"] == 1 and found["each"] >= 6
     np.testing.assert_allclose(runs.curve(folder / "once"), runs.curve(folder / "each"), 2e-3)
+
+
+class WideRouter(nn.Module):
+    """Turns autocast off around a linear layer, as many routers do."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(runs.VOCABULARY, 8)
+        self.router, self.head = nn.Linear(8, 8), nn.Linear(8, runs.VOCABULARY)
+
+    def forward(self, ids):
+        with torch.autocast("cpu", enabled=False):
+            x = self.router(self.embedding(ids))
+        return self.head(x)
+
+
+def test_a_users_module_keeps_its_fp32_weights(tmp_path):
+    data = runs.write_tokens(tmp_path / "ids.npy")
+    for precision in ("bf16", "fp32"):
+        torch.manual_seed(0)
+        runs.train(data, tmp_path / precision, f"precision={precision}", model=WideRouter())
+    np.testing.assert_allclose(runs.curve(tmp_path / "bf16"), runs.curve(tmp_path / "fp32"), 1e-2)
 
 
 @pytest.mark.parametrize("backend", ["zero1", "zero2", "zero3"])

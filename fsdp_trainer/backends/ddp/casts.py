@@ -38,7 +38,8 @@ class _UseCopy(torch.autograd.Function):
 
 def _places(module: nn.Module) -> list[_Place]:
     """A module's `autocast_weights` names those that it only ever uses in autocast's type."""
-    names = getattr(module, "autocast_weights", ["weight"] if isinstance(module, nn.Linear) else [])
+    # By exact class: a subclass may compute in fp32.
+    names = getattr(module, "autocast_weights", ["weight"] if type(module) is nn.Linear else [])
     weights = {name: module.get_parameter(name) for name in names}
     return [(module, name, weight) for name, weight in weights.items() if weight.requires_grad]
 

@@ -106,7 +106,7 @@ def wrap(module: nn.Module, *, fused_loss: bool = True) -> LanguageModel:
         model = HFModel(HFConfig(fused_loss=fused_loss), partial(meta_copy, module))
     else:
         model = LogitsModel(module)
-    model.foreign = True
+    model.foreign, model.casts_early = True, False
     if not is_blank:
         weights = InMemory(_weights(module))
         vars(model)["initial_weights"] = lambda seed: weights

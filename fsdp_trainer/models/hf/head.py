@@ -52,6 +52,7 @@ def _measure(answer: Tensor, width: int) -> LogitMap:
 class FusedHead(nn.Linear):
     """The class that a model's own head is given, so that its names and ties stay as they are."""
 
+    autocast_weights = ("weight",)
     _seen: list[Tensor] | None
     _shapes: dict[tuple[bool, bool], LogitMap]
 

@@ -54,7 +54,7 @@ class HFModel(LanguageModel):
         """`blank` makes the model without weights, when it does not come from the config.
         `version` is that of the run's config."""
         super().__init__()
-        self.config = config
+        self.config, self.casts_early = config, not config.trust_remote_code
         # Loading, drawing and probing each take a spare copy, which no backend has changed.
         self.blank = blank or partial(
             blank_model, load_config(config, version), config.trust_remote_code
