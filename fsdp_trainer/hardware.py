@@ -50,6 +50,11 @@ def gpu(device: torch.device) -> Card | None:
     return _installed(device)
 
 
+def is_gpu(device: torch.device) -> bool:
+    """For compiled code, where `gpu` would have the compiler trace a query to the driver."""
+    return _simulated is not None or device.type == "cuda"
+
+
 @cache
 def _installed(device: torch.device) -> Card:
     found = torch.cuda.get_device_properties(device)

@@ -24,7 +24,7 @@ _ROWS_TO_REPAY_A_CAST = 128
 def work_dtype(stack: Tensor, rows: int) -> torch.dtype:
     """The type in which to multiply that many rows by the stack."""
     device = stack.device
-    sparse = hardware.gpu(device) is None and rows < _ROWS_TO_REPAY_A_CAST * len(stack)
+    sparse = not hardware.is_gpu(device) and rows < _ROWS_TO_REPAY_A_CAST * len(stack)
     if torch.is_autocast_enabled(device.type) and not sparse:
         return torch.get_autocast_dtype(device.type)
     return stack.dtype

@@ -90,7 +90,7 @@ torch.library.register_autograd("fsdp_trainer::kuramoto", _backward, setup_conte
 
 class FusedKuramoto(Kuramoto):
     def mean_angle(self, theta: Tensor, omega: Tensor, coupling: Tensor) -> Tensor:
-        fused = hardware.gpu(theta.device) is not None and len(omega) <= MAX_OSCILLATORS
+        fused = hardware.is_gpu(theta.device) and len(omega) <= MAX_OSCILLATORS
         return (kuramoto if fused else mean_angle)(theta, omega, coupling)
 
 
@@ -102,7 +102,7 @@ class FusedExperts(Experts):
         return grouped_product(x, stack, ends, transposed)
 
     def lookup(self, rows: Tensor, owners: Tensor, ends: Tensor) -> Callable[[Tensor], Tensor]:
-        if hardware.gpu(rows.device) is None:
+        if not hardware.is_gpu(rows.device):
             return super().lookup(rows, owners, ends)
         # As a product with ones it is one launch each way, casts included.
         ones = rows.new_ones(len(rows), 1)
