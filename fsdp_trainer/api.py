@@ -46,9 +46,10 @@ def run_config(
     config: Config, name: str, resume: bool | str | Path, module: nn.Module | None = None
 ) -> Result:
     with shutdown.failing_together():
-        config = with_backend(config)
         try:
-            with build.training(config, resume, module=module, name=name) as run:
+            with build.training(
+                config, resume, module=module, name=name, choose=with_backend
+            ) as run:
                 config = run.config
                 result = loop.train(run)
         except (RuntimeError, MemoryError) as error:

@@ -99,12 +99,13 @@ def find_checkpoint(out: RunFolder, resume: Resume, world: World) -> Checkpoint 
     return None
 
 
-def find_previous_stage(config: Config, world: World) -> Checkpoint | None:
+def find_previous_stage(config: Config, world: World | None = None) -> Checkpoint | None:
+    """With no `world`, only the manifest is read."""
     if config.train.continue_from is None:
         return None
     folder, path = _given(config.train.continue_from, "train.continue_from")
-    verified = partial(_verified, world=world)
-    return verified(path) if path else folder.newest_whole(verified)
+    opened = Checkpoint.open if world is None else partial(_verified, world=world)
+    return opened(path) if path else folder.newest_whole(opened)
 
 
 def _unstated(config: Config, saved: Config) -> Config:

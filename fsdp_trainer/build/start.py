@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -190,9 +190,14 @@ def _make_run(
 
 @contextmanager
 def training(
-    config: Config, resume: Resume = None, *, module: nn.Module | None = None, name: str = "run"
+    config: Config,
+    resume: Resume = None,
+    *,
+    module: nn.Module | None = None,
+    name: str = "run",
+    choose: Callable[[Config], Config] | None = None,
 ) -> Iterator[Run]:
-    """`name` is for the run's folder, if `out` is not set."""
+    """`name` is for the run's folder, if `out` is not set. `choose` may name an `auto` backend."""
     require_data(config.data)  # Before a model or tokenizer is downloaded for nothing.
     world = connect(config)
     folder = RunFolder(world.first(lambda: choose_folder(config, resume, name)))
@@ -201,6 +206,9 @@ def training(
         world.each(lambda: _require_shared(folder))
         resumed = find_checkpoint(folder, resume, world)
         previous = None if resumed else find_previous_stage(config, world)
+        # In version 1 `auto` was always the safest backend, and another rounds differently.
+        if choose and (resumed is None or resumed.config.version > 1):
+            config = choose(config)
         resolved = resolve(config, world, folder.path, resumed, previous, module)
         identity = _identity(resolved)
         if resumed is not None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import torch
 
 from fsdp_trainer import hardware
 from fsdp_trainer.build import build_model
 from fsdp_trainer.build.resolve import check_length, resolve_compile, resolve_engine, resolve_model
+from fsdp_trainer.build.resume import continued, find_previous_stage
 from fsdp_trainer.build.stored import open_stored
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel
@@ -48,11 +50,15 @@ WORKSPACES, FRAGMENTS = 64 * MIB, 0.03
 
 def with_model(config: Config) -> Config:
     """With the model's sizes, at its costliest stage. A tokenizer is loaded only if needed."""
-    model = config.model
-    if model.init_from or getattr(model, "vocab_size", 0) is None:
+    model, stage = config.model, config.train.continue_from
+    # A stage's own config.yaml states its model, and outlives the run before it.
+    outlived = stage and model.model_fields_set > {"kind"} and not Path(stage).expanduser().exists()
+    if not outlived and (previous := find_previous_stage(config)):
+        config = continued(config, previous)
+    elif model.init_from or getattr(model, "vocab_size", 0) is None:
         source = open_stored(model.init_from).config if model.init_from else None
         config = resolve_model(config, source)[0]
-    return config.changed({"model": MODELS[model.kind].costliest(config.model)})
+    return config.changed({"model": MODELS[config.model.kind].costliest(config.model)})
 
 
 @cache

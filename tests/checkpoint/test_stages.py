@@ -1,5 +1,7 @@
 """train.continue_from, against a plain loop whose optimizer goes on into the second stage."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 import fsdp_trainer
 from fsdp_trainer import UserError
 from fsdp_trainer.check.reference import make_model
+from fsdp_trainer.planner.predicting import with_model
 from tests import runs
 
 FIRST = {"rows": 4, "length": 8, "steps": 3, "lr": 1e-2}
@@ -81,6 +84,15 @@ def test_a_stage_keeps_the_adapters_and_the_optimizer_that_it_does_not_name(fold
     assert first_losses[0] == pytest.approx(first_losses[1], 1e-5)
 
 
+def test_a_plan_is_for_the_model_that_a_stage_continues(folder):
+    train_first(folder, "optim.name=sgd")
+    planned = with_model(fsdp_trainer.load_recipe(second(folder)))
+    assert (planned.model.path, planned.optim.name) == (str(folder / "base"), "sgd")
+    fsdp_trainer.train(second(folder), ["train.stop_after=1"])
+    (folder / "first").rename(folder / "gone")
+    assert with_model(fsdp_trainer.load_recipe(folder / "second")).model == planned.model
+
+
 def test_a_stage_that_the_state_does_not_fit_is_refused(folder):
     train_first(folder)
     for override, said in [
@@ -91,3 +103,12 @@ def test_a_stage_that_the_state_does_not_fit_is_refused(folder):
         with pytest.raises(UserError, match=said):
             fsdp_trainer.train(second(folder), [override])
         assert not (folder / "second").exists()
+
+
+@pytest.mark.parametrize(("version", "asked"), [(1, 0), (2, 1)])
+def test_auto_keeps_its_meaning_for_a_resumed_run_of_version_1(tmp_path, version, asked):
+    data, out = runs.write_tokens(tmp_path / "ids.npy"), tmp_path / "run"
+    runs.train(data, out, f"version={version}", "train.stop_after=1")
+    with patch("fsdp_trainer.api.with_backend", side_effect=lambda config: config) as choose:
+        runs.train(data, out, resume=True)
+    assert choose.call_count == asked
