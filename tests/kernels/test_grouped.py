@@ -75,3 +75,11 @@ def test_declared_launches_are_those_made(card, form, dtype):
             getattr(grouped, f"{form}_{name}")(*arguments)
             cost = COSTS[f"fsdp_trainer::grouped_{name}"](*arguments)
         assert (cost.launches, cost.flops) == (launches.count, 2 * 8**3)
+
+
+def test_compiled_code_does_not_query_the_driver():
+    def step(x):
+        return x + hardware.is_gpu(device)
+
+    device = torch.device("cuda", 0)
+    assert torch.compile(step, backend="eager", fullgraph=True)(torch.zeros(())) == 1
