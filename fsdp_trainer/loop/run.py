@@ -34,7 +34,7 @@ Validations = Mapping[str, Validation]
 """By the name of their source in a mixture, and otherwise under the empty name."""
 
 
-class Saver(Protocol):
+class CheckpointWriter(Protocol):
     def save(
         self, progress: Json, sections: Mapping[str, Sequence[Shard]], prune: bool
     ) -> None: ...
@@ -68,7 +68,7 @@ class Run:
     data: DataSource
     validation: Validations
     tokenizer: Tokenizer | None
-    saver: Saver
+    saver: CheckpointWriter
     progress: Progress
     carry: Carry | None
     """For this rank's rows."""

@@ -31,7 +31,7 @@ _MAIN_SETTINGS = ("model.", "train.", "optim.name", "optim.lr", "backend.name", 
 
 
 @dataclass(frozen=True)
-class Run:
+class LoggedRun:
     name: str
     records: list[dict[str, Any]]
     settings: dict[str, str]
@@ -62,7 +62,7 @@ def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
             yield f"{prefix}{key}", str(value)
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Path) -> LoggedRun:
     recipe = folder / "config.yaml"
     try:
         records = list(jsonl.read_records(folder / jsonl.FILE))
@@ -70,14 +70,14 @@ def read_run(folder: Path) -> Run:
     except (OSError, yaml.YAMLError) as error:
         raise UserError(f"{folder}: cannot be read as a run: {error}") from error
     settings = dict(_flat(scrub(tree))) if isinstance(tree, dict) else {}
-    return Run(str(folder), records, settings)
+    return LoggedRun(str(folder), records, settings)
 
 
 def _ratio(value: float | None, base: float | None) -> str:
     return f"{value / base:.2f}×" if value and base else MISSING
 
 
-def _summary(runs: Sequence[Run]) -> Table:
+def _summary(runs: Sequence[LoggedRun]) -> Table:
     first, several = runs[0], len(runs) > 1
     columns = ["Run", "Step", "Tokens", "Loss", "Validation loss", "tok/s", "Speed ratio", "MFU"]
     rows = [
@@ -99,7 +99,7 @@ def _summary(runs: Sequence[Run]) -> Table:
     return Table([*columns, "Peak memory", "Memory ratio", "Skipped steps"], rows).compact()
 
 
-def _settings(runs: Sequence[Run]) -> Table:
+def _settings(runs: Sequence[LoggedRun]) -> Table:
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "out")
     rows = [[key, *(run.settings.get(key, MISSING) for run in runs)] for key in keys]
     if len(runs) == 1:
@@ -109,7 +109,7 @@ def _settings(runs: Sequence[Run]) -> Table:
     return Table(["Key", *(run.name for run in runs)], rows)
 
 
-def _curve(runs: Sequence[Run], key: str, axes: Any) -> None:
+def _curve(runs: Sequence[LoggedRun], key: str, axes: Any) -> None:
     lines = []
     for run in runs:
         records = [r for r in run.records if key in r and is_number(r.get("tokens"))]
@@ -123,7 +123,7 @@ def _curve(runs: Sequence[Run], key: str, axes: Any) -> None:
         axes.legend(lines, [label(run.name) for run in runs])
 
 
-def _speed_against_memory(runs: Sequence[Run], axes: Any) -> None:
+def _speed_against_memory(runs: Sequence[LoggedRun], axes: Any) -> None:
     points = [
         axes.scatter((run.peak or math.nan) / 2**30, run.typical("tok_per_s") or math.nan)
         for run in runs
@@ -133,7 +133,7 @@ def _speed_against_memory(runs: Sequence[Run], axes: Any) -> None:
     axes.legend(points, [label(run.name) for run in runs])
 
 
-def _expert_loads(run: Run) -> list[tuple[int, list[float]]]:
+def _expert_loads(run: LoggedRun) -> list[tuple[int, list[float]]]:
     """For each record, every expert's load as a multiple of an even share."""
     loads = []
     for record in run.records:
@@ -152,7 +152,7 @@ def _expert_panel(name: str, loads: list[tuple[int, list[float]]], axes: Any) ->
     axes.locator_params(integer=True)
 
 
-def describe_runs(runs: Sequence[Run]) -> list[Block]:
+def describe_runs(runs: Sequence[LoggedRun]) -> list[Block]:
     note = "Losses are the latest. Speed and MFU are medians over the records after the first."
     if len(runs) > 1:
         note += " Ratios are to the first run."
