@@ -1,4 +1,4 @@
-"""Working through an iterator in a thread, ahead of its reader."""
+"""Prefetching an iterator's items in a background thread."""
 
 from __future__ import annotations
 
@@ -39,8 +39,8 @@ class Prefetcher(Generic[T]):
     def __init__(
         self, items: Iterator[T], depth: int, while_waiting: Callable[[], None] = lambda: None
     ) -> None:
-        """`while_waiting` is called now and then when no item is ready, and may raise."""
-        # Room for two, so that a stopped thread can always put its last item and leave.
+        """`while_waiting` is called periodically while no item is ready, and may raise."""
+        # Room for two, so that a stopped thread can always put its last item and exit.
         self._results: queue.Queue = queue.Queue(max(depth, 2))
         self._end: BaseException | None = None
         self._while_waiting = while_waiting

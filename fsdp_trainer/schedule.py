@@ -43,7 +43,7 @@ class Schedule:
         return optim.lr * (optim.final_lr_ratio + (1 - optim.final_lr_ratio) * left)
 
     def _is_frozen(self, group: ParamGroup, step: int) -> bool:
-        """Each stage opens an equal share of the blocks; the last also what lies below them."""
+        """Each stage unfreezes an equal share of the blocks, and the last the embeddings too."""
         stages = self.config.optim.unfreeze_stages
         stage = (step - 1) * stages // self.total_steps + 1
         return stage < stages and group.depth >= max(1, math.ceil(self.blocks * stage / stages))

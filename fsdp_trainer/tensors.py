@@ -54,7 +54,7 @@ def named_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def self_contained(parts: Iterable[nn.Module], model: nn.Module) -> list[nn.Module]:
-    """Those that share no weight with the rest of the model."""
+    """The parts that share no weight with the rest of the model."""
 
     def uses(module: nn.Module) -> Counter[nn.Parameter]:
         return Counter(value for _, value in module.named_parameters(remove_duplicate=False))
@@ -64,7 +64,7 @@ def self_contained(parts: Iterable[nn.Module], model: nn.Module) -> list[nn.Modu
 
 
 def weight_shapes(model: nn.Module) -> dict[str, Shape]:
-    """Of a model that is not sharded yet."""
+    """The shapes of parameters and buffers. Call it before the model is sharded."""
     weights: dict[str, Tensor] = {**named_parameters(model), **named_buffers(model)}
     return {name: tuple(value.shape) for name, value in weights.items()}
 
@@ -118,7 +118,7 @@ class Computed:
 
 
 class Layered:
-    """Each name from the first source that has it."""
+    """A source that reads each name from the first of several sources that has it."""
 
     def __init__(self, *sources: TensorSource) -> None:
         self._owners = {name: source for source in reversed(sources) for name in source.shapes}

@@ -3,7 +3,7 @@
 #
 #   launch/deepspeed.sh gpt-124m data.train=tokens out=runs/a --deepspeed ds_configs/zero2.json
 #
-# With out=FOLDER, the same command carries on from the last checkpoint. On several nodes use
+# With out=FOLDER, the same command resumes from the last checkpoint. On several nodes use
 # torchrun.sh, which takes --deepspeed too. docs/launching.md lists the variables.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"

@@ -5,7 +5,7 @@
 #       gpt-1b data.tokenizer=NAME out=runs/1b --fsdp hybrid_shard
 #
 # Ten minutes before the time limit the ranks save and stop. Submitting the same command again,
-# or a requeue, carries on. Without out=FOLDER the run is in runs/slurm-JOBID.
+# or a requeue, resumes. Without out=FOLDER the run is in runs/slurm-JOBID.
 #
 #SBATCH --job-name=fsdp-trainer
 #SBATCH --ntasks-per-node=1

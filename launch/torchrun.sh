@@ -4,7 +4,7 @@
 #   launch/torchrun.sh gpt-124m data.train=tokens out=runs/a --fsdp full_shard
 #   NODES=2 NODE_RANK=0 MASTER_ADDR=node0 launch/torchrun.sh ...     (NODE_RANK=1 on the other)
 #
-# With out=FOLDER, the same command carries on from the last checkpoint. docs/launching.md lists
+# With out=FOLDER, the same command resumes from the last checkpoint. docs/launching.md lists
 # the variables.
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
@@ -24,11 +24,11 @@ else
         --local-addr 127.0.0.1)
 fi
 
-# As variables, since a torchrun that lacks one of these options would refuse its flag.
+# Set as variables, since an older torchrun would refuse the equivalent flags.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=$GRACE
 export PET_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1
 
-# torchrun itself, less the traceback of its own that would bury a message of ours.
+# Run torchrun without its own traceback, which would bury the error that a rank printed.
 torchrun='
 import sys
 from torch.distributed.elastic.multiprocessing import SignalException

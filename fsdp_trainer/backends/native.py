@@ -27,7 +27,7 @@ from fsdp_trainer.tensors import fill, named_buffers, named_parameters, whole_sh
 
 
 class NativeBackend:
-    """A subclass lays the model out, then hands over each parameter's local shard."""
+    """A subclass replicates or shards the model, then passes each parameter's local shard."""
 
     def __init__(self, model: LanguageModel, setup: Setup, shards: Mapping[str, Shard]) -> None:
         self.model = model

@@ -1,4 +1,4 @@
-"""The size of gradients: their norm, and fp16's loss scale. Neither waits for the device."""
+"""The gradient norm and fp16's loss scale. Neither synchronises with the GPU."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from fsdp_trainer.tensors import whole_shard
 
 GROWTH_INTERVAL = 1000
 SCALE, GOOD_STEPS = "loss_scale/scale", "loss_scale/good_steps"
-# On a CPU, torch sums a norm naively and first widens all of a 16-bit tensor.
+# On a CPU, torch sums a norm naively and first upcasts a whole 16-bit tensor.
 _CPU_PIECE = 1 << 18
 
 

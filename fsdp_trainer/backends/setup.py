@@ -29,7 +29,7 @@ MakeOptimizer = Callable[[Mapping[str, Shard], Mesh], tuple[Optimizer, GradientF
 @dataclass(frozen=True)
 class Setup:
     config: Config
-    """With nothing left to `auto`."""
+    """Resolved: no key is still `auto`."""
     world: World
     groups: Sequence[ParamGroup] = ()
     make_optimizer: MakeOptimizer | None = None
@@ -66,7 +66,7 @@ def objective(micro: MicroBatch, output: Output, world: World) -> Tensor:
 
 
 class UsageCheck:
-    """Engines pair up gradients across ranks by position, so one that is absent corrupts others."""
+    """Refuses unused parameters. Ranks match gradients by position, so a gap corrupts others."""
 
     def __init__(self, model: LanguageModel) -> None:
         self._trainable = {p: name for name, p in model.named_parameters() if p.requires_grad}
@@ -84,7 +84,7 @@ class UsageCheck:
                 if isinstance(leaf := getattr(node, "variable", None), nn.Parameter):
                     reached.add(leaf)
         if len(reached) < len(self._trainable):
-            # FSDP2 computes with stand-ins, which leaves only the count to go by.
+            # FSDP2 computes with gathered copies of the parameters, so only the count is known.
             known = reached <= self._trainable.keys()
             names = [name for p, name in self._trainable.items() if known and p not in reached]
             raise UserError(

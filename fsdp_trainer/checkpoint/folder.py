@@ -1,4 +1,4 @@
-"""The run folder: who may use it, and which of its checkpoints counts."""
+"""The run folder: its lock, and finding, committing and pruning its checkpoints."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ logger = logging.getLogger(__name__)
 _STEP = re.compile(r"step-(\d+)")
 _UNFINISHED = ".unfinished-"
 LOCK_PATIENCE_SECONDS = 5.0
-"""For the ranks of an attempt that has just been killed."""
+"""How long to wait for the lock, since the ranks of a killed run take a moment to exit."""
 
 
 def is_checkpoint(path: Path) -> bool:
-    """By its name if it has lost its manifest."""
+    """True if it has a manifest, or has lost it but is named like a checkpoint."""
     named = path.parent.name == "checkpoints" and _STEP.fullmatch(path.name) and path.is_dir()
     return bool(named) or (path / MANIFEST).exists()
 
 
 def write_file(path: Path, text: str) -> None:
-    """All of it or none, even across a power cut."""
+    """Write atomically, even across a power cut."""
     draft = path.with_name(f".{path.name}.tmp")
     with draft.open("w", encoding="utf-8") as file:
         file.write(text)
@@ -49,7 +49,7 @@ def sync_folder(folder: Path) -> None:
 
 
 @contextmanager
-def writing(path: Path, remedy: str = "Make room, or choose another folder.") -> Iterator[None]:
+def writing(path: Path, remedy: str = "Free disk space, or use another folder.") -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -102,18 +102,18 @@ class RunFolder:
             try:
                 yield
             finally:
-                if os.listdir(self.path) == [".lock"]:  # The run was refused.
+                if os.listdir(self.path) == [".lock"]:  # The run never started.
                     with suppress(OSError):
                         (self.path / ".lock").unlink()
                         self.path.rmdir()
 
     def newest_whole(self, check: Callable[[Path], Checkpoint]) -> Checkpoint:
-        """`check` opens a checkpoint or raises `Damaged`."""
+        """The newest undamaged checkpoint. `check` opens one or raises `Damaged`."""
         for path in reversed(self.saved()):
             try:
                 return check(path)
             except Damaged as damage:
-                logger.warning("%s Passing over %s.", damage, path.name)
+                logger.warning("%s Skipping %s.", damage, path.name)
         raise UserError(
             f"{self.checkpoints} holds no whole checkpoint. Restore one, or start a new run in "
             "another folder."
@@ -133,7 +133,7 @@ class RunFolder:
             shutil.rmtree(path.rename(path.with_name(_UNFINISHED + path.name)), ignore_errors=True)
 
     def rewind(self, step: int) -> None:
-        """Make `step` the newest. Later checkpoints are damaged or unwanted, but are kept."""
+        """Make `step` the newest checkpoint. Later ones are moved to set-aside/, not deleted."""
         self.checkpoints.mkdir(exist_ok=True)
         for path in self.checkpoints.glob(f"{_UNFINISHED}*"):
             shutil.rmtree(path, ignore_errors=True)
@@ -142,7 +142,7 @@ class RunFolder:
                 self.set_aside(path)
 
     def set_aside(self, path: Path) -> None:
-        """Out of the way, if it exists, rather than overwritten."""
+        """Move `path`, if it exists, into set-aside/ so that it is not overwritten."""
         if path.exists():
             aside = self.path / "set-aside"
             aside.mkdir(exist_ok=True)

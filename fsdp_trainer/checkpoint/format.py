@@ -23,7 +23,7 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.tensor_files import TensorFiles
 
 VERSION = 2
-"""Version 2 has the same layout. Its config and its cursors may hold what 1 cannot read."""
+"""Version 2 has the same layout. It adds config keys and cursors that version 1 cannot read."""
 MANIFEST = "manifest.json"
 
 Offer = tuple[str, str, Shape, int, int]
@@ -31,7 +31,7 @@ Offer = tuple[str, str, Shape, int, int]
 
 
 class Damaged(UserError):
-    """A checkpoint that is not as it was written."""
+    """A checkpoint with a missing, truncated or corrupt file."""
 
 
 def file_name(section: str, rank: int) -> str:
@@ -39,7 +39,7 @@ def file_name(section: str, rank: int) -> str:
 
 
 def assign(offers: Sequence[Sequence[Offer]]) -> Json:
-    """The manifest's `tensors`. A range that several ranks hold goes to the least busy of them."""
+    """The manifest's `tensors`. Of the ranks that hold a range, the least loaded writes it."""
     holders: dict[Offer, list[int]] = defaultdict(list)
     for rank, ranges in enumerate(offers):
         for offer in ranges:

@@ -19,7 +19,7 @@ from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.tensor_files import write_tensors
 
-_REMEDY = "Earlier checkpoints are untouched. Make room, then carry on with --resume."
+_REMEDY = "Earlier checkpoints are untouched. Free disk space, then continue with --resume."
 
 Files = dict[str, dict[str, Tensor]]
 
@@ -69,7 +69,7 @@ class Saver:
         if self._config.background != "auto":
             return self._config.background
         size = sum(data.nbytes for each in files.values() for data in each.values())
-        # On a CPU the copy would come out of the very memory that the run was planned for.
+        # A background save copies the state to host memory, which a CPU run needs for training.
         roomy = 2 * size * self._world.local_size < psutil.virtual_memory().available
         return not self._world.any(self._world.device == hardware.CPU or not roomy)
 

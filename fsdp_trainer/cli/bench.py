@@ -99,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
         say = partial(print, flush=True)
         results = run_suite(suite, names, args.out, repeats=args.repeats, say=say)
     except KeyboardInterrupt:
-        log.info("Interrupted. The same command carries on from here.")
+        log.info("Interrupted. Run the same command to continue.")
         raise
     finally:
         signal.signal(signal.SIGTERM, previous)

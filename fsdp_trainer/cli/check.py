@@ -13,7 +13,7 @@ from fsdp_trainer.errors import UserError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--world-size", type=int, metavar="N", help="ranks to start: one a GPU, or 2 on a CPU"
+        "--world-size", type=int, metavar="N", help="ranks (default: one per GPU, or 2 on a CPU)"
     )
     add_overrides(parser)
 
@@ -57,5 +57,5 @@ def run(args: argparse.Namespace) -> int:
 
     with shutdown.failing_together():
         right = run_checks(config, overrides)
-    # Rank 0 alone fails, after it has printed all.
+    # Only rank 0 exits with a failure, so that it is not killed before it has printed the table.
     return int(not right and os.environ.get("RANK", "0") == "0")

@@ -9,7 +9,7 @@ from fsdp_trainer.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("project", metavar="ENTITY/PROJECT", help="the user or team, and log.wandb")
+    parser.add_argument("project", metavar="ENTITY/PROJECT", help="a wandb team and project")
 
 
 def run(args: argparse.Namespace) -> None:

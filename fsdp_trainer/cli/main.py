@@ -1,6 +1,6 @@
 """The entry point. Only the command that was asked for is imported, so `--help` is instant.
 
-Under a launcher every rank runs this, and a mistake that they all make is shown once.
+Under a launcher every rank runs this, and an error that they all raise is printed once.
 """
 
 import argparse
@@ -21,19 +21,19 @@ from fsdp_trainer.errors import UserError
 PROGRAM = "fsdp-trainer"
 COMMANDS = {
     "train": "Train a model from a recipe.",
-    "plan": "Predict a run's memory, and find settings that fit a card.",
+    "plan": "Predict a run's memory and speed, and find settings that fit a GPU.",
     "show": "Print a run's first rows, with the trained tokens marked.",
     "prepare": "Tokenise text into token files.",
     "eval": "Measure a model's loss and perplexity.",
     "sample": "Continue a prompt.",
-    "export": "Write a run's weights as a folder that others can load.",
+    "export": "Write a run's weights as a Hugging Face folder.",
     "check": "Compare every backend with plain PyTorch on this machine's devices.",
     "bench": "Run a suite of benchmarks.",
     "report": "Make an HTML report of runs or benchmark results.",
     "dashboard": "Set up a wandb dashboard for a project's runs.",
     "keys": "Show the meaning and default of a recipe's keys.",
 }
-# How long a rank leaves local rank 0 to show a mistake that both have probably found.
+# How long other ranks wait for local rank 0 to print an error that they probably share.
 PATIENCE_SECONDS = 10.0
 
 _OVERRIDE = re.compile(r"[A-Za-z_][\w.-]*=")
@@ -161,6 +161,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # Python flushes stdout again on its way out, and would complain again.
+        # Python flushes stdout again at exit, which would raise the same error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE

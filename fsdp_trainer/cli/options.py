@@ -22,7 +22,7 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
         help="change a key, such as optim.lr=1e-3; `fsdp-trainer keys` lists them",
     )
     parser.add_argument(
-        "--set", nargs="*", action="extend", default=[], metavar="key=value", help="the same"
+        "--set", nargs="*", action="extend", default=[], metavar="key=value", help="an older form"
     )
 
 

@@ -16,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe_arguments(parser)
     parser.add_argument("--world-size", type=int, default=1, metavar="N", help="ranks (default: 1)")
     parser.add_argument(
-        "--fit", metavar="SIZE", help="find the fastest settings that fit a card such as 16GB"
+        "--fit",
+        metavar="SIZE",
+        help="find the fastest settings that fit a GPU, such as 16GB",
     )
     parser.add_argument(
         "--card", choices=CARDS, metavar="NAME", help=f"plan for this GPU: {', '.join(CARDS)}"
@@ -25,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def stated_keys(args: argparse.Namespace) -> set[str]:
-    """What the command line has set, which `--fit` leaves alone."""
+    """The keys set on the command line, which `--fit` does not change."""
     from fsdp_trainer.compat.fsdp import fsdp_settings
     from fsdp_trainer.config.parse import parse_overrides
 

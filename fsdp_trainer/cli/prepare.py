@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--tokenizer", required=True, metavar="NAME", help="bytes, or a Hugging Face name or folder"
     )
-    add("--out", required=True, metavar="DIR", help="an interrupted run carries on here")
+    add("--out", required=True, metavar="DIR", help="the output folder; an interrupted run resumes")
     add("--text-column", default="text", metavar="NAME", help="the column or field (default: text)")
     add("--subset", metavar="NAME", help="a data set's configuration, such as sample-10BT")
     add("--split", metavar="NAME", help="a data set's split to train on (default: train)")

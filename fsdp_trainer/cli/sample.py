@@ -14,9 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prompt", required=True, metavar="TEXT", help="the text to continue, or to answer"
     )
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
-    parser.add_argument("--tokens", type=int, default=100, help="most tokens to add (100)")
-    parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (0.8)")
-    parser.add_argument("--top-k", type=int, default=40, help="0 keeps every token (40)")
+    parser.add_argument("--tokens", type=int, default=100, help="most to generate (default: 100)")
+    parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy (default: 0.8)")
+    parser.add_argument("--top-k", type=int, default=40, help="0 keeps every token (default: 40)")
 
 
 def run(args: argparse.Namespace) -> None:

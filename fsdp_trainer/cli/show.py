@@ -1,6 +1,6 @@
 """`show RECIPE`.
 
-Trained tokens are marked in the margin, not inside the text, so no text can pass for a mark.
+Trained tokens are marked in the margin, not inside the text, so data cannot imitate a mark.
 """
 
 from __future__ import annotations

@@ -17,10 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const=True,
         default=False,
         metavar="PATH",
-        help="carry on from the newest whole checkpoint in `out`, or from this run or checkpoint",
+        help="resume from the newest intact checkpoint in `out`, or from this run or checkpoint",
     )
     parser.add_argument(
-        "--fit", metavar="SIZE", help="take the fastest settings that fit a card such as 16GB"
+        "--fit",
+        metavar="SIZE",
+        help="use the fastest settings that fit a GPU, such as 16GB",
     )
 
 

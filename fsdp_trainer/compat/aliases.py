@@ -20,12 +20,12 @@ class Alias(NamedTuple):
     name: str
     """A flag, or with no dashes a key of `bp_zbp`'s two files and its `--set`."""
     key: str | None
-    """None where we have no use for it."""
+    """None for a flag that is accepted and has no effect."""
     takes: Literal["value", "switch", "count", "number"] = "value"
     convert: Callable[[Any, Config, int], Any] | None = None
     """From its value, the run and the world size to the key's value. May raise ValueError."""
     default: str | None = None
-    """The script's own, where the recipe that stands in for the script would say otherwise."""
+    """The script's default, where it differs from the recipe that replaces the script."""
 
 
 def _sequences(tokens: int, run: Config, ranks: int) -> int:
@@ -55,7 +55,7 @@ def _ff_width(multiple: float, run: Config, ranks: int) -> int:
 def _device(name: str, run: Config, ranks: int) -> str:
     kind, _, index = name.partition(":")
     if index not in ("", "0"):
-        raise ValueError(f"Choose the card with CUDA_VISIBLE_DEVICES={index}")
+        raise ValueError(f"Choose the GPU with CUDA_VISIBLE_DEVICES={index}")
     return kind
 
 

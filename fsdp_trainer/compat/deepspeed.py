@@ -1,4 +1,4 @@
-"""DeepSpeed JSON, as people write it for HF Trainer, folded into a run. Imports no deepspeed.
+"""DeepSpeed JSON, as people write it for HF Trainer, merged into a config. Imports no deepspeed.
 
 An entry either chooses the backend, or describes the training and must agree with the run, or tunes
 the engine and is passed on. Any other entry is refused by name.
@@ -122,14 +122,14 @@ def engine_settings(
         "gradient_clipping": config.optim.clip,
         "train_micro_batch_size_per_gpu": config.train.micro_batch,
         "gradient_accumulation_steps": accumulation,
-        # DeepSpeed insists on this product. A step may hold fewer rows, and is weighted by us.
+        # DeepSpeed requires this product. A step may hold fewer rows; we weight the loss.
         "train_batch_size": config.train.micro_batch * accumulation * world_size,
     }
     return entries.nested(settings)
 
 
 def _decisions(stated: Mapping[str, Any], source: str) -> Iterator[_Claim]:
-    """What the file decides where the run has left it open."""
+    """The backend, offload and precision that the file implies, for keys left at `auto`."""
     if STAGE in stated:
         yield _Claim(STAGE, "backend.name", STAGES[stated[STAGE]])
     optimizer, weights = stated.get(OPTIMIZER_DEVICE), stated.get(PARAM_DEVICE)
@@ -158,7 +158,7 @@ def _decisions(stated: Mapping[str, Any], source: str) -> Iterator[_Claim]:
 
 
 def _training(config: Config, stated: Mapping[str, Any], source: str) -> Iterator[_Claim]:
-    """What the file says about the training, which the run must say too."""
+    """The file's training settings, which must agree with the run's."""
     for name, key in entries.SAME_AS.items():
         if name in stated:
             yield _Claim(name, key, stated[name])
@@ -174,7 +174,7 @@ def _training(config: Config, stated: Mapping[str, Any], source: str) -> Iterato
     if stated.get("optimizer.type") == "Adam" and not decoupled and config.optim.weight_decay:
         raise UserError(
             f"{source}: optimizer.params.adam_w_mode=false adds the decay to the gradient, and "
-            "ours is AdamW's. Write true, or set optim.weight_decay=0."
+            "only decoupled decay is supported. Write true, or set optim.weight_decay=0."
         )
 
 
@@ -195,7 +195,7 @@ def _require(
     source: str,
     actuals: Mapping[str, Any] | None = None,
 ) -> None:
-    """Name every contradiction at once, with the overrides that would settle them all."""
+    """Name every contradiction at once, with the overrides that would resolve them all."""
 
     def word(value: Any) -> str:
         if isinstance(value, list | tuple):

@@ -74,10 +74,10 @@ _KNOWN: dict[str, Takes] = {
     **_each(NUMBER, "optimizer.params.", "lr eps weight_decay momentum"),
     **_each(PAIR, "optimizer.params.", "betas"),
     **_each(NUMBER, "", "gradient_clipping"),
-    # True either way: checkpoints always hold whole weights, and every Adam gives one result.
+    # Either value is fine: checkpoints always hold whole weights, and all Adam forms agree.
     **_each(SWITCH, _ZERO, "stage3_gather_16bit_weights_on_model_save"),
     **_each(SWITCH, "", "optimizer.params.torch_adam"),
-    # Accepted only where they say what we do anyway.
+    # Accepted only with the value that matches what the trainer does.
     **_each((True,), "", "zero_allow_untested_optimizer optimizer.params.bias_correction"),
     **_each((False,), "", "zero_force_ds_cpu_optimizer prescale_gradients sparse_gradients"),
     **_each((False,), "", "fp16.auto_cast fp16.fp16_master_weights_and_grads"),
@@ -199,7 +199,7 @@ def _unknown(name: str) -> str:
         return f"{name} must be an object, {{...}}."
     label = name if name.isprintable() and len(name) < 100 else shown(name)
     if reason := _reason(name):
-        return f"{label} cannot be honoured. {reason}."
+        return f"{label} cannot be used. {reason}."
     guess = nearest(name, _KNOWN, at_least=0.8)
     remedy = f"Did you mean {guess}?" if guess else "Remove it."
     return f"{label} is unknown or has not been tested with this trainer. {remedy}"

@@ -1,6 +1,6 @@
 """Turns a command line of one of the original scripts into a recipe and overrides.
 
-From weakest to strongest: the recipe, the script's defaults (only if no recipe is named), the
+In rising precedence: the recipe, the script's defaults (only if no recipe is named), the
 two flat files, flags, and key=value.
 """
 
@@ -62,7 +62,7 @@ def translate(
     aliases = [alias for alias in ALIASES if alias.name in latest]
     for alias in aliases:
         if alias.key is None:
-            logger.info("%s has no effect: data is always read ahead of the step.", alias.name)
+            logger.info("%s has no effect: data is always prefetched.", alias.name)
     plain = [
         Setting.read(alias.key, latest[alias.name].value, latest[alias.name].origin or alias.name)
         for alias in aliases

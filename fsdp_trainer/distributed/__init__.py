@@ -1,1 +1,1 @@
-"""Ranks: how they meet, the groups that they form, and how they stop together."""
+"""Rendezvous, process groups, the device mesh, and coordinated shutdown."""

@@ -1,4 +1,4 @@
-"""The processes that started this rank. Import this early: an orphan cannot tell who they were."""
+"""The launcher that started this rank. Import this early: a dead parent cannot be identified."""
 
 import os
 from contextlib import suppress

@@ -41,7 +41,7 @@ class Mesh:
         return self._grid.get_group(axis) if self.sizes[axis] > 1 else None
 
     def device_mesh(self, *axes: str) -> DeviceMesh:
-        """torch's form of these axes, less those of size 1 but the last."""
+        """torch's DeviceMesh over these axes. Axes of size 1 are dropped, except the last."""
         kept = (*(axis for axis in axes[:-1] if self.sizes[axis] > 1), axes[-1])
         with real_tensors():
             return self._grid[kept]

@@ -1,7 +1,7 @@
 """Work that a node's first rank does for all of its ranks: opening and reading the data.
 
 The work runs in a thread, but every collective is made by the main threads. So a reader that hangs
-leaves no collective open, and while it is slow the ranks keep hearing from each other.
+leaves no collective open, and a slow one causes no timeout, since the ranks send heartbeats.
 """
 
 from __future__ import annotations
@@ -75,9 +75,9 @@ def _follow(world: World, while_waiting: Callable[[], None]) -> Iterator[Any]:
 def shared_items(
     items: Iterable[T], world: World, depth: int, while_waiting: Callable[[], None] = lambda: None
 ) -> Iterator[Iterator[T]]:
-    """The first rank's `items`, or its error, on every rank of the node. It keeps `depth` ready.
+    """The first rank's `items`, or its error, on every rank of the node. Prefetches `depth`.
 
-    The ranks call `while_waiting` together, now and then, when no item is ready. It may raise.
+    The ranks call `while_waiting` together, periodically, while no item is ready. It may raise.
     """
 
     def wait_together() -> None:

@@ -118,16 +118,16 @@ def node_name() -> str:
 
 
 def _follow(posted: bytes) -> NoReturn:
-    """End after another rank's failure, repeating it only on a terminal that has not seen it."""
+    """Exit after another rank's failure. Its message is printed once on each other node."""
     failure = json.loads(posted)
     unseen = failure["node"] != node_name() and os.environ.get("LOCAL_RANK") == "0"
-    time.sleep(POLL_SECONDS)  # The cause comes before whatever the launcher says of this exit.
+    time.sleep(POLL_SECONDS)  # Let the cause be printed before the launcher reports this exit.
     _exit(failure["status"], failure["message"] if unseen else None)
 
 
 @contextmanager
 def failing_together() -> Iterator[None]:
-    """Among ranks that we connected, an error ends every process. Elsewhere it is just raised."""
+    """In a process group that we created, an error ends every rank. Otherwise it is raised."""
     try:
         yield
     except Exception as error:
@@ -147,6 +147,6 @@ def failing_together() -> Iterator[None]:
                     _follow(first)
             signal.signal(signal.SIGTERM, lambda *_: os._exit(status))
             print(message, file=sys.stderr, flush=True)
-            # Leaving at once would break the others' collectives, and maybe take the store along.
+            # Exiting at once would break the others' collectives, and the store if it runs here.
             time.sleep(6 * POLL_SECONDS)
             _exit(status)

@@ -1,4 +1,4 @@
-"""This process among its peers: its rank, its device, and what ranks agree on."""
+"""This process's rank, device and process groups, and collectives over Python values."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class World:
     local_size: int = 1
     """Ranks on this node."""
     host: dist.ProcessGroup | None = None
-    """For host values, so that agreeing on one never waits for the device."""
+    """A gloo group for host values, so that exchanging them never synchronises with the GPU."""
     node: dist.ProcessGroup | None = None
     """This node's ranks, on gloo, for the thread that reads data. None if this rank is alone."""
     shard_size: int = 1
@@ -46,7 +46,7 @@ class World:
         return Mesh(self.device.type, self.rank, sizes)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+        """All-reduce in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -65,7 +65,7 @@ class World:
         return values
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If any rank finds a user's mistake, all raise it."""
+        """Every rank's result. If any rank raises a UserError, all raise it."""
         result: Any
         try:
             result = work()
@@ -124,7 +124,7 @@ def _leave() -> None:
 
 
 def ensure_group(device: torch.device) -> None:
-    """Meet the other ranks. Sharding engines want a process group even in one process."""
+    """Create the default process group. FSDP2 and ZeRO need one even in a single process."""
     if dist.is_initialized():
         return
     _prefer_loopback()
@@ -136,7 +136,7 @@ def ensure_group(device: torch.device) -> None:
             store, rank, size = next(dist.rendezvous("env://"))
         except ValueError as error:
             raise UserError(f"WORLD_SIZE is set, but not by a launcher: {error}.") from error
-        # A restarted worker meets the same store, with the last attempt's addresses in it.
+        # A restarted worker gets the same store, which still holds the last attempt's addresses.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = dist.PrefixStore(f"fsdp-trainer/{attempt}", store)
         shutdown.share_failures(store.clone())  # type: ignore[attr-defined]

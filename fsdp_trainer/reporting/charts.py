@@ -15,7 +15,7 @@ Panel = Callable[[Any], None]
 """Draws on the axes that it is given."""
 
 _STYLE: Any = {
-    "text.parse_math": False,  # A dollar in a run's name is a dollar.
+    "text.parse_math": False,  # A $ in a run's name must not start math mode.
     "text.usetex": False,
     "font.size": 9,
     "axes.spines.top": False,
@@ -33,7 +33,7 @@ def label(text: str) -> str:
 def picture(
     caption: str, panels: Sequence[Panel], *, height: float = 3.4, titled: bool = False
 ) -> Picture:
-    """Panels two abreast, each `height` inches tall."""
+    """Panels in two columns, each `height` inches tall."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

@@ -100,7 +100,7 @@ class ConsoleSink:
 
     def write(self, record: Record) -> None:
         values = record.values
-        # A terminal that hung up or a pipe that closed is no reason to lose a run.
+        # Training continues if the terminal hangs up or the pipe closes.
         with suppress(OSError):
             if record.kind == "train":
                 self._display.progress(record.step, self._status(record.step, values))

@@ -18,7 +18,7 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.reporting.text import visible
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-# An underscore inside a word is not markup, and is too common in keys to escape for nothing.
+# An underscore inside a word is not markup, and is common in keys, so it is not escaped.
 _MARKUP = re.compile(
     r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=](?=[-= ])"
 )
@@ -37,7 +37,7 @@ class Table:
     rows: Sequence[Sequence[str]]
 
     def compact(self) -> Table:
-        """Without the columns that say nothing."""
+        """The table without its empty columns."""
         kept = [
             i for i in range(len(self.columns)) if any(r[i] not in ("", "-") for r in self.rows)
         ]
@@ -80,7 +80,7 @@ def _html_block(block: Block) -> str:
 
 
 def to_html(title: str, blocks: Sequence[Block]) -> str:
-    """One file that loads nothing and runs nothing."""
+    """A self-contained page, with no scripts or external resources."""
     style = files(__package__).joinpath("page.css").read_text()
     body = "\n".join(map(_html_block, [Heading(title, 1), *blocks]))
     return (
@@ -133,7 +133,7 @@ def write_page(path: Path, title: str, blocks: Sequence[Block]) -> None:
 
 
 def print_table(table: Table, without: Collection[str] = ()) -> None:
-    """Aligned and never cut short, whatever the terminal's width."""
+    """Aligned and never truncated, whatever the terminal's width."""
     kept = [index for index, column in enumerate(table.columns) if column not in without]
     lines = [[" ".join(visible(r[i]).split()) for i in kept] for r in (table.columns, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

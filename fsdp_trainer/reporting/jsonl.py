@@ -1,4 +1,4 @@
-"""metrics.jsonl: strict JSON, a line at a time. A resume forgets the steps it will repeat."""
+"""metrics.jsonl: strict JSON, one record a line. A resume drops the steps it will repeat."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ FILE = "metrics.jsonl"
 
 
 def strict(value: Any) -> Any:
-    """The value with null for every number that JSON does not have."""
+    """The value with NaN and infinities, which JSON lacks, replaced by None."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Mapping):
@@ -30,7 +30,7 @@ def strict(value: Any) -> Any:
 
 
 def read_records(path: Path) -> Iterator[dict[str, Any]]:
-    """Every whole record, passing over a line that a crash tore."""
+    """Every complete record. A line truncated by a crash is skipped."""
     with path.open("rb") as lines:
         for line in lines:
             try:
@@ -78,7 +78,7 @@ class JsonlSink:
         except OSError as error:
             raise UserError(
                 f"{self._path}: cannot be written: {error.strerror}. "
-                "Make room or fix the folder's permissions, then carry on with --resume."
+                "Free disk space or fix the folder's permissions, then continue with --resume."
             ) from error
 
     def write(self, record: Record) -> None:

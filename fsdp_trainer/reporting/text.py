@@ -1,4 +1,4 @@
-"""How numbers and other people's text are written, the same in every output."""
+"""Formatting of numbers and escaping of untrusted text, shared by every output."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def visible(text: str) -> str:
-    """Spell out the characters that a terminal would act on."""
+    """Escape the control characters that a terminal would act on."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

@@ -1,4 +1,4 @@
-"""wandb, which may fail in any way without stopping a run.
+"""Logging to wandb. A failure in wandb gives a warning and never stops training.
 
 wandb drops a row whose step is not above the last one, as after a resume from an older checkpoint.
 So its step only counts rows, the count lives in the run folder, and charts are against tokens.
@@ -125,7 +125,7 @@ class WandbSink:
             return
         self._working = False
         with _survived("Training goes on without it."):
-            # Counted first: after a crash a gap is harmless, and a repeat would be dropped.
+            # Save the count first: after a crash, wandb accepts a gap but drops a repeated step.
             self._state["rows"] += 1
             self._write_state()
             self._run.log(self._row(record), step=self._state["rows"], commit=True)

@@ -28,7 +28,7 @@ class DDPKind(BackendKind):
         return world_size == 1 if ability is Ability.EARLY_GRADIENTS else ability in self.abilities
 
     def stand_in(self, config: Config, ranks: int) -> StandIn:
-        """To one rank, DDP is accumulation into its buckets."""
+        """Traced as one process, whose gradients stay allocated as DDP's buckets do."""
         only_buckets = ranks > 1 and config.accumulation(ranks) == 1
         return StandIn(1, gradients="kept" if only_buckets else "made")
 

@@ -37,7 +37,7 @@ class FSDP2Kind(BackendKind):
         device, host = super().memory(config, model, ranks, on_gpu, traced)
         if config.backend.offload == "none":
             return device, host
-        # The shards, their gradients and the update are the host's.
+        # With offload, the shards, their gradients and the update live in host memory.
         state = (costs.WEIGHTS, costs.GRADIENTS, costs.OPTIMIZER)
         for phase, usage in device.items():
             for kind in (*state, costs.BUFFERS) if phase == costs.UPDATING else state:
@@ -60,7 +60,7 @@ class FSDP2Kind(BackendKind):
             each=ring(width * each + gradient, shards),
             once=ring(width * once, shards) + 2 * ring(gradient / shards, ranks // shards),
             bus=offloads * (stored * (count * each + once) + count * gradient) / shards,
-            # A gradient that is to be added on the host is copied there with a wait.
+            # A gradient that is to be added on the host is copied there synchronously.
             waits=offloads * (count - 1) * sizes.trained_tensors,
         )
 

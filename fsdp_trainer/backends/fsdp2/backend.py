@@ -84,7 +84,7 @@ class FSDP2(NativeBackend):
     @torch.no_grad()
     def forward(self, micro: MicroBatch) -> Output:
         output: Output = self.model(micro.batch, micro.carry)
-        # No backward pass follows to do it, and gathered weights would outlive the next update.
+        # No backward pass follows to reshard, and gathered weights would be stale after an update.
         for unit in self._units:
             unit.reshard()
         if self._home != self._world.device:

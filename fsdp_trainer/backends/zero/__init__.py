@@ -30,7 +30,7 @@ class ZeroKind(BackendKind):
         return Zero(model, setup)
 
     def stand_in(self, config: Config, ranks: int) -> StandIn:
-        """Its model computes on 16-bit weights with no autocast, and its state is a formula's."""
+        """Traced as DDP on 16-bit weights with no autocast. costs.py adds ZeRO's own state."""
         narrow = "fp8_pure" if config.precision == "fp8" else "bf16_pure"
         changes = {
             "backend": {"name": "ddp"},

@@ -1,4 +1,4 @@
-"""ZeRO-1, 2 and 3. DeepSpeed runs the step; we set its rates and reach its state by name."""
+"""ZeRO-1, 2 and 3. DeepSpeed runs the step; we set its learning rates and read its state."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ from fsdp_trainer.tensors import (
     whole_shard,
 )
 
-# DeepSpeed's defaults are 500M elements and more: gigabytes, on cards that have none to spare.
+# DeepSpeed's default buckets of 500M elements and more would take gigabytes of a small GPU.
 _BUCKET_ELEMENTS = 1 << 24
 _BUCKETS = ("reduce_bucket_size", "allgather_bucket_size")
 _STAGE3_BUCKETS = ("sub_group_size", "stage3_prefetch_bucket_size", "stage3_max_live_parameters")
@@ -55,7 +55,7 @@ def zero_settings(model: LanguageModel, setup: Setup) -> dict[str, Any]:
         zero.setdefault(key, bucket)
     zero["allgather_bucket_size"] += zero["allgather_bucket_size"] % 2  # DeepSpeed asserts it.
     if zero["stage"] == 3:
-        # A block kept for reuse is a block that is not sharded.
+        # A block kept gathered for reuse would take its full, unsharded memory.
         zero.setdefault("stage3_max_reuse_distance", 0)
         zero["memory_efficient_linear"] = False  # See gathered.py.
     else:
@@ -130,7 +130,7 @@ class Zero:
         self._check_usage(loss)
         self._engine.backward(loss, scale_wrt_gas=False)
         if not micro.last:
-            self._engine.step()  # Short of the boundary, this only counts the micro-batch.
+            self._engine.step()  # Before the last micro-batch, this only counts them.
         return output
 
     def update(self, stage: Stage) -> Update:

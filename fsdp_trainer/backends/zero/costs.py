@@ -35,7 +35,7 @@ def _moments(config: Config) -> int:
 def traffic(config: Config, sizes: Sizes, ranks: int, stage: int) -> Traffic:
     width, count = DTYPES[config.precision].itemsize, config.accumulation(ranks)
     own, trained = sizes.trainable / ranks, ring(width * sizes.trainable, ranks)
-    # Gradients are widened and measured, the optimizer steps, and weights are narrowed.
+    # Upcast the gradients and take their norm, step the optimizer, downcast the weights.
     update = own * ((width + 8) + (12 + 8 * _moments(config)) + (4 + width))
     bus = 0.0
     if config.backend.offload != "none":
@@ -90,7 +90,7 @@ def memory(
             add(device, GRADIENTS, width * own)
         add(device, BUFFERS, width * bucket)
         if ranks > 1 or config.backend.offload == "all":
-            # The unit at work and what is prefetched. gloo gathers into a copy first.
+            # The running unit and what is prefetched. gloo gathers into a copy first.
             unit = max(sizes.block, sizes.largest)
             ahead = min(options["stage3_prefetch_bucket_size"], sizes.total - unit)
             gathered = unit + max(ahead, sizes.block) + gloo * unit
@@ -121,7 +121,7 @@ def memory(
     # A rank's gradients are kept for whole tensors, and ZeRO-2 adds each micro-batch's to them.
     kept = width * min(sizes.trainable, own + largest / 2)
     add(device, GRADIENTS, kept * (stage == 2) * (1 + accumulates), TRAINING)
-    # Flattened and then widened, or one of them in fp64 for the norm.
+    # The gradients flattened and upcast, or the largest one in fp64 for the norm.
     widened = max((width + 4 * (width < 4)) * own, 8 * min(largest, own))
     add(device, GRADIENTS, kept, UPDATING)
     add(device, BUFFERS, max(widened, gathering - kept), UPDATING)

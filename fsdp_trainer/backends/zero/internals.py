@@ -24,7 +24,7 @@ from fsdp_trainer.tensors import whole_shard
 
 
 def start(world: World) -> Any:
-    """The deepspeed module, set up to start without a compiler and without chatter."""
+    """The deepspeed module, set up to start without a compiler and to log only errors."""
     os.environ.setdefault("DS_ACCELERATOR", world.device.type)
     place = {"RANK": world.rank, "LOCAL_RANK": world.device.index or 0, "WORLD_SIZE": world.size}
     for name, value in place.items():
@@ -118,7 +118,7 @@ def reduce_each_gradient_when_final(optimizer: Any) -> None:
 
 
 def skip_overflows(optimizer: Any) -> None:
-    """Left alone, ZeRO-1 and 2 apply a NaN gradient in bf16, and fp16 raises at a scale of 1."""
+    """By default, ZeRO-1 and 2 apply a NaN gradient in bf16, and fp16 raises at a scale of 1."""
     if optimizer.dtype == torch.bfloat16:
         optimizer.check_grad_overflow = True
     optimizer.loss_scaler.raise_error_at_min_scale = False
@@ -146,7 +146,7 @@ def set_loss_scale(optimizer: Any, scale: float, good_steps: int) -> None:
 
 
 def forget_adam_step(inner: Any) -> None:
-    """CPU Adam keeps a running power of its betas, which rounds unlike a resumed run's fresh one.
+    """CPU Adam caches beta**step, which rounds differently from a resumed run's fresh value.
 
     Stepping a scratch tensor out of order makes it compute the power afresh every time.
     """
