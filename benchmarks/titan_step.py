@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from fsdp_trainer.config.models import LlamaShape
 from fsdp_trainer.contracts import Output
+from fsdp_trainer.models.common.config import LlamaShape
 from fsdp_trainer.models.common.layers import Block
 from fsdp_trainer.models.gpt.model import GPT
 from fsdp_trainer.registry import MODELS, ModelKind

@@ -18,13 +18,13 @@ from fsdp_trainer.checkpoint.folder import RunFolder, is_checkpoint, writing
 from fsdp_trainer.checkpoint.format import Checkpoint
 from fsdp_trainer.config.base import ModelSection
 from fsdp_trainer.config.load import load_recipe
-from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json, LanguageModel, TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.models.common.vocabulary import grown
 from fsdp_trainer.models.fractus.legacy import read_legacy
+from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.model import read_folder
 from fsdp_trainer.models.hf.source import Source, open_source
 from fsdp_trainer.models.ternary.packing import unpack

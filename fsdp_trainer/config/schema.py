@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
+from fsdp_trainer.config.adapter import AdapterConfig
 from fsdp_trainer.config.base import Count, ModelSection, NonNegative, Positive, Section, Size
 from fsdp_trainer.config.data import DataConfig
 from fsdp_trainer.config.gradient import GradientConfig
-from fsdp_trainer.config.models import AdapterConfig
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.registry import BACKENDS, MODELS
 

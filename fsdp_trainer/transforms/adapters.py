@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_trainer.config.models import AdapterConfig
+from fsdp_trainer.config.adapter import AdapterConfig
 from fsdp_trainer.contracts import Json, LanguageModel, Shape, TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.private.peft import MAGNITUDE, A, B, keep_input_dtype, saved_key

@@ -8,8 +8,8 @@ import transformers
 import yaml
 
 from fsdp_trainer import load_recipe
-from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.model import HFModel
 from tests.export.helpers import (
     ROWS,

@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch import nn
 
-from fsdp_trainer.config.models import AdapterConfig, HFConfig
+from fsdp_trainer.config.adapter import AdapterConfig
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.custom.model import wrap
+from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.optim.groups import make_groups
 from fsdp_trainer.transforms.adapters import add_adapters

@@ -5,8 +5,8 @@ from pydoc_data.topics import topics
 
 import torch
 
-from fsdp_trainer.config.fractus import FractusConfig
 from fsdp_trainer.contracts import Batch
+from fsdp_trainer.models.fractus.config import FractusConfig
 from fsdp_trainer.models.fractus.model import skeleton
 from tests.weights import materialise
 

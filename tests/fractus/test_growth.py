@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fsdp_trainer.config.fractus import FractusConfig
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.models.fractus.config import FractusConfig
 from fsdp_trainer.models.fractus.growth import continue_from
 from fsdp_trainer.models.fractus.inheritance import inherit
 from fsdp_trainer.models.fractus.legacy import read_legacy

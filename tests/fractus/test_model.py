@@ -10,9 +10,9 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from fsdp_trainer.bench.references import fractus_direct as direct
-from fsdp_trainer.config.fractus import FractusConfig
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.models.fractus.config import FractusConfig
 from fsdp_trainer.models.fractus.model import Fractus, skeleton
 from tests.fractus.common import VOCABULARY, build, disturb, lanes, leak, logits_of, small, train
 

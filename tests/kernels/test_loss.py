@@ -7,11 +7,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fsdp_trainer import hardware
 from fsdp_trainer.cards import CARDS
-from fsdp_trainer.config.models import GPTConfig, HFConfig
 from fsdp_trainer.contracts import IGNORE, Batch
 from fsdp_trainer.kernels import cross_entropy, loss
 from fsdp_trainer.kernels.loss import LogitMap, head_loss
+from fsdp_trainer.models.gpt.config import GPTConfig
 from fsdp_trainer.models.gpt.model import GPT
+from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.model import HFModel
 from tests.kernels.counting import Dispatches
 from tests.kernels.forms import form  # noqa: F401

@@ -2,8 +2,8 @@
 
 import torch
 
-from fsdp_trainer.config.models import GPTConfig
 from fsdp_trainer.contracts import Batch, MicroBatch, Stage, Totals, Update
+from fsdp_trainer.models.gpt.config import GPTConfig
 from fsdp_trainer.models.gpt.model import GPT
 from fsdp_trainer.tensors import whole_shard
 from tests.weights import materialise

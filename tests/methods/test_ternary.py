@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from pydantic import ValidationError
 
 from fsdp_trainer.config.load import load_recipe
-from fsdp_trainer.config.ternary import TernaryConfig
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.gpt.model import GPT
+from fsdp_trainer.models.ternary.config import TernaryConfig
 from fsdp_trainer.models.ternary.model import Ternary
 from fsdp_trainer.models.ternary.packing import pack, unpack
 from fsdp_trainer.models.ternary.quantise import ternarise

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.contracts import IGNORE, Batch
+from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.tensors import named_parameters
 from tests.weights import materialise

@@ -6,10 +6,12 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from fsdp_trainer.config.models import AdapterConfig, GPTConfig, HFConfig
+from fsdp_trainer.config.adapter import AdapterConfig
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.models.gpt.config import GPTConfig
 from fsdp_trainer.models.gpt.model import GPT
+from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.tensors import InMemory, named_parameters, replace_parameters
 from fsdp_trainer.transforms.adapters import adapter_weights, add_adapters, merged

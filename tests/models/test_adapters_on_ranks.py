@@ -8,7 +8,8 @@ import torch
 
 import fsdp_trainer
 from fsdp_trainer import build
-from fsdp_trainer.config.models import AdapterConfig, HFConfig
+from fsdp_trainer.config.adapter import AdapterConfig
+from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.tensors import read_whole
 from fsdp_trainer.transforms.adapters import adapter_weights

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 import fsdp_trainer
-from fsdp_trainer.config.models import GPTConfig
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.common.structure import find_blocks
 from fsdp_trainer.models.custom.model import copy_back, wrap
+from fsdp_trainer.models.gpt.config import GPTConfig
 from fsdp_trainer.models.gpt.model import GPT
 from fsdp_trainer.tensors import InMemory, named_buffers, named_parameters
 from tests.models.common import (

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fsdp_trainer.config.models import GPTConfig
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.models.common.layers import RMSNorm
+from fsdp_trainer.models.gpt.config import GPTConfig
 from fsdp_trainer.models.gpt.model import GPT
 from fsdp_trainer.models.hf.model import read_folder
 from fsdp_trainer.tensors import InMemory, named_parameters, read_whole, replace_parameters

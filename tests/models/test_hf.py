@@ -6,10 +6,10 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.custom.model import wrap
+from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.tensors import InMemory, named_buffers, named_parameters, replace_parameters
 from tests.models.common import (

@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.model import HFModel, read_folder
 from fsdp_trainer.tensors import PIECE, named_parameters, read_whole
 from tests.models.common import LargestTensor, filled, load, make_batch, reference, tiny_config

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from fsdp_trainer.config.models import GPTConfig
 from fsdp_trainer.config.optim import OptimConfig
+from fsdp_trainer.models.gpt.config import GPTConfig
 from fsdp_trainer.models.gpt.model import GPT
 from fsdp_trainer.optim import make_groups
 

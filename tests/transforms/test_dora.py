@@ -6,7 +6,7 @@ from unittest.mock import patch
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from fsdp_trainer.config.models import AdapterConfig
+from fsdp_trainer.config.adapter import AdapterConfig
 from fsdp_trainer.transforms import dora
 from tests.models.common import assert_same_gradients, make_batch, plain_loss
 from tests.models.test_adapters import _pair

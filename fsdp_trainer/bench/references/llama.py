@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fsdp_trainer.config.models import LlamaShape
+from fsdp_trainer.models.common.config import LlamaShape
 
 
 class _BitLinear(nn.Linear):

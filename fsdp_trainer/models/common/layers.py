@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from fsdp_trainer.config.models import LlamaShape
 from fsdp_trainer.kernels.attention import attend
 from fsdp_trainer.kernels.norm import rms_norm
+from fsdp_trainer.models.common.config import LlamaShape
 from fsdp_trainer.tensors import to_autocast
 
 MakeLinear = Callable[[int, int], nn.Module]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fsdp_trainer.config.models import CustomConfig
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.models.custom.config import CustomConfig
 from fsdp_trainer.registry import MODELS, ModelKind
 
 if TYPE_CHECKING:

@@ -9,12 +9,12 @@ from functools import cache, partial
 import torch
 from torch import Tensor, nn
 
-from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.contracts import Batch, Carry, LanguageModel, Output, TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels.loss import logits_loss
 from fsdp_trainer.models.common.structure import find_blocks, matrix_flops, meta_copy
 from fsdp_trainer.models.common.usage import trace
+from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.tensors import InMemory, named_buffers, named_parameters, read_whole
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from fsdp_trainer.config.fractus import FractusConfig
+from fsdp_trainer.models.fractus.config import FractusConfig
 from fsdp_trainer.registry import MODELS, ModelKind
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fsdp_trainer.config.fractus import FractusConfig
 from fsdp_trainer.contracts import TensorSource
+from fsdp_trainer.models.fractus.config import FractusConfig
 from fsdp_trainer.models.fractus.inheritance import check_growth
 from fsdp_trainer.models.fractus.model import skeleton
 from fsdp_trainer.models.fractus.routing import expert_phases, gate_matrix, route

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fsdp_trainer.config.fractus import FractusConfig
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.models.fractus.config import FractusConfig
 
 logger = logging.getLogger(__name__)
 

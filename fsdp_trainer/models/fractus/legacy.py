@@ -12,10 +12,10 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from fsdp_trainer import hardware
-from fsdp_trainer.config.fractus import FractusConfig
 from fsdp_trainer.contracts import TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.fractus.attention import level_offsets
+from fsdp_trainer.models.fractus.config import FractusConfig
 from fsdp_trainer.models.fractus.model import skeleton
 from fsdp_trainer.models.fractus.routing import expert_phases
 from fsdp_trainer.tensors import InMemory, weight_shapes

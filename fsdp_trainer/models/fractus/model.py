@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fsdp_trainer.config.fractus import FractusConfig
 from fsdp_trainer.contracts import (
     Batch,
     Carry,
@@ -23,6 +22,7 @@ from fsdp_trainer.contracts import (
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.common.remote_code import with_code
 from fsdp_trainer.models.fractus.attention import SPAN
+from fsdp_trainer.models.fractus.config import FractusConfig
 from fsdp_trainer.models.fractus.fused import FusedExperts, FusedKuramoto
 from fsdp_trainer.models.fractus.network import Network
 from fsdp_trainer.models.loss import Head

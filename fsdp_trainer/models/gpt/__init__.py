@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from fsdp_trainer.config.models import GPTConfig
+from fsdp_trainer.models.gpt.config import GPTConfig
 from fsdp_trainer.registry import MODELS, ModelKind
 
 if TYPE_CHECKING:

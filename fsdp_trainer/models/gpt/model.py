@@ -9,7 +9,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from fsdp_trainer.config.models import LlamaShape
 from fsdp_trainer.contracts import (
     Batch,
     Carry,
@@ -20,6 +19,7 @@ from fsdp_trainer.contracts import (
     Shape,
     TensorSource,
 )
+from fsdp_trainer.models.common.config import LlamaShape
 from fsdp_trainer.models.common.layers import (
     Block,
     MakeLinear,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fsdp_trainer.config.models import HFConfig
+from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.registry import MODELS, ModelKind
 
 if TYPE_CHECKING:

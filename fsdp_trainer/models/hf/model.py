@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.contracts import Batch, Carry, Export, Json, LanguageModel, Output, TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels.loss import logits_loss
 from fsdp_trainer.models.common.structure import find_blocks, matrix_flops
 from fsdp_trainer.models.common.usage import Usage, trace
 from fsdp_trainer.models.hf.causality import isolation_fault, isolation_limit, sees_ahead
+from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.configs import (
     blank_model,
     config_json,

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_trainer.config.models import HFConfig
 from fsdp_trainer.contracts import Export, Json, Shape, TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf import files
+from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.configs import blank_model, config_json, parse_values
 from fsdp_trainer.models.hf.saved_config import config_like, differences
 from fsdp_trainer.models.hf.weights import checked_links, linked_tensors, links, saved_tensors

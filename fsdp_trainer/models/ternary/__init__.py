@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from fsdp_trainer.config.ternary import TernaryConfig
+from fsdp_trainer.models.ternary.config import TernaryConfig
 from fsdp_trainer.registry import BACKENDS, MODELS, ModelKind
 
 if TYPE_CHECKING:

@@ -14,12 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsdp_trainer.config.ternary import TernaryConfig
 from fsdp_trainer.contracts import IGNORE, Batch, Carry, Export, Output, Stage, TensorSource
 from fsdp_trainer.models.common.layers import Block, plain_linear
 from fsdp_trainer.models.common.remote_code import with_code
 from fsdp_trainer.models.gpt.model import GPT
 from fsdp_trainer.models.ternary.bitlinear import BitLinear, BitNorm
+from fsdp_trainer.models.ternary.config import TernaryConfig
 from fsdp_trainer.models.ternary.packing import pack
 from fsdp_trainer.tensors import compute_dtype, read_whole
 

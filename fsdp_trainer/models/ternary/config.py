@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from fsdp_trainer.config.base import Count, NonNegative, Size
-from fsdp_trainer.config.models import LlamaShape
+from fsdp_trainer.models.common.config import LlamaShape
 
 
 def _listed(value: Any) -> Any:

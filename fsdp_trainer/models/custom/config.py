@@ -1,0 +1,12 @@
+"""The `custom` kind of model."""
+
+from typing import Literal
+
+from fsdp_trainer.config.base import ModelSection
+
+
+class CustomConfig(ModelSection):
+    kind: Literal["custom"] = "custom"
+    """A module passed to `fsdp_trainer.train`, which sets this kind."""
+    fused_loss: bool = True
+    """For a transformers model: false computes whole logits with its own head."""

@@ -1,0 +1,10 @@
+"""The `gpt` kind of model."""
+
+from typing import Literal
+
+from fsdp_trainer.models.common.config import LlamaShape
+
+
+class GPTConfig(LlamaShape):
+    kind: Literal["gpt"] = "gpt"
+    """A Llama-style decoder."""
