@@ -17,6 +17,9 @@ from fsdp_trainer.errors import UserError
 BYTES = "bytes"
 # llama.cpp turns every space into this character before it looks tokens up.
 _SPACE = "\u2581"
+# To keep its own three bytes in transformers, that character is replaced by their tokens' names,
+# each as a word. A ">" starts a new word, so that such a name in a text is not taken for one.
+_ESCAPES = {_SPACE: _SPACE * 2, " ": f"{_SPACE} ", ">": " >", _SPACE * 2: " <0xE2> <0x96> <0x81> "}
 _PROBE = "The Quick fox didn't jump,  12345 times!\n\n\tdef naïve(x): return 'Straße 東京 🙂'\n"
 
 
@@ -27,22 +30,26 @@ def _byte_model(space: str = _SPACE) -> Json:
     return {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": []}
 
 
+def _replace(old: str, new: str) -> Json:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
 def _byte_files() -> Json:
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {
         "tokenizer.json": {
             "version": "1.0",
             "added_tokens": [{"id": 0, "content": "\0", "special": True, **flags}],
-            "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE},
+            "normalizer": {
+                "type": "Sequence",
+                "normalizers": [_replace(old, new) for old, new in _ESCAPES.items()],
+            },
+            "pre_tokenizer": {"type": "CharDelimiterSplit", "delimiter": " "},
             "decoder": {
                 "type": "Sequence",
-                "decoders": [
-                    {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
-                    {"type": "ByteFallback"},
-                    {"type": "Fuse"},
-                ],
+                "decoders": [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}],
             },
-            "model": _byte_model(),
+            "model": _byte_model() | {"ignore_merges": True},
         },
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
