@@ -7,12 +7,12 @@ package adds an entry with `register`, from a module that it names as an entry p
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from functools import cache
 from importlib import import_module, metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from fsdp_trainer.costs import Phases, Sizes, StandIn, Traffic, Usage
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from fsdp_trainer.backends.setup import Setup
     from fsdp_trainer.config.base import ModelSection
     from fsdp_trainer.config.schema import Config
-    from fsdp_trainer.contracts import Backend, Json, LanguageModel, TensorSource
+    from fsdp_trainer.contracts import Backend, Export, Json, LanguageModel, TensorSource
 
 
 class Ability(Enum):
@@ -81,6 +81,17 @@ class BackendKind:
         return Traffic()
 
 
+class SourceFiles(Protocol):
+    """What an export takes over from the pretrained model that a run started from."""
+
+    @property
+    def others(self) -> Mapping[str, Path]:
+        """Its small files, by name."""
+
+    def keep(self, folder: Path) -> None:
+        """Write a copy that `ModelKind.open_source` reads."""
+
+
 class ModelKind:
     """Methods take the kind's own `model` section, unless they say `config`."""
 
@@ -92,6 +103,8 @@ class ModelKind:
     """Which adapters and fp8 replace."""
     fixed_vocabulary: bool = False
     """Whether a packaged recipe's `model.vocab_size` stays when a tokenizer is named."""
+    has_source: bool = False
+    """Whether its exports are rebuilt on the model that the run started from."""
 
     @property
     def name(self) -> str:
@@ -113,6 +126,10 @@ class ModelKind:
         """transformers' config, for a model that the recipe alone does not define."""
         return None
 
+    def from_description(self, section: Any, described: Json, kept: Path) -> ModelSection:
+        """A section that builds what `describe` gave. `kept` is for the run's `SourceFiles`."""
+        raise NotImplementedError
+
     def tokenizer(self, section: Any) -> str | None:
         """Where its own tokenizer may be."""
         return None
@@ -124,6 +141,44 @@ class ModelKind:
     def grow(self, old: Any, weights: TensorSource, new: Any, seed: int) -> TensorSource:
         """That run's first weights."""
         return weights
+
+    def open_file(self, path: Path) -> tuple[ModelSection, TensorSource] | None:
+        """A model that another program saved as one file, if this kind reads such files."""
+        return None
+
+    def open_pretrained(self, name: str) -> ModelSection | None:
+        """The section for another program's folder, or a hub name, if this kind reads those."""
+        return None
+
+    def from_export(self, section: Any, folder: Path) -> ModelSection:
+        """The section that builds an export, given the one that it records."""
+        recorded: ModelSection = section
+        return recorded
+
+    def read_folder(self, model: LanguageModel, folder: str) -> TensorSource:
+        """The weights of an export, or of what `open_pretrained` took."""
+        from fsdp_trainer.tensor_files import folder_tensors
+
+        return folder_tensors(Path(folder))
+
+    def open_source(self, section: Any, kept: Path | None = None) -> SourceFiles | None:
+        """The copy in `kept`, or else the original that the section names."""
+        return None
+
+    def export(
+        self, model: Any, weights: TensorSource, config: Config, source: Callable[[], Any]
+    ) -> Export:
+        """`source` opens the run's `SourceFiles`, or gives None."""
+        made: Export = model.export(weights)
+        return made
+
+    def export_packed(self, model: Any, weights: TensorSource, config: Config) -> Export | None:
+        """For `export --packed`, if it has such a form."""
+        return None
+
+    def peft_refusal(self, section: Any, model: Any, source: Callable[[], Any]) -> str | None:
+        """Why peft, given the run's adapters and its base as saved, would not compute `model`."""
+        return f"peft cannot adapt a {self.name} model"
 
     def at_progress(self, section: Any, progress: float) -> Any:
         """The section that stands for the model after this share of its run."""

@@ -20,6 +20,7 @@ from fsdp_trainer.build.stored import (
     open_stored,
     relocated,
     stored_source,
+    trusts,
 )
 from fsdp_trainer.config.load import apply_overrides
 from fsdp_trainer.config.schema import Config
@@ -118,13 +119,9 @@ class Loaded:
     def _stop_ids(self) -> list[int]:
         """Those of the source's generation config: an instruct model has several."""
         with suppress(UserError, KeyError, ValueError):
-            source = stored_source(
-                self.stored, getattr(self.config.model, "trust_remote_code", False)
-            )
-            if source is not None:
-                ids = json.loads(source.others["generation_config.json"].read_bytes())[
-                    "eos_token_id"
-                ]
+            if source := stored_source(self.stored, trusts(self.config.model)):
+                file = source.others["generation_config.json"]
+                ids = json.loads(file.read_bytes())["eos_token_id"]
                 return ids if isinstance(ids, list) else [ids]
         return []
 

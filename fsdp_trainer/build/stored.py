@@ -23,13 +23,8 @@ from fsdp_trainer.contracts import Json, LanguageModel, TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.models.common.vocabulary import grown
-from fsdp_trainer.models.fractus.legacy import read_legacy
-from fsdp_trainer.models.hf.config import HFConfig
-from fsdp_trainer.models.hf.model import read_folder
-from fsdp_trainer.models.hf.source import Source, open_source
-from fsdp_trainer.models.ternary.packing import unpack
-from fsdp_trainer.registry import MODELS
-from fsdp_trainer.tensor_files import TensorFiles, folder_tensors
+from fsdp_trainer.registry import MODELS, SourceFiles
+from fsdp_trainer.tensor_files import TensorFiles
 from fsdp_trainer.tensors import Layered, weight_shapes
 from fsdp_trainer.transforms import adapters
 
@@ -43,6 +38,16 @@ class Stored:
     weights: Callable[[LanguageModel], TensorSource]
     """For a plain model that no backend has taken yet. This is where files are verified."""
     checkpoint: Checkpoint | None = None
+
+
+def trusts(section: object) -> bool:
+    """Whether a `model` section lets the model's own code run."""
+    return getattr(section, "trust_remote_code", False)
+
+
+def _with_trust(section: ModelSection, trusted: bool) -> ModelSection:
+    """For a section that was read from a run, since a file never grants trust."""
+    return section.changed(trust_remote_code=trusted) if trusts(section) != trusted else section
 
 
 def refuse_script_checkpoint(path: Path) -> None:
@@ -60,7 +65,7 @@ def open_stored(name: str) -> Stored:
     if path.suffix == ".safetensors":
         return Stored(None, lambda _: TensorFiles([path]))
     if path.is_file() or path.suffix in (".pt", ".pth"):
-        section, weights = read_legacy(path)
+        section, weights = next(filter(None, (kind.open_file(path) for kind in MODELS.values())))
         return Stored(Config(model=section), lambda _: weights)
     if is_checkpoint(path):
         return from_checkpoint(_open_weights(path))
@@ -69,7 +74,12 @@ def open_stored(name: str) -> Stored:
     if path.is_dir() and (recipe := exported_recipe(path)) is not None:
         return _from_export(path, load_recipe(recipe))
     where = str(path) if path.exists() else name
-    return Stored(Config(model=HFConfig(path=where)), lambda model: read_folder(model, where))
+    section = next(filter(None, (kind.open_pretrained(where) for kind in MODELS.values())))
+    return _from_folder(where, Config(model=section))
+
+
+def _from_folder(where: str, config: Config) -> Stored:
+    return Stored(config, lambda model: MODELS[config.model.kind].read_folder(model, where))
 
 
 def _from_export(path: Path, config: Config) -> Stored:
@@ -77,10 +87,8 @@ def _from_export(path: Path, config: Config) -> Stored:
     changes: Json = {} if "bos" in config.data.model_fields_set else {"data.bos": False}
     if config.data.tokenizer != "bytes":
         changes["data.tokenizer"] = str(path) if (path / "tokenizer_config.json").exists() else None
-    if config.model.kind != "hf":
-        return Stored(config.changed(changes), lambda _: unpack(folder_tensors(path)))
-    changes["model"] = {"kind": "hf", "path": str(path), "fused_loss": config.model.fused_loss}
-    return Stored(config.changed(changes), lambda model: read_folder(model, path))
+    changes["model"] = MODELS[config.model.kind].from_export(config.model, path)
+    return _from_folder(str(path), config.changed(changes))
 
 
 def _open_weights(path: Path) -> Checkpoint:
@@ -111,56 +119,51 @@ def from_checkpoint(checkpoint: Checkpoint, moved: Json | None = None) -> Stored
     if moved:
         stated = manifest["config"] | {"model": manifest["config"]["model"] | moved}
         checkpoint = replace(checkpoint, manifest=manifest | {"config": stated})
-    run = checkpoint.config
-    progress = (checkpoint.step - 1) / manifest["total_steps"]
-    section = MODELS[run.model.kind].at_progress(run.model, progress).changed(init_from=None)
+    run, described = checkpoint.config, manifest["hf_config"]
+    kind, progress = MODELS[run.model.kind], (checkpoint.step - 1) / manifest["total_steps"]
+    section = kind.at_progress(run.model, progress).changed(init_from=None)
+    if described is not None:
+        section = kind.from_description(section, described, folder.source)
     changes: Json = {"model": section, "adapter": {}, "train.continue_from": None}
-    if (described := manifest["hf_config"]) is not None:
-        code = None  # Trust is given on the command line, never by a file.
-        if getattr(run.model, "trust_remote_code", False) and "auto_map" in described:
-            code = str(folder.source) if folder.source.is_dir() else run.at("model.path")
-        changes["model"] = {
-            "kind": "hf",
-            "path": code,
-            "config": {k: v for k, v in described.items() if not (code and k == "auto_map")},
-            "pretrained": False,
-            "fused_loss": getattr(run.model, "fused_loss", True),
-        }
     if folder.tokenizer.is_dir():
         changes["data.tokenizer"] = str(folder.tokenizer)
 
     def weights(model: LanguageModel) -> TensorSource:
         saved: TensorSource = checkpoint.section("weights")
         if manifest["base"] is not None:
-            base = plain_model(run) if described is not None else model
+            base = model
+            if described is not None:
+                trusted = trusts(getattr(model, "config", None))
+                base = plain_model(run.changed({"model": _with_trust(run.model, trusted)}))
             saved = with_base(checkpoint, starting_weights(run, base))
         return adapters.merged(model, run.adapter, saved)
 
     return Stored(run.changed(changes), weights, checkpoint)
 
 
-def stored_source(stored: Stored, trusted: bool) -> Source | None:
+def stored_source(stored: Stored, trusted: bool) -> SourceFiles | None:
     if stored.checkpoint is not None:
-        return run_source(stored.checkpoint, trusted)
+        return _run_source(stored.checkpoint, trusted)
     return None if stored.config is None else _new_source(stored.config, trusted)
 
 
-def _new_source(config: Config, trusted: bool, stored: Stored | None = None) -> Source | None:
+def _new_source(config: Config, trusted: bool, stored: Stored | None = None) -> SourceFiles | None:
     """That of the model which gives a run its first weights."""
-    section = config.model
-    if not isinstance(section, HFConfig):
+    section, kind = config.model, MODELS[config.model.kind]
+    if not kind.has_source:
         return None
     if section.init_from:
         stored = stored or open_stored(section.init_from)
         if source := stored_source(stored, trusted):
             return source
-    return open_source(section.changed(trust_remote_code=trusted)) if section.path else None
+    return kind.open_source(_with_trust(section, trusted))
 
 
-def run_source(checkpoint: Checkpoint, trusted: bool) -> Source | None:
+def _run_source(checkpoint: Checkpoint, trusted: bool) -> SourceFiles | None:
     """The run's own copy, or else the original."""
-    if (kept := _run_folder(checkpoint).source).is_dir():
-        return open_source(HFConfig(path=str(kept), trust_remote_code=trusted))
+    section, kept = checkpoint.config.model, _run_folder(checkpoint).source
+    if MODELS[section.kind].has_source and kept.is_dir():
+        return MODELS[section.kind].open_source(_with_trust(section, trusted), kept)
     return _new_source(checkpoint.config, trusted)
 
 
@@ -170,14 +173,12 @@ def keep_source(
     """Copy what an export needs of the source. An adapter run needs all of it, so keeps none."""
     if config.adapter.kind != "none" or folder.source.exists():
         return
-    trusted, draft = getattr(config.model, "trust_remote_code", False), folder.path / ".source.tmp"
+    trusted, draft = trusts(config.model), folder.path / ".source.tmp"
     try:
-        has_copy = earlier is not None and _run_folder(earlier).source.is_dir()
-        source = (
-            run_source(earlier, trusted)
-            if earlier and has_copy
-            else _new_source(config, trusted, stored)
-        )
+        if earlier is not None and _run_folder(earlier).source.is_dir():
+            source = _run_source(earlier, trusted)
+        else:
+            source = _new_source(config, trusted, stored)
         if source is not None:
             with writing(draft):
                 shutil.rmtree(draft, ignore_errors=True)

@@ -108,7 +108,8 @@ def loss_of(model, rows=ROWS):
 
 def train(home, changes=None, out="run", **options):
     """One step from `home/base`. A change to None removes the key."""
-    np.save(home / "ids.npy", IDS)
+    if not (home / "ids.npy").exists():
+        np.save(home / "ids.npy", IDS)
     recipe = {
         "out": str(home / out),
         "precision": "fp32",

@@ -221,6 +221,24 @@ def test_a_models_own_code_comes_along(tmp_path, monkeypatch, capsys):
     assert loss == pytest.approx(evaluate(capsys, run, tmp_path, trust), 1e-5)
 
 
+def test_an_adapter_runs_file_does_not_grant_trust(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+    save(base := tmp_path / "base")
+    run = train(tmp_path, {"model.trust_remote_code": True, "adapter.kind": "lora"}).out
+    (base / "unwanted.py").write_text("raise SystemExit('The code ran.')")
+    code = {"auto_map": {"AutoConfig": "unwanted.Config"}}
+    (base / "config.json").write_text(json.dumps(config_of(base) | code))
+    export(run)
+    export(run, "--adapter")
+
+
+def test_an_adapter_of_random_weights_is_refused(tmp_path, capsys):
+    save(tmp_path / "base")
+    run = train(tmp_path, {"model.pretrained": False, "adapter.kind": "lora"}).out
+    export(run, "--adapter", status=2)
+    assert "random weights" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("key", ["model.path", "model.init_from"])
 def test_an_adapter_run_opens_after_its_base_has_moved(tmp_path, capsys, key):
     save(tmp_path / "base")

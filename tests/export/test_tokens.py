@@ -1,18 +1,21 @@
 """Tokens as the model knows them: BOS, added tokens, and chat templates in `sample`."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
 import transformers
 
 from fsdp_trainer.cli.main import main
+from fsdp_trainer.data.tokenizer import ByteTokenizer
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.common.vocabulary import grown
 from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.tensors import InMemory
 from tests.export.helpers import (
     LINEAR_ATTENTION,
+    SIZES,
     TEMPLATE,
     config_of,
     export,
@@ -92,6 +95,23 @@ def test_any_range_of_a_grown_weight_can_be_read():
     for start in range(20):
         for stop in range(start, 21):
             torch.testing.assert_close(source.read("table", start, stop), wanted[start:stop])
+
+
+def test_the_saved_bytes_tokenizer_gives_the_bytes_of_any_text(tmp_path):
+    ByteTokenizer().save(tmp_path)
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    parts = ("", " ", "\u2581", "<0xE2>", ">", "\0", "\n", "é")
+    texts = ["".join(chosen) for chosen in product(parts, repeat=4)]
+    ids = saved(texts).input_ids
+    assert ids == [list(text.encode()) for text in texts]
+    assert saved.batch_decode(ids) == texts
+
+
+def test_a_model_from_scratch_stops_at_its_tokenizers_eos(tmp_path):
+    sizes = {key: value for key, value in SIZES.items() if key != "eos_token_id"}
+    config = sizes | {"model_type": "llama", "vocab_size": 256}  # Its class has the default 2.
+    run = train(tmp_path, {"model.path": None, "model.config": config, "data.tokenizer": "bytes"})
+    assert reopen(export(run.out)).generation_config.eos_token_id == 0
 
 
 def _talkative(folder, kind="llama", **changes):

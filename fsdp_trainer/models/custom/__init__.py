@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.custom.config import CustomConfig
+from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.registry import MODELS, ModelKind
 
 if TYPE_CHECKING:
@@ -30,6 +33,12 @@ class CustomKind(ModelKind):
         from fsdp_trainer.models.hf.model import HFModel
 
         return model.describe() if isinstance(model, HFModel) else None
+
+    def from_description(self, section: CustomConfig, described: Json, kept: Path) -> HFConfig:
+        return HFConfig(config=described, pretrained=False, fused_loss=section.fused_loss)
+
+    def peft_refusal(self, section: CustomConfig, model: Any, source: Callable[[], Any]) -> None:
+        """The base is the module that the user passed."""
 
 
 MODELS.register(CustomKind())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fsdp_trainer.models.fractus.config import FractusConfig
@@ -41,6 +42,11 @@ class FractusKind(ModelKind):
         from fsdp_trainer.models.fractus.growth import continue_from
 
         return continue_from(old, weights, new, seed)
+
+    def open_file(self, path: Path) -> tuple[FractusConfig, TensorSource]:
+        from fsdp_trainer.models.fractus.legacy import read_legacy
+
+        return read_legacy(path)
 
 
 MODELS.register(FractusKind())

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from fsdp_trainer.models.gpt.config import GPTConfig
 from fsdp_trainer.registry import MODELS, ModelKind
@@ -24,6 +25,9 @@ class GPTKind(ModelKind):
 
         with torch.device("meta"):
             return GPT(section)
+
+    def peft_refusal(self, section: GPTConfig, model: Any, source: Callable[[], Any]) -> str | None:
+        return None if section.init_from else "the run's base is random weights"
 
 
 MODELS.register(GPTKind())

@@ -7,8 +7,9 @@ small files, and in `.weights/` the layout of its weight files and the tensors t
 from __future__ import annotations
 
 import json
+import logging
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,13 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf import files
 from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.configs import blank_model, config_json, parse_values
+from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.models.hf.saved_config import config_like, differences
 from fsdp_trainer.models.hf.weights import checked_links, linked_tensors, links, saved_tensors
 from fsdp_trainer.tensor_files import TensorFiles, write_layout
 from fsdp_trainer.tensors import Computed, InMemory, read_whole
+
+log = logging.getLogger(__name__)
 
 _LAYOUT, _UNTRAINED = ".weights/layout.json", ".weights/untrained.safetensors"
 
@@ -91,6 +95,22 @@ class Source:
                 yield key, read_whole(self.untrained, key)
 
         return Export(config, tensors(), self.others, {f: t for f, t in layout.items() if t})
+
+
+def export_on_source(
+    model: HFModel, weights: TensorSource, find: Callable[[], Source | None]
+) -> Export:
+    """Or the language model alone, if it has no source or that cannot be read."""
+    try:
+        if source := find():
+            return source.export(model.blank(), model.vocab_size, weights)
+    except UserError as error:
+        log.warning(
+            "The export lacks its source's other files, untrained parts and dtypes. If the source "
+            "has moved, export again with model.path=PATH. The source: %s",
+            str(error).partition("\n")[0],
+        )
+    return model.export(weights)
 
 
 def _merged(layout: files.Layout) -> dict[str, Tensor]:

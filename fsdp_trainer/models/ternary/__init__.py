@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from fsdp_trainer.models.ternary.config import TernaryConfig
@@ -12,7 +12,14 @@ if TYPE_CHECKING:
     from torch import nn
 
     from fsdp_trainer.config.schema import Config
-    from fsdp_trainer.contracts import LanguageModel
+    from fsdp_trainer.contracts import Export, LanguageModel, TensorSource
+    from fsdp_trainer.models.ternary.model import Ternary
+
+
+def _export(model: Ternary, weights: TensorSource, config: Config, *, packed: bool) -> Export:
+    from fsdp_trainer.contracts import DTYPES
+
+    return model.export(weights, packed=packed, dtype=DTYPES.get(config.precision, DTYPES["fp32"]))
 
 
 class TernaryKind(ModelKind):
@@ -35,6 +42,19 @@ class TernaryKind(ModelKind):
                 "optim.in_backward updates each weight before the whole gradient is known, so "
                 "with sharded weights it cannot loop blocks. Set model.loops=1."
             )
+
+    def read_folder(self, model: LanguageModel, folder: str) -> TensorSource:
+        from fsdp_trainer.models.ternary.packing import unpack
+
+        return unpack(super().read_folder(model, folder))
+
+    def export(
+        self, model: Ternary, weights: TensorSource, config: Config, source: Callable[[], Any]
+    ) -> Export:
+        return _export(model, weights, config, packed=False)
+
+    def export_packed(self, model: Ternary, weights: TensorSource, config: Config) -> Export:
+        return _export(model, weights, config, packed=True)
 
     def at_progress(self, section: TernaryConfig, progress: float) -> TernaryConfig:
         return section.changed(loops=section.loops_at(progress))
