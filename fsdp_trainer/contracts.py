@@ -143,7 +143,7 @@ class LanguageModel(nn.Module):
     """Code that is not ours, so the promises above are checked as it runs."""
     casts_early: bool = True
     """Whether its `nn.Linear` weights are only used under autocast, so may be cast beforehand."""
-    grown: bool = False
+    has_grown_vocabulary: bool = False
     """Whether the recipe gives a pretrained embedding new rows."""
 
     def forward(self, batch: Batch, carry: Carry | None = None) -> Output:
@@ -173,7 +173,7 @@ class LanguageModel(nn.Module):
         """Linear layers that the forward pass never calls, so that an adapter would not train."""
         return ()
 
-    def decoding(self) -> AbstractContextManager[bool]:
+    def kv_cached_decoding(self) -> AbstractContextManager[bool]:
         """Gives True if the model has a key-value cache. Inside the context, each forward pass
         then continues the previous one, and takes only the new tokens."""
         return nullcontext(False)

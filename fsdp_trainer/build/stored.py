@@ -236,6 +236,7 @@ def starting_weights(
     if stored.config and stored.config.model.kind == config.model.kind:
         kind = MODELS[config.model.kind]
         weights = kind.grow(stored.config.model, weights, config.model, config.seed)
-    if model.grown or config.adapter.kind == "none":  # Frozen new rows could learn nothing.
+    # Frozen new rows could learn nothing.
+    if model.has_grown_vocabulary or config.adapter.kind == "none":
         weights = grown(weights, weight_shapes(model), model.vocab_size)
     return check_fit(model, weights, f"model.init_from: {config.model.init_from}")

@@ -85,7 +85,7 @@ def sample(
 
     # Every length is new, and none is worth compiling.
     with evaluating(model), torch.compiler.set_stance("force_eager"), ExitStack() as cache:
-        cached = cache.enter_context(model.decoding())
+        cached = cache.enter_context(model.kv_cached_decoding())
         while len(made) < tokens:
             if world.any(stopping()):
                 raise Interrupted

@@ -109,7 +109,7 @@ def add_adapters(model: LanguageModel, config: AdapterConfig, version: int = 2) 
 
     layers = _targets(model, config, version)
     model.requires_grad_(False)
-    if model.grown:  # Or the added tokens could not be learned.
+    if model.has_grown_vocabulary:  # Or the added tokens could not be learned.
         in_blocks = {value for block in model.blocks() for value in block.parameters()}
         for value in set(model.parameters()) - in_blocks:
             value.requires_grad_(value.shape[:1] == (model.vocab_size,))

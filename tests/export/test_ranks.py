@@ -18,9 +18,9 @@ LAYOUTS = {
 def _samples(home):
     def sample(backend, *args, **options):
         cached = original(backend, *args, **options)
-        backend.model.decoding = lambda: LanguageModel.decoding(backend.model)
+        backend.model.kv_cached_decoding = lambda: LanguageModel.kv_cached_decoding(backend.model)
         texts.append((cached, original(backend, *args, **options)))
-        del backend.model.decoding
+        del backend.model.kv_cached_decoding
         return cached
 
     texts, original, callbacks.sample = [], callbacks.sample, sample

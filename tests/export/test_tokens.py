@@ -105,6 +105,9 @@ def test_the_saved_bytes_tokenizer_gives_the_bytes_of_any_text(tmp_path):
     ids = saved(texts).input_ids
     assert ids == [list(text.encode()) for text in texts]
     assert saved.batch_decode(ids) == texts
+    # Chat masks rest on each token's place in the text.
+    places = [[(i, i + 1) for i, char in enumerate(text) for _ in char.encode()] for text in texts]
+    assert saved(texts, return_offsets_mapping=True).offset_mapping == places
 
 
 def test_a_model_from_scratch_stops_at_its_tokenizers_eos(tmp_path):
@@ -146,6 +149,7 @@ def _greedy(model, ids, count=6, window=99):
         ("mistral", {"sliding_window": 3}),
         ("mamba", {}),
         ("qwen3_5_text", LINEAR_ATTENTION),
+        ("recurrent_gemma", {"num_hidden_layers": 3, "lru_width": 32}),  # It returns no cache.
     ],
 )
 def test_sample_feeds_one_token_at_a_time_to_a_cache(tmp_path, capsys, monkeypatch, kind, changes):

@@ -64,9 +64,12 @@ class HFModel(LanguageModel):
         self._accepts = set(inspect.signature(self.wrapped.forward).parameters)
         self._blocks = find_blocks(decoder_of(self.wrapped))
         overrides_size = version > 1 and config.path and not is_whole(config.config)
-        self.grown = bool(config.vocab_size or (overrides_size and "vocab_size" in config.config))
+        self.has_grown_vocabulary = bool(
+            config.vocab_size or (overrides_size and "vocab_size" in config.config)
+        )
         self._isolates = False
         self._cache: Json | None = None
+        self._uncached: Tensor | None = None
 
         head = self.wrapped.get_output_embeddings()
         self.vocab_size = getattr(head, "out_features", None) or self._text.vocab_size
@@ -151,20 +154,24 @@ class HFModel(LanguageModel):
         return call(self.wrapped, batch.inputs, batch.positions, **options)
 
     @contextmanager
-    def decoding(self) -> Iterator[bool]:
+    def kv_cached_decoding(self) -> Iterator[bool]:
         has_cache = not self._accepts.isdisjoint(_CACHE_KEYS)
         self._cache = {"use_cache": True} if has_cache else None
         try:
             yield has_cache
         finally:
-            self._cache = None
+            self._cache = self._uncached = None
 
     def _next_logits(self, batch: Batch) -> Tensor:
         last = {"logits_to_keep": 1} if "logits_to_keep" in self._accepts else {}
+        if self._uncached is not None:
+            batch = Batch(torch.cat((self._uncached, batch.inputs), 1), None)
         output = self._run(batch, **last, **self._cache or {})
         if self._cache is not None:
-            key = next(key for key in _CACHE_KEYS if key in output)
-            self._cache[key] = output[key]
+            if key := next((key for key in _CACHE_KEYS if key in output), None):
+                self._cache[key] = output[key]
+            else:  # RecurrentGemma takes a cache but returns none, so it reads everything again.
+                self._cache, self._uncached = {}, batch.inputs
         return output.logits[:, -1].float()
 
     def forward(self, batch: Batch, carry: Carry | None = None) -> Output:
@@ -241,4 +248,6 @@ def read_folder(model: LanguageModel, folder: Path | str) -> TensorSource:
     """
     if not isinstance(model, HFModel):
         return Pretrained(model, str(folder), model.vocab_size)
-    return Pretrained(model.blank(), str(folder), model.vocab_size if model.grown else 0)
+    return Pretrained(
+        model.blank(), str(folder), model.vocab_size if model.has_grown_vocabulary else 0
+    )
