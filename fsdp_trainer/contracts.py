@@ -1,8 +1,8 @@
-"""What the components promise each other. They import this, and never one another.
+"""The interfaces between components. They import this module, and never one another.
 
-One idea carries most of the weight. Whatever the backend, the part of a tensor that a rank holds
-is one range of the flattened tensor: a `Shard`. Initialisation, pretrained weights, optimizers
-and checkpoints all speak in such ranges, so none of them knows the layout.
+On every backend, the part of a tensor that a rank holds is one range of the flattened tensor: a
+`Shard`. Initialisation, pretrained weights, optimizers and checkpoints all work on such ranges,
+so none of them depends on how the model is sharded.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class Batch(NamedTuple):
     targets: Tensor | None
     """Already shifted, with IGNORE for no target. None asks for the next token's logits."""
     positions: Tensor | None = None
-    """Counts from 0 at each row's and each document's start. If given, attention stays inside."""
+    """Counts from 0 at each row's and each document's start. Attention never crosses a 0."""
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
         return Batch(
@@ -64,7 +64,7 @@ class Shard:
 
     name: str
     shape: Shape
-    """Of the whole tensor."""
+    """The shape of the whole tensor."""
     start: int
     data: Tensor
     """May be empty. Optimizers get whole rows, shaped [local rows, *shape[1:]]."""
@@ -140,7 +140,7 @@ class LanguageModel(nn.Module):
     vocab_size: int
     max_length: int | None = None
     foreign: bool = False
-    """Code that is not ours, so the promises above are checked as it runs."""
+    """True for third-party code, for which the rules above are checked at run time."""
     casts_early: bool = True
     """Whether its `nn.Linear` weights are only used under autocast, so may be cast beforehand."""
     has_grown_vocabulary: bool = False
@@ -150,7 +150,7 @@ class LanguageModel(nn.Module):
         raise NotImplementedError
 
     def blocks(self) -> Sequence[nn.Module]:
-        """The repeated units, bottom first, that are sharded, recomputed and compiled."""
+        """The repeated blocks, bottom first: units of sharding, checkpointing and compiling."""
         raise NotImplementedError
 
     def initial_weights(self, seed: int) -> TensorSource:
@@ -158,7 +158,7 @@ class LanguageModel(nn.Module):
         raise NotImplementedError
 
     def flops_per_token(self, length: int) -> float:
-        """Of one forward and backward pass, without recomputation. Called before sharding."""
+        """For forward and backward, without recomputation. Called before sharding."""
         raise NotImplementedError
 
     def is_matrix(self, name: str, shape: Shape) -> bool:
@@ -179,7 +179,7 @@ class LanguageModel(nn.Module):
         return nullcontext(False)
 
     def initial_carry(self, rows: int) -> Carry | None:
-        """Recurrent models return their zero state, on the CPU, and are then fed lanes."""
+        """A recurrent model's zero state, on the CPU. Each row then continues the last step's."""
         return None
 
     def check_isolation(self, length: int = 0) -> None:
@@ -196,7 +196,7 @@ class LanguageModel(nn.Module):
         return {}
 
     def export(self, weights: TensorSource) -> Export:
-        """One tensor at a time, so that nobody holds the whole model."""
+        """Yields one tensor at a time, so that the whole model is never in memory."""
         tensors = (
             (name, weights.read(name, 0, math.prod(shape)).view(shape))
             for name, shape in weights.shapes.items()
@@ -243,7 +243,7 @@ class Update:
 
 
 class Optimizer(Protocol):
-    """Updates this rank's shards in place, without ever waiting for the device.
+    """Updates this rank's shards in place, without synchronising with the GPU.
 
     All ranks call it with the same names in the same order, so it may communicate.
     """
@@ -329,7 +329,7 @@ class DataSource(Protocol):
         """Counts so far, such as `tokens/NAME`, for the step's `train` record."""
 
     def fingerprint(self) -> Json:
-        """What a resume must find unchanged, keyed by the setting to name if it is not."""
+        """What must be unchanged on resume, keyed by the setting that the error names."""
 
     def tokens_per_epoch(self) -> int:
         """Input positions in one pass. Slow for text, so it is asked only for `train.epochs`."""
@@ -340,7 +340,7 @@ class Tokenizer(Protocol):
     eos_id: int
     bos_id: int | None
     adds_bos: bool
-    """Whether the tokenizer, left to itself, begins a text with `bos_id`."""
+    """Whether the tokenizer by default begins a text with `bos_id`."""
 
     def encode(self, texts: Sequence[str]) -> list[Any]:
         """One 1-D integer numpy array for each text, with no special token added."""
