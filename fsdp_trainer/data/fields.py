@@ -47,23 +47,23 @@ class TextField:
         outer = self.name.partition(".")[0]
         return _matching(tuple(names), self.name) or [name for name in names if name == outer]
 
-    def _find(self, value: Any, path: str) -> Any:
+    def find(self, value: Any, path: str) -> Any:
         if isinstance(value, list):
             value = {str(index): item for index, item in enumerate(value)}
         if not isinstance(value, dict):
-            return None if value is None else self._find({}, path)
+            return None if value is None else self.find({}, path)
         names = [path] if path in value else _matching(tuple(value), path)
         if len(names) == 1:
             return value[names[0]]
         outer, _, inner = path.partition(".")
         if not names and inner and outer in value:
-            return self._find(value[outer], inner)
+            return self.find(value[outer], inner)
         listed = ", ".join(repr(name[:40]) for name in list(value)[:20]) or "none"
         kind, count = (BadRecord, "more than one") if names else (MissingField, "no")
         raise kind(f"has {count} column `{path}`; its columns are {listed}", _REMEDY)
 
     def parse(self, value: Any) -> str | None:
-        text = self._find(value, self.name) if isinstance(value, dict) else value
+        text = self.find(value, self.name) if isinstance(value, dict) else value
         if text is None or text != text:  # pandas writes a missing value as NaN.
             return None
         if not isinstance(text, str):

@@ -90,3 +90,7 @@ def test_an_empty_cell_is_not_an_answer_to_learn():
 def test_a_malformed_record_says_what_is_wrong(record, cause):
     with pytest.raises(BadConversation, match=cause):
         parse(record)
+
+
+def test_openais_older_functions_are_tools():
+    assert parse({"messages": CALLS, "functions": [{"name": "f"}]}).tools == TOOLS

@@ -222,3 +222,31 @@ def test_a_mixture_isolates_its_conversations_and_not_its_text(source, tokenizer
     assert [row[2] for row in plain] == [list(range(LENGTH))] * len(plain)
     assert len(plain) in (2, 3)
     assert [row for row in mixed if row not in plain] == rows(source(chats), 6 - len(plain))
+
+
+@pytest.mark.parametrize("column", ["text", "input"])
+def test_an_empty_first_cell_does_not_turn_text_into_conversations(source, tmp_path, column):
+    texts = ["", *["plain words"] * 99]
+    records = [{"instruction": "a", "output": "b", column: text} for text in texts]
+    plain = write_jsonl(tmp_path / "plain.jsonl", [{"text": text} for text in texts])
+    path = write_jsonl(tmp_path / "a.jsonl", records)
+    expected = rows(source(plain, isolate_documents=True))
+    assert rows(source(path, text_column=column, isolate_documents=True)) == expected
+
+
+def test_named_messages_may_be_nested_null_or_json_text(source, tmp_path):
+    chats = [record["messages"] for record in numbered(9)]
+    expected = rows(source(write_jsonl(tmp_path / "a.jsonl", numbered(9))))
+    nested = [{"doc": {"turns": chat}} for chat in [*chats, None]]
+    pq.write_table(pa.Table.from_pylist(nested), tmp_path / "b.parquet")
+    for path in (write_jsonl(tmp_path / "b.jsonl", nested), tmp_path / "b.parquet"):
+        assert rows(source(path, text_column="doc.turns")) == expected
+    with (tmp_path / "c.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("text", "messages"), *(("x", json.dumps(c)) for c in chats)])
+    assert rows(source(tmp_path / "c.csv", text_column="messages")) == expected
+
+
+def test_useless_validation_data_is_refused_before_the_run(tokenizer, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "x" * 200, "completion": "y"}] * 2)
+    with pytest.raises(UserError, match="no conversation to train on. Skipped 1 too long"):
+        validation(train=path, holdout=0.5, tokenizer=tokenizer, vocab=300, seq_len=LENGTH)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -11,7 +13,7 @@ from typing import Any
 
 from fsdp_trainer.data.chat.records import FIELDS, LAYOUTS, BadConversation, Conversation, parse
 from fsdp_trainer.data.documents import entries
-from fsdp_trainer.data.fields import TextField
+from fsdp_trainer.data.fields import MissingField, TextField
 from fsdp_trainer.data.formats import open_reader
 from fsdp_trainer.data.formats.base import BadRecord
 
@@ -26,7 +28,12 @@ def _plain(name: object) -> str:
 
 
 def _names_messages(record: Any, column: str) -> bool:
+    """Under any name but `text`, they may be nested, or be JSON text as in a CSV file."""
     value = record.get(column) if isinstance(record, dict) else None
+    if column != "text":
+        with suppress(BadRecord, ValueError, RecursionError):
+            value = TextField(column).find(record, column)
+            value = json.loads(value) if isinstance(value, str) else value
     return isinstance(value, list) and any(
         isinstance(item, dict) and ("role" in item or "from" in item) for item in value
     )
@@ -40,11 +47,13 @@ class ConversationFields:
     """`data.text_column`, which may name a list of messages that has an unusual name."""
 
     def columns(self, names: Sequence[str]) -> list[str]:
-        return [name for name in names if _plain(name) in FIELDS or name == self.column]
+        named = [self.column] if self.column == "text" else TextField(self.column).columns(names)
+        return [name for name in names if _plain(name) in FIELDS or name in named]
 
     def parse(self, value: Any) -> Conversation:
-        if _names_messages(value, self.column):
-            value = {**value, "messages": value[self.column]}
+        if isinstance(value, dict) and (self.column != "text" or _names_messages(value, "text")):
+            with suppress(MissingField):
+                value = {**value, "messages": TextField(self.column).find(value, self.column)}
         if isinstance(value, dict):
             value = {_plain(name): field for name, field in value.items()} | value
         try:
@@ -71,16 +80,25 @@ def holds_conversations(path: str, column: str) -> bool:
     reader = open_reader(path, lambda names: sorted({*text.columns(names), *fields.columns(names)}))
     if reader.running_text:
         return False
+    undecided = False
     for entry in islice(entries(reader), _LOOKED_AT):
         record = entry.value
+        if _names_messages(record, column):
+            return True
         names = set(map(_plain, record)) if isinstance(record, dict) else set()
         has_layout = any(map(names.issuperset, LAYOUTS))
         try:
-            has_text = text.parse(record) is not None
+            content = text.parse(record)
+        except MissingField:
+            if has_layout:
+                return True
+            continue
         except BadRecord:
-            has_text = False
-        if has_text and has_layout and column == "text":
-            _warn_of_both(path)
-        if has_text or has_layout or _names_messages(record, column):
-            return not has_text
-    return False
+            content = None
+        # The column is there. If it is empty in this record, a later one may have text in it.
+        undecided |= has_layout
+        if content is not None:
+            if undecided and column == "text":
+                _warn_of_both(path)
+            return False
+    return undecided and column in ("text", "messages", "conversations")

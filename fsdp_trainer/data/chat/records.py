@@ -147,7 +147,13 @@ LAYOUTS: dict[tuple[str, ...], Callable[[Json], Turns]] = {
     ("instruction", "output"): _alpaca,
     ("prompt", "completion"): _prompt_and_completion,
 }
-FIELDS = {"input", "history", "system", "tools"}.union(*LAYOUTS)
+FIELDS = {"input", "history", "system", "tools", "functions"}.union(*LAYOUTS)
+
+
+def _objects(record: Json, field: str) -> list[Json]:
+    where = f"`{field}`"
+    listed = _expect(_decoded(record.get(field) or [], where) or [], list, where)
+    return [_expect(_decoded(tool, "a tool"), dict, "a tool") for tool in listed]
 
 
 def parse(record: Any) -> Conversation:
@@ -163,6 +169,7 @@ def parse(record: Any) -> Conversation:
     turns = LAYOUTS[names](fields)
     if fields.get("system") and not any(message["role"] == "system" for message, _ in turns):
         turns = _turn("system", fields["system"], "system") + turns
-    tools = _expect(_decoded(fields.get("tools") or [], "`tools`") or [], list, "`tools`")
-    tools = [_expect(_decoded(tool, "a tool"), dict, "a tool") for tool in tools]
+    tools = _objects(fields, "tools")
+    # OpenAI's older layout, which goes with `function_call`.
+    tools = tools or [{"type": "function", "function": f} for f in _objects(fields, "functions")]
     return Conversation([turn[0] for turn in turns], [turn[1] for turn in turns], tools or None)

@@ -18,7 +18,7 @@ from fsdp_trainer.contracts import IGNORE, Json, Tokenizer
 from fsdp_trainer.data.chat.encoder import ChatEncoder, Example
 from fsdp_trainer.data.chat.packing import Counts, pack
 from fsdp_trainer.data.chat.records import BadConversation
-from fsdp_trainer.data.documents import Chunk, Corpus, Position, chunks
+from fsdp_trainer.data.documents import Chunk, Corpus, Place, Position, chunks
 from fsdp_trainer.data.permutation import Permutation
 from fsdp_trainer.data.rows import Order, Row
 from fsdp_trainer.errors import UserError
@@ -118,6 +118,14 @@ class ConversationStream:
             yield PackedRound(start, packed, counts, chunk.bad + refused)
             if following:
                 start, examples, tokens = RoundStart(following.position, refused, counts), [], 0
+
+    def require_one_that_fits(self, length: int) -> None:
+        """For validation data. By the first evaluation, a resume could not change the length."""
+        for document in self.corpus.documents(Place()):
+            (result,) = self.encoder.encode([document.content])
+            if isinstance(result, Example) and pack([result], length)[0]:
+                return
+        list(self.rounds(length, RoundStart(), None, report=False))  # It says why none does.
 
     def validation_rows(self, rows: int, length: int, most: int | None) -> Iterator[Row]:
         """Whole rows, enough to hold `most` tokens."""
