@@ -29,6 +29,10 @@ def require_data(config: DataConfig) -> None:
             )
 
 
+def _shared_val(config: DataConfig) -> frozenset[str]:
+    return Pipeline("", config).val_paths() if config.mix else frozenset()
+
+
 def open_training(
     config: DataConfig,
     *,
@@ -51,9 +55,9 @@ def open_training(
     auto = True if config.mix else None  # Shares hold only while every source lasts.
     repeat = epochs is not None or (auto if config.repeat == "auto" else config.repeat)
     rows, fingerprints = {}, []
+    shared = (tokenizer, vocab_size, lanes, version == 1, isolates, _shared_val(config))
     for name, own in config.sources().items():
-        pipeline = Pipeline(name, own, tokenizer, vocab_size, lanes, version == 1, isolates)
-        rows[name], fingerprint = pipeline.training(seed, repeat, hold_out)
+        rows[name], fingerprint = Pipeline(name, own, *shared).training(seed, repeat, hold_out)
         fingerprints.append(fingerprint)
     whole_rows = "Each row of a recurrent model continues its own lane" if lanes else None
     if any(isinstance(one, ConversationRows) for one in rows.values()):
@@ -82,8 +86,9 @@ def open_validations(
     isolates: Callable[[], bool] = lambda: True,
 ) -> dict[str, ValidationLoader]:
     """By the names of a mixture's sources, and under "" that of `data.train` or `data.val`."""
+    shared = (tokenizer, vocab_size, lanes, version == 1, isolates, _shared_val(config))
     opened = {
-        name: Pipeline(name, own, tokenizer, vocab_size, lanes, version == 1, isolates).validation()
+        name: Pipeline(name, own, *shared).validation()
         for name, own in {"": config, **config.sources()}.items()
     }
     return {name: data for name, data in opened.items() if data is not None}

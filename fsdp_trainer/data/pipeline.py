@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from fsdp_trainer.config.data import DataConfig, SourceConfig
@@ -39,6 +39,13 @@ def key_of(name: str, leaf: str) -> str:
     return f"data.mix.{name}.{own}" if name and own in SourceConfig.model_fields else f"data.{leaf}"
 
 
+def _without(train: list[str], val: frozenset[str], key: str) -> list[str]:
+    rest = [path for path in train if not val or os.path.realpath(path) not in val]
+    if not rest:
+        logger.warning("%s is the training data: its loss will flatter.", key)
+    return rest or train
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """`config` is the source's own, with `train` set."""
@@ -52,6 +59,8 @@ class Pipeline:
     """A run of version 1 carries on as it began: no BOS, the same files, every EOS an end."""
     isolates: Callable[[], bool] = lambda: True
     """Whether the model can keep packed conversations apart. Finding out may take a trial."""
+    shared_val: frozenset[str] = frozenset()
+    """The `val_paths` of `data.val`, which no source of a mixture trains on."""
 
     def key(self, leaf: str) -> str:
         return key_of(self.name, leaf)
@@ -63,7 +72,14 @@ class Pipeline:
         source = Location(
             config.train, self.key("train"), config.subset, config.revision, self.legacy
         )
-        return source.training(config.split, None if config.val else config.val_split)
+        found = source.training(config.split, None if config.val else config.val_split)
+        return replace(found, train=_without(found.train, self.shared_val, "data.val"))
+
+    def val_paths(self) -> frozenset[str]:
+        with suppress(UserError):  # Opening it will say why, if the run validates.
+            if self.config.val:
+                return frozenset(map(os.path.realpath, self._val_files(announce=False)))
+        return frozenset()
 
     def _val_files(self, announce: bool) -> list[str]:
         config = self.config
@@ -152,13 +168,7 @@ class Pipeline:
         found.announce(key)
         if found.val_was_matched and (config.val or not hold_out):
             logger.warning("%s: leaving out the validation files %s", key, listing(found.val))
-        val: set[str] = set()
-        with suppress(UserError):  # Opening it will say why, if the run validates.
-            val = set(map(os.path.realpath, self._val_files(False) if config.val else ()))
-        rest = [path for path in found.train if not val or os.path.realpath(path) not in val]
-        if not rest:
-            logger.warning("%s is the training data: its loss will flatter.", self.key("val"))
-        return rest or found.train
+        return _without(found.train, self.val_paths(), self.key("val"))
 
     def training(
         self, seed: int, repeat: bool | None, hold_out: bool
@@ -208,6 +218,7 @@ class Pipeline:
             return None
         data = self._open(key, paths, holdout, held=holdout > 0)
         if isinstance(data, ConversationStream):
+            data.require_one_that_fits(config.seq_len)
             return ValidationLoader(data.validation_rows, lanes=False, keep=True)
         rows = partial(packing.validation_rows, data, config.isolate_documents, self.lanes)
         return ValidationLoader(rows, self.lanes, keep=isinstance(data, TextStream))

@@ -130,3 +130,10 @@ def test_a_run_reports_on_each_source(tmp_path, mix, caplog, monkeypatch):
         assert scores[f"val_loss/{name}"] == pytest.approx(loss, 1e-5)
     with pytest.raises(UserError, match=r"has changed \(data.mix\)"):
         fsdp_trainer.train(".", ["data.mix.text.weight=1"], resume=True)
+
+
+def test_no_source_trains_on_the_run_s_validation_file(tmp_path):
+    write(tmp_path / "notes/a.txt", "a" * 40)
+    held = write(tmp_path / "notes/b.txt", "b" * 40)
+    source = training(mix={"notes": {"path": str(held.parent)}}, val=str(held))
+    assert set(source.read(20, 8).inputs.flatten().tolist()) <= {ord("a"), 0}
