@@ -92,6 +92,16 @@ def roles(names: Sequence[str], legacy: bool) -> list[str]:
     ]
 
 
+def _may_be_text(path: str) -> bool:
+    """Some formats' marks are letters, such as BM and GIF, with which a text can begin too."""
+    if is_remote(path):
+        return True
+    kind = file_type(head := read_range(path, 0, 512))
+    if kind is None or f".{kind}" in COMPRESSED:
+        return True
+    return b"\0" not in head and suffix(path) != f".{kind}"
+
+
 def _of_one_kind(paths: list[str], text_only: bool, legacy: bool) -> list[str]:
     def having(suffixes: Sequence[str]) -> list[str]:
         return [path for path in paths if suffix(path) in suffixes]
@@ -105,10 +115,7 @@ def _of_one_kind(paths: list[str], text_only: bool, legacy: bool) -> list[str]:
         return text  # Markdown beside records describes them.
     if text:
         return having((".txt", *MARKUP))
-    kinds = {
-        path: None if is_remote(path) else file_type(read_range(path, 0, 512)) for path in paths
-    }
-    return [path for path in paths if kinds[path] is None or f".{kinds[path]}" in COMPRESSED]
+    return list(filter(_may_be_text, paths))
 
 
 def select(

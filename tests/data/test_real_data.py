@@ -203,3 +203,8 @@ def test_an_eos_in_running_text_ends_a_document(tmp_path):
     path = write(tmp_path / "a.txt", "abcd\0" + "e" * 99)
     batch = training(path, isolate_documents=True).read(1, 8)
     assert batch.positions.tolist() == [[0, 1, 2, 3, 4, 0, 1, 2]]
+
+
+def test_a_text_that_begins_like_a_picture_is_trained_on(tmp_path):
+    names = ["BMW.md", "GIF tips.md", "MZ history"]
+    assert texts_of(folder_of(tmp_path, [*names, "c.png"])) == names
