@@ -109,10 +109,12 @@ def find_previous_stage(config: Config, world: World | None = None) -> Checkpoin
 
 
 def _unstated(config: Config, saved: Config) -> Config:
-    """With the saved run's adapters, optimizer and tokenizer, where the recipe names none."""
+    """With the saved run's adapters, optimizer, tokenizer and template, unless they are stated."""
     changes: Json = {"adapter": dict(saved.adapter) | config.adapter.model_dump(exclude_unset=True)}
     if "name" not in config.optim.model_fields_set:
         changes["optim.name"] = saved.at("optim.name")
+    if config.data.tokenizer in (None, saved.data.tokenizer):
+        changes["data.chat_template"] = config.data.chat_template or saved.data.chat_template
     return config.changed(
         changes | {"data.tokenizer": config.data.tokenizer or saved.data.tokenizer}
     )

@@ -130,6 +130,14 @@ def test_an_export_has_the_template_that_was_used_and_stops_at_its_end_of_turn(f
     assert reply(folder / "other-export", "q") == "<think>\n\n</think>\n\nyes<|im_end|>"
 
 
+def test_the_next_stage_keeps_the_template(folder):
+    brief = ("train.epochs=null", "train.steps=1", "train.global_batch=1", "eval.every=0")
+    train(folder, "first", *brief, f"data.chat_template={TEMPLATES / 'qwen3.jinja'}")
+    train(folder, "second", *brief, f"train.continue_from={folder / 'first'}")
+    saved = AutoTokenizer.from_pretrained(folder / "second/tokenizer")
+    assert saved.chat_template == (TEMPLATES / "qwen3.jinja").read_text()
+
+
 def test_a_run_on_bytes_keeps_its_template(folder):
     template = TEMPLATES / "mistral.jinja"
     data = [f"data.train={folder / 'chats.jsonl'}", f"data.chat_template={template}"]
