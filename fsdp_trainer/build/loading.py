@@ -83,6 +83,9 @@ def open_model(name: str, overrides: Sequence[str] = ()) -> Opened:
             "with model.init_from."
         )
     stored, config = _with_overrides(stored, overrides)
+    stated = {override.partition("=")[0] for override in overrides}
+    if "data.val" in stated and not any(key.startswith("data.mix") for key in stated):
+        config = config.changed({"data.mix": {}})  # Or its sources' losses would be averaged in.
     resolve.warn_of_other_meaning(trained, config)
     if getattr(config.model, "vocab_size", 0) is None:
         config = config.changed({"model.vocab_size": trained.at("model.vocab_size")})

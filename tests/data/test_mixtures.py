@@ -128,6 +128,8 @@ def test_a_run_reports_on_each_source(tmp_path, mix, caplog, monkeypatch):
     for name, alone in (("ids", f"data.val={tmp_path}/v.npy"), ("text", "data.holdout=0.1")):
         loss, _ = load(".", [f"data.train={tmp_path}/b.jsonl", alone]).evaluate()
         assert scores[f"val_loss/{name}"] == pytest.approx(loss, 1e-5)
+    loss, _ = load(".", [f"data.val={tmp_path}/v.npy"]).evaluate()
+    assert scores["val_loss/ids"] == pytest.approx(loss, 1e-5)
     with pytest.raises(UserError, match=r"has changed \(data.mix\)"):
         fsdp_trainer.train(".", ["data.mix.text.weight=1"], resume=True)
 
