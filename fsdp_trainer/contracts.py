@@ -17,6 +17,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from fsdp_trainer.errors import UserError
+
 IGNORE = -100
 """A target that is neither trained on nor counted."""
 
@@ -183,7 +185,11 @@ class LanguageModel(nn.Module):
         return None
 
     def check_isolation(self, length: int = 0) -> None:
-        """Raise UserError if `Batch.positions` would not keep documents apart in such rows."""
+        """Raise UserError unless `Batch.positions` keeps documents apart in such rows.
+
+        Conversations share a row only in a model that overrides this.
+        """
+        raise UserError(f"{type(self).__name__} does not say that it keeps documents apart.")
 
     def begin_step(self, stage: Stage) -> None:
         """Follow the schedule. The setting also holds for evaluation after that step."""

@@ -19,7 +19,7 @@ from fsdp_trainer.build.stored import Stored, open_stored
 from fsdp_trainer.checkpoint.format import Checkpoint
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import DataSource, Json, LanguageModel, Tokenizer
-from fsdp_trainer.data import key_of, load_tokenizer, recorded_tokenizer
+from fsdp_trainer.data import key_of, load_tokenizer, recorded_tokenizer, require_tokenizer
 from fsdp_trainer.data.formats.builtin import BUILT_IN
 from fsdp_trainer.data.tokenizer import BYTES
 from fsdp_trainer.distributed.world import World
@@ -89,6 +89,8 @@ def resolve(
         # Or `eval` would score trained-on data.
         holdouts = [key_of(name, "holdout") for name in ("", *config.data.mix)]
         config = config.changed(dict.fromkeys(holdouts, 0))
+    if tokenizer is None:
+        require_tokenizer(config.data)
     config = pin_revisions(config, world, resumed.config if resumed else None)
     data, validation = open_data(config, plain, tokenizer, world)
 

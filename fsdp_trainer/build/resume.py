@@ -171,6 +171,8 @@ def same_run(config: Config, checkpoint: Checkpoint) -> Config:
     if changed:
         raise UserError(f"Cannot resume {checkpoint.folder}: {'; '.join(changed)}.\n{_REMEDY}")
     free = {k: v for k, v in config.model if k in _FREE_MODEL_KEYS and v is not None}
+    if hasattr(saved.model, "trust_remote_code"):  # A file never grants it.
+        free.setdefault("trust_remote_code", False)
     changes: Json = {
         "model": dict(saved.model) | free | relocated(saved.model, config.model),
         "version": saved.version,
@@ -180,17 +182,25 @@ def same_run(config: Config, checkpoint: Checkpoint) -> Config:
     return config.changed(changes)
 
 
-def require_same(checkpoint: Checkpoint, identity: Json) -> None:
-    """Refuse data or a model whose files have changed since the checkpoint."""
-    for what, part, prefix in (("data", "data", ""), ("model", "hf_config", "model.config.")):
-        before, now = checkpoint.manifest[part] or {}, identity[part] or {}
-        if part == "data":
-            before = {"data.bos": False, **before}  # Version 1 had none, and does not say so.
-        keys = [key for key in before if key in now and key != "auto_map"]  # That holds a path.
-        if changed := [prefix + key for key in keys if before[key] != now[key]]:
-            if any(key.endswith(".holdout") for key in changed):
-                changed.append("which is 0 when eval.every=0")
-            raise UserError(
-                f"Cannot resume {checkpoint.folder}: the {what} has changed "
-                f"({', '.join(changed)}).\n{_REMEDY}"
-            )
+def _require_unchanged(
+    checkpoint: Checkpoint, what: str, prefix: str, old: Json, new: Json
+) -> None:
+    keys = [key for key in old if key in new and key != "auto_map"]  # That holds a path.
+    if changed := [prefix + key for key in keys if old[key] != new[key]]:
+        if any(key.endswith(".holdout") for key in changed):
+            changed.append("which is 0 when eval.every=0")
+        raise UserError(
+            f"Cannot resume {checkpoint.folder}: the {what} has changed "
+            f"({', '.join(changed)}).\n{_REMEDY}"
+        )
+
+
+def require_same_data(checkpoint: Checkpoint, identity: Json) -> None:
+    before = {"data.bos": False, **checkpoint.manifest["data"]}  # Version 1 does not say so.
+    _require_unchanged(checkpoint, "data", "", before, identity["data"])
+
+
+def require_same_model(checkpoint: Checkpoint, identity: Json) -> None:
+    """Refuse transformers' config if its file, or the reading of it, has changed."""
+    before, now = (each["hf_config"] or {} for each in (checkpoint.manifest, identity))
+    _require_unchanged(checkpoint, "model", "model.config.", before, now)

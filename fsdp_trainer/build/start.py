@@ -19,7 +19,8 @@ from fsdp_trainer.build.resume import (
     choose_folder,
     find_checkpoint,
     find_previous_stage,
-    require_same,
+    require_same_data,
+    require_same_model,
 )
 from fsdp_trainer.build.stored import (
     base_digest,
@@ -212,7 +213,10 @@ def training(
         resolved = resolve(config, world, folder.path, resumed, previous, module)
         identity = _identity(resolved)
         if resumed is not None:
-            require_same(resumed, identity)
+            require_same_data(resumed, identity)
+            require_same_model(resumed, identity)
+        elif previous is not None and previous.config.model == resolved.config.model:
+            require_same_model(previous, identity)
         stack.enter_context(tuned_cpu(resolved.config, world.device))
         run = _make_run(resolved, world, identity, resumed or previous, module)
         stack.callback(run.backend.close)

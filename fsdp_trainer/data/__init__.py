@@ -17,6 +17,7 @@ from fsdp_trainer.data.opening import (
     open_validations,
     recorded_tokenizer,
     require_data,
+    require_tokenizer,
     revisions,
 )
 from fsdp_trainer.data.pipeline import key_of
@@ -30,5 +31,6 @@ __all__ = [
     "open_validations",
     "recorded_tokenizer",
     "require_data",
+    "require_tokenizer",
     "revisions",
 ]

@@ -29,6 +29,13 @@ def require_data(config: DataConfig) -> None:
             )
 
 
+def require_tokenizer(config: DataConfig) -> None:
+    """For a run that has none, before the Hub is asked for anything."""
+    for own in config.sources().values():
+        if own.subset and hub.is_hub_name(own.train or ""):
+            raise UserError(f"data.tokenizer is not set, and {own.train} needs one. Name it.")
+
+
 def _shared_val(config: DataConfig) -> frozenset[str]:
     return Pipeline("", config).val_paths() if config.mix else frozenset()
 

@@ -162,8 +162,6 @@ class Pipeline:
 
     def _training_files(self, hold_out: bool) -> list[str]:
         config, key = self.config, self.key("train")
-        if self.tokenizer is None and config.subset and hub.is_hub_name(config.train or ""):
-            raise UserError(f"data.tokenizer is not set, and {config.train} needs one. Name it.")
         found = self.files
         found.announce(key)
         if found.val_was_matched and (config.val or not hold_out):

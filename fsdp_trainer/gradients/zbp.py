@@ -130,7 +130,7 @@ class ZBP:
             ]
         for branch in self._branches:
             branch.module.register_forward_pre_hook(partial(self._detach, branch))
-            branch.module.register_forward_hook(partial(self._splice, branch))
+            branch.module.register_forward_hook(partial(self._splice, branch), prepend=True)
 
     def step(self, backend: Backend, stage: Stage, sweep: Sweep) -> tuple[Totals, Update]:
         self._step = step = _Step(stage.step)

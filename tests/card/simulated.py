@@ -68,6 +68,8 @@ def replace_the_driver():
     cuda.get_device_capability = lambda *_: hardware.gpu(GPU).capability
     cuda.amp.common.amp_definitely_not_available = lambda: False
     cuda.synchronize = lambda *_: torch.zeros((), device=GPU).item()  # So that it counts as a wait.
+    # With no CUDA kernel registered, torch would take the five operators of its reference form.
+    torch.library.impl("aten::silu_backward", "CUDA", lambda grad, _: torch.empty_like(grad))
     torch.Tensor.pin_memory = lambda tensor: tensor.clone()
     torch.distributed.get_backend_config = lambda: hardware.collective_backend(GPU)
     F.scaled_dot_product_attention = lambda q, *args, **kwargs: (

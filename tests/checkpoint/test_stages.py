@@ -103,6 +103,10 @@ def test_a_stage_that_the_state_does_not_fit_is_refused(folder):
         with pytest.raises(UserError, match=said):
             fsdp_trainer.train(second(folder), [override])
         assert not (folder / "second").exists()
+    file = folder / "base/config.json"
+    file.write_text(file.read_text().replace('"silu"', '"gelu"'))
+    with pytest.raises(UserError, match=r"model has changed \(model.config.hidden_act"):
+        fsdp_trainer.train(second(folder))
 
 
 @pytest.mark.parametrize(("version", "asked"), [(1, 0), (2, 1)])

@@ -58,6 +58,9 @@ class GPT(LanguageModel):
     def blocks(self) -> Sequence[nn.Module]:
         return list(self.model.layers)
 
+    def check_isolation(self, length: int = 0) -> None:
+        pass
+
     def run_blocks(self, x: Tensor, *context: Tensor | None) -> Tensor:
         for block in self.model.layers:
             x = block(x, *context)
