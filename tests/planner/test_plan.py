@@ -1,5 +1,6 @@
 """Predictions against torch's real allocator and arithmetic, and what --fit makes of them."""
 
+import gc
 import io
 import json
 from contextlib import redirect_stderr, redirect_stdout
@@ -44,6 +45,7 @@ def real_and_predicted(recipe, overrides, has_bf16):
 
 
 def real_peak(config):
+    gc.collect()  # Or an earlier run's tensors would be freed during this one, and count as less.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         fsdp_trainer.train(config)
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]

@@ -47,6 +47,7 @@ groups:
     set: *qwen
     cases:
       ours: {recipe: qwen3-1.7b-dora, against: [all-weights]}
+      no-dropout: {recipe: qwen3-1.7b-dora, set: {adapter.dropout: 0}, against: [all-weights]}
       all-weights: {recipe: qwen3-1.7b-cpt}
 
   smollm2-chat:

@@ -44,8 +44,8 @@ class FractusBlock(nn.Module):
         h = h + attended
         with torch.autocast(h.device.type, enabled=False):
             deciding = self.norm_kur(h if self.by_token else h[:, -1:])
-            angles = self.kuramoto(deciding.flatten(0, 1), spread).unflatten(0, (len(h), -1))
-            routed = route(angles, gating, self.top_k)
+            angles = self.kuramoto(deciding.flatten(0, 1), spread)
+            routed = route(angles.unflatten(0, (len(h), -1)), gating, self.top_k)
         experts, gates = (t.expand(-1, h.shape[1], -1).flatten(0, 1) for t in routed)
         mixed, ends = self.moe(self.norm_moe(h).flatten(0, 1), experts, gates)
         return h + mixed.view_as(h), s, z, angles, ends
@@ -109,5 +109,7 @@ class Network(nn.Module):
             "z": torch.stack(z, 1).detach().mul_(sizes.state_decay),
         }
         with torch.autocast(device.type, enabled=False):
-            load = (torch.stack(angles) @ gating).softmax(-1).mean(2)
+            load = (
+                (torch.stack(angles).unflatten(1, (len(tokens), -1)) @ gating).softmax(-1).mean(2)
+            )
         return Features(h, following, load, F.pad(torch.stack(ends), (1, 0)).diff())
