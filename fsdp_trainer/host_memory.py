@@ -21,7 +21,8 @@ import psutil
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MIB = 1 << 20
 _POLL_SECONDS = 0.01
-_AUTO_SHARE = 0.1
+_AUTO_SHARE, _AUTO_LEAST = 0.1, 128 * _MIB
+"""A small run's holes are a larger share of it, and giving them back would halve its speed."""
 
 CacheSize = int | Literal["auto"]
 
@@ -30,7 +31,7 @@ def cache_bytes(size: CacheSize, needed: int, on_gpu: bool) -> int:
     """The most that a cache adds to the peak of a run whose host memory would be `needed`."""
     if size != "auto":
         return size * _MIB
-    return 0 if on_gpu else int(needed * _AUTO_SHARE)
+    return 0 if on_gpu else int(max(needed * _AUTO_SHARE, min(needed, _AUTO_LEAST)))
 
 
 def _glibc() -> ctypes.CDLL | None:

@@ -12,7 +12,7 @@ from fsdp_trainer.config.adapter import AdapterConfig
 from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.tensors import read_whole
-from fsdp_trainer.transforms.adapters import adapter_weights
+from fsdp_trainer.transforms.adapters import adapter_weights, add_adapters
 from tests.models.common import VOCAB, open_export, plain_loss, reference, tiny_config, with_peft
 from tests.ranks import run_ranks
 
@@ -75,8 +75,10 @@ def _metrics(out, *keys):
 
 
 def _plain_loop(folder, method):
-    plain = HFModel(HFConfig(path=str(folder / "base")))
-    first = adapter_weights(plain, _adapter(method), plain.initial_weights(0), 0)
+    ours = HFModel(HFConfig(path=str(folder / "base")))
+    base = ours.initial_weights(0)
+    add_adapters(ours, _adapter(method))
+    first = adapter_weights(ours, _adapter(method), base, 0)
     weights = {name: read_whole(first, name) for name in first.shapes}
     model = with_peft(open_export(folder / "base"), _adapter(method), weights)
     trained = [p for p in model.parameters() if p.requires_grad]
