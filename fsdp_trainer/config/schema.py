@@ -120,7 +120,8 @@ class MemoryConfig(Section):
     """The usable share of a card, for `--fit` and as the cap on a GPU's allocator."""
     host_cache_mib: Count | Literal["auto"] = "auto"
     """Freed host memory to keep for reuse. It speeds up a CPU, and may add as much to the peak.
-    `auto` is a tenth of what the run needs on a CPU, and nothing on a GPU."""
+    On a CPU `auto` is a tenth of what the run needs, or up to 128 MiB if that is more. On a GPU it
+    is nothing."""
 
 
 class Config(Section):
