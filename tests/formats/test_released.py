@@ -92,8 +92,6 @@ def test_a_run_resumes_from_the_command_that_started_it(home):
 @pytest.mark.parametrize("name", sorted(p.name for p in HERE.glob("v1_runs/exports/*")))
 def test_an_export_gives_the_loss_that_its_run_gave(home, name, capsys):
     data = [f"data.train={home / 'text.jsonl'}", "data.holdout=0.2", "eval.tokens=128"]
-    if "bos" in type(fsdp_trainer.Config().data).model_fields:
-        data.append("data.bos=false")
     loss = evaluate(capsys, home / "exports" / name, *data)
     assert loss == pytest.approx(numbers(home / f"runs/{name}.jsonl")[-1], 1e-4)
 
