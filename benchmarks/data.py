@@ -1,6 +1,6 @@
 """Start-up and memory against corpus size, resuming early and late, and the rate of `prepare`.
 
-Each case runs in a fresh process, so that its peak memory is its own. With --stream it measures
+Each case runs in a fresh process, so that its peak memory is its own. With `stream` it measures
 only the rate of a stream against the bare tokenizer's, in about a minute.
 """
 
@@ -163,7 +163,7 @@ def streams(args):
         args.out or RESULTS / "data_stream.json",
         title="Data: a stream against the bare tokenizer",
         method=(
-            f"python benchmarks/data.py --stream. One shuffled epoch of {size // MB} MB of English "
+            f"One shuffled epoch of {size // MB} MB of English "
             f"in the page cache, in batches of {ROWS} x {LENGTH}, timed from opening the file. "
             f"Against it, encode_batch_fast of {args.tokenizer} on the same texts in memory, 1,000 "
             f"at a time. The two take turns; each is the median of {repeats}. The target is 0.8."
@@ -204,10 +204,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="toy sizes")
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
-    parser.add_argument("--stream", action="store_true", help="only the rate of a stream")
+    parser.add_argument("part", nargs="?", choices=["stream"], help="only the rate of a stream")
     parser.add_argument("--out")
     args = parser.parse_args()
-    if args.stream:
+    if args.part:
         streams(args)
         return
     size, repeats = (2 * MB, 1) if args.quick else (100 * MB, 5)

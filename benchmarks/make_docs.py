@@ -11,7 +11,7 @@ from fsdp_trainer.reporting.document import Heading, Table, to_markdown
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS, PAGE = ROOT / "benchmarks" / "results", ROOT / "docs" / "benchmarks.md"
-FIRST = ("speed", "gpu", "continuing", "reference", "fit", "sharding", "backends", "scaling")
+FIRST = ("speed", "speed_smollm2", "gpu", "continuing", "reference", "fit", "sharding", "backends")
 HEAD = """\
 # Benchmarks
 
@@ -22,12 +22,16 @@ DETAIL = ("Less idle", "First loss differs by", "Last loss differs by", "MFU", "
 DETAIL += ("Warm-up", "Save", "Micro-batch", "Optimizer")
 
 
-def command(path: Path, kind: str) -> str:
-    if kind == "suite":
-        suite = path.stem if path.stem in suite_names() else f"benchmarks/{path.stem}.yaml"
+def command(path: Path, results: dict) -> str:
+    """A file is named after its suite or script, and then maybe the part that it holds."""
+    if results["kind"] == "suite":
+        name = results["name"]
+        suite = name if name in suite_names() else f"benchmarks/{name}.yaml"
         return f"`fsdp-trainer bench {suite} --out benchmarks/results`. "
-    script = f"benchmarks/{path.stem}.py"
-    return f"`python {script}`. " if (ROOT / script).exists() else ""
+    for name, part in ((path.stem, ""), path.stem.partition("_")[::2]):
+        if (ROOT / (script := f"benchmarks/{name}.py")).exists():
+            return f"`{' '.join(filter(None, ['python', script, part]))}`. "
+    return ""
 
 
 def summary(results: dict) -> Table:
@@ -52,7 +56,7 @@ def section(path: Path, results: dict) -> str:
     else:
         notes, table = [], page.stored_table(results)
     method = to_markdown([results["method"]]).replace("\n", " ").lstrip()
-    source = command(path, results["kind"]) + to_markdown([page.provenance(results)])
+    source = command(path, results) + to_markdown([page.provenance(results)])
     parts += [method + source, "".join(f"- {to_markdown([note])}" for note in notes)]
     return "\n".join(filter(None, [*parts, to_markdown([table])]))
 
