@@ -11,6 +11,11 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+# Importing these takes longer than most tests do, so ranks are forked from a server that has.
+mp.set_forkserver_preload(
+    ["torch.distributed.fsdp", "torch._dynamo", "transformers.modeling_utils"]
+)
+
 
 def free_port():
     with socket.socket() as listener:
@@ -18,8 +23,10 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def _rank(rank, function, world_size, port, folder, args):
+def _rank(rank, function, world_size, port, folder, environment, args):
+    os.environ.clear()
     os.environ.update(
+        environment,
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(port),
         RANK=str(rank),
@@ -34,11 +41,15 @@ def _rank(rank, function, world_size, port, folder, args):
     os._exit(0)
 
 
-def run_ranks(function, world_size, *args, timeout=900):
-    """Each rank's result of `function(*args)`: tensors and plain Python values."""
+def run_ranks(function, world_size, *args, timeout=900, fresh=False):
+    """Each rank's result of `function(*args)`: tensors and plain Python values.
+
+    `fresh` starts new interpreters, for a test of memory or of variables that are read on import.
+    """
     with tempfile.TemporaryDirectory() as folder:
-        shared = (function, world_size, free_port(), folder, args)
-        ranks = mp.start_processes(_rank, shared, world_size, join=False)
+        shared = (function, world_size, free_port(), folder, dict(os.environ), args)
+        method = "spawn" if fresh else "forkserver"
+        ranks = mp.start_processes(_rank, shared, world_size, join=False, start_method=method)
         deadline = time.monotonic() + timeout
         try:
             while not ranks.join(1):

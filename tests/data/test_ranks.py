@@ -100,14 +100,14 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def one(server):
-    return run_ranks(alone, 1, server.folder)[0]
+    return run_ranks(alone, 1, server.folder, fresh=True)[0]
 
 
 @pytest.fixture(scope="module")
 def four(server):
     runs.write_tokens(server.folder / "ids.npy", 481)
     write(server.folder / "broken.jsonl", jsonl(mock_hub.TEXTS[:90]) + "oops\n")
-    return run_ranks(together, 4, server.folder)
+    return run_ranks(together, 4, server.folder, fresh=True)
 
 
 def same_losses(folder, other):
@@ -199,6 +199,6 @@ def test_a_mixture_of_long_and_short_documents_holds_its_shares(long_and_short):
 
 @pytest.mark.slow
 def test_a_mixture_resumes_from_2_ranks_on_3(long_and_short):
-    run_ranks(mixed, 2, long_and_short, "resumed", "train.stop_after=3")
-    run_ranks(mixed, 3, long_and_short, "resumed")
+    run_ranks(mixed, 2, long_and_short, "resumed", "train.stop_after=3", fresh=True)
+    run_ranks(mixed, 3, long_and_short, "resumed", fresh=True)
     same_losses(long_and_short / "resumed", long_and_short / "whole")

@@ -61,7 +61,7 @@ def launch(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         # Tensors this small would stay in the heap, as a full-size model's do not.
         patch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
-        return folder, run_ranks(on_ranks, 2, str(folder))
+        return folder, run_ranks(on_ranks, 2, str(folder), fresh=True)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
