@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from fsdp_trainer.config.schema import Config
     from fsdp_trainer.contracts import LanguageModel
 
@@ -19,11 +21,18 @@ Usage = Counter[str]
 Phases = dict[str, Usage]
 GPUS_A_NODE = 8
 """Assumed, at most."""
+NF4_GROUP, NF4_ROW = 64, 34
+"""So many weights are packed into so many bytes."""
+NF4_BYTES = NF4_ROW / NF4_GROUP
+
+
+def _weights(param: Tensor) -> int:
+    return param.numel() if param.is_floating_point() else len(param) * NF4_GROUP
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """A model's parameters, in elements."""
+    """A model's parameters, in weights, whether or not those are packed."""
 
     total: int
     trainable: int
@@ -35,12 +44,14 @@ class Sizes:
     outside: int
     """All that is in no block."""
     trained_tensors: int
+    packed: int = 0
+    """Those of `total` that are held in NF4."""
 
     @classmethod
     def of(cls, model: LanguageModel) -> Sizes:
-        every = [p.numel() for p in model.parameters()]
+        every = [_weights(p) for p in model.parameters()]
         trained = [p.numel() for p in model.parameters() if p.requires_grad]
-        blocks = [sum(p.numel() for p in block.parameters()) for block in model.blocks()]
+        blocks = [sum(map(_weights, block.parameters())) for block in model.blocks()]
         return cls(
             total=sum(every),
             trainable=sum(trained),
@@ -49,6 +60,7 @@ class Sizes:
             block=max(blocks, default=0),
             outside=sum(every) - sum(blocks),
             trained_tensors=len(trained),
+            packed=sum(_weights(p) for p in model.parameters() if not p.is_floating_point()),
         )
 
 

@@ -35,6 +35,7 @@ class Ability(Enum):
     OWN_STEP = "DeepSpeed runs the step itself, on fp32 master weights"
     FP8 = "torchao's fp8 layers are made for torch's own engines"
     EARLY_GRADIENTS = "its gradients are not final until the backward pass ends"
+    PACKED = "it keeps weights in flat buffers of one floating-point type"
 
 
 OFFLOADS = {"optimizer": Ability.OFFLOAD_OPTIMIZER, "all": Ability.OFFLOAD_ALL}

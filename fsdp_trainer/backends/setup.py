@@ -42,7 +42,9 @@ class Setup:
         return DTYPES[self.config.precision]
 
     def storage_dtype(self, param: nn.Parameter) -> torch.dtype:
-        """A frozen weight needs no master copy."""
+        """A frozen weight needs no master copy, and a packed one stays bytes."""
+        if not param.is_floating_point():
+            return param.dtype
         has_master = param.requires_grad and self.config.base_precision != "bf16_pure"
         return torch.float32 if has_master else self.dtype
 

@@ -34,7 +34,7 @@ from fsdp_trainer.transforms.dora import install_dora, is_transposed
 _LINEAR = {"Linear", "FalconLinear", "Conv1D"}
 
 
-def _linear_layers(model: LanguageModel) -> dict[str, nn.Module]:
+def linear_layers(model: LanguageModel) -> dict[str, nn.Module]:
     """Those in blocks, by path, whether or not the adapters are in yet."""
     inside = {module for block in model.blocks() for module in block.modules()}
     return {
@@ -48,24 +48,26 @@ def _linear_layers(model: LanguageModel) -> dict[str, nn.Module]:
 
 
 @cache
-def _weights_read_by(module_class: Any) -> frozenset[str]:
-    """The children whose weights a module's code passes around, as fused GPU kernels need."""
+def forward_code(module_class: Any) -> str:
+    """The source of its methods that have `forward` in their names."""
     code = ""
     for name, method in inspect.getmembers(module_class, inspect.isfunction):
         with suppress(OSError, TypeError):
             code += inspect.getsource(method) if "forward" in name else ""
-    return frozenset(re.findall(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape))", code))
+    return code
 
 
 def _is_read_directly(model: nn.Module, path: str) -> bool:
+    """Whether its owner passes the layer's weight around, as fused GPU kernels need."""
     parent, _, name = path.rpartition(".")
     owner: Any = type(model.get_submodule(parent))
-    return name in _weights_read_by(owner)
+    read = r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape))"
+    return name in re.findall(read, forward_code(owner))
 
 
 def _targets(model: LanguageModel, config: AdapterConfig, version: int) -> dict[str, nn.Module]:
     """Runs of config `version` 1 keep their adapters on layers that are never called."""
-    layers = _linear_layers(model)
+    layers = linear_layers(model)
     bypassed = model.bypassed_layers() if version > 1 else ()
     usable = [path for path in layers if stored_name(path) not in bypassed]
     for name in config.targets:
@@ -133,7 +135,7 @@ def _matrix(weights: TensorSource, name: str, layer: nn.Module) -> Tensor:
 
 def _adapted(model: LanguageModel, names: Container[str]) -> dict[str, nn.Module]:
     """The layers, by stored name, that have an adapter among these weights' names."""
-    layers = {stored_name(path): layer for path, layer in _linear_layers(model).items()}
+    layers = {stored_name(path): layer for path, layer in linear_layers(model).items()}
     return {name: layer for name, layer in layers.items() if name + A in names}
 
 

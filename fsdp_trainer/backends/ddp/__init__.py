@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 class DDPKind(BackendKind):
     name = "ddp"
-    abilities = frozenset({Ability.MATRICES, Ability.OWN_STEP, Ability.FP8})
+    abilities = frozenset({Ability.MATRICES, Ability.OWN_STEP, Ability.FP8, Ability.PACKED})
     automatic = True
 
     def make(self, model: LanguageModel, setup: Setup) -> Backend:
