@@ -74,6 +74,8 @@ class TrainConfig(Section):
     """Train at 1/8, 1/4, 1/2 and all of `data.seq_len` in turn, with constant tokens a step."""
     max_skipped: Size = 25
     """Stop after this many steps in a row were skipped for non-finite values."""
+    hang_minutes: Annotated[float, Field(ge=0, le=1e6)] = 10
+    """End the run, and name the rank, once the others have waited this long for it; 0 for never."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch.distributed import ProcessGroup, distributed_c10d
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
@@ -115,3 +117,17 @@ def autograd_node() -> str | None:
     """The kind of node that the backward pass is running, if it is."""
     node = torch._C._current_autograd_node()
     return None if node is None else type(node).__name__
+
+
+def process_groups() -> list[ProcessGroup]:
+    """All that this rank belongs to, whichever library made them."""
+    return list(distributed_c10d._world.pg_map)
+
+
+def collectives_begun(group: ProcessGroup) -> int:
+    """By this rank, whether or not they have ended."""
+    return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+
+
+def set_group_timeout(group: ProcessGroup, timeout: timedelta) -> None:
+    distributed_c10d._set_pg_timeout(timeout, group)
