@@ -9,9 +9,9 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from fsdp_trainer import hardware
+from fsdp_trainer.private.torch import tree_leaves
 
 logger = logging.getLogger(__name__)
 
