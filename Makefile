@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 INTEROP := .venv/interop
 
-GPU_PARTS := $(addprefix gpu-,check kernels waits compiled fractus fp8 liger fit backends)
+GPU_PARTS := $(addprefix gpu-,check kernels waits compiled fractus fp8 liger fit streaming backends)
 
 .PHONY: demo test test-slow test-interop gpu $(GPU_PARTS) install lint docs
 

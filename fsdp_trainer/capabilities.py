@@ -69,6 +69,7 @@ FEATURES = (
     Feature("adapter.kind", "dora"),
     Feature("recompute", "selective"),
     Feature("recompute", "full"),
+    Feature("recompute", "offload"),
     Feature("compile", True),
 )
 

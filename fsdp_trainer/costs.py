@@ -85,7 +85,9 @@ class Traffic:
     after: float = 0
     """Sent after the update, with no work to hide behind."""
     bus: float = 0
-    """Copied between host and GPU in a step."""
+    """Copied between host and GPU in a step, while the GPU waits."""
+    streamed: float = 0
+    """Copied between them in the average micro-batch, while it works."""
     waits: int = 0
     """Times in a step that the host stops for the GPU."""
     launches: int = 0

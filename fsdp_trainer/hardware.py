@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import os
 import platform
 import re
@@ -10,7 +11,8 @@ import resource
 import shutil
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from importlib.util import find_spec
@@ -161,6 +163,25 @@ def synchronize(device: torch.device) -> None:
 def pin(tensor: Tensor, device: torch.device) -> Tensor:
     """Page-locked, so that a copy to the device does not wait for it."""
     return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def pinned_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host memory for long use. torch would round a pinned tensor's size up to a power of two."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cuda" or size < 1 << 20:
+        return pin(torch.zeros(shape, dtype=dtype, device=CPU), device)
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    tensor, driver = torch.frombuffer(pages, dtype=dtype), torch.cuda.cudart()
+    address = tensor.data_ptr()
+    if int(driver.cudaHostRegister(address, size, 0)):
+        raise MemoryError(f"the host could not pin another {size >> 20} MiB")
+
+    def release(_: mmap.mmap) -> None:
+        synchronize(device)
+        driver.cudaHostUnregister(address)
+
+    weakref.finalize(tensor.untyped_storage(), release, pages).atexit = False
+    return tensor.view(shape)
 
 
 def seed(device: torch.device, value: int) -> None:

@@ -23,6 +23,7 @@ from fsdp_trainer.contracts import (
 )
 from fsdp_trainer.distributed.mesh import SHARD
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.kernels import transfer
 from fsdp_trainer.tensors import fill, named_buffers, named_parameters, whole_shard
 
 
@@ -34,8 +35,10 @@ class NativeBackend:
         self._world, self._clip = setup.world, setup.config.optim.clip
         self._shards, self._group = shards, setup.world.mesh.group(SHARD)
         self._trainable = {n: p for n, p in named_parameters(model).items() if p.requires_grad}
-        # Where the step is computed: the host, if weights are offloaded.
-        self._home = next(iter(shards.values())).data.device
+        visited = transfer.update_device(setup.config, setup.world.device)
+        self._streams_update = visited is not None
+        # Where the step is computed.
+        self._home = visited or next(iter(shards.values())).data.device
         self._scale = LossScale(setup.config, setup.world.device)
         self._optimizer: Optimizer | None = None
         self._filter: GradientFilter | None = None
@@ -45,8 +48,11 @@ class NativeBackend:
         self._in_backward = setup.config.optim.in_backward and self._optimizer is not None
         self._stepped: dict[str, Tensor] = {}
         if self._in_backward:
-            for name, param in self._trainable.items():
-                param.register_post_accumulate_grad_hook(partial(self._step_early, name))
+            self._hook_gradients()
+
+    def _hook_gradients(self) -> None:
+        for name, param in self._trainable.items():
+            param.register_post_accumulate_grad_hook(partial(self._step_early, name))
 
     def _local(self, grad: Tensor) -> Tensor:
         return grad
@@ -60,19 +66,26 @@ class NativeBackend:
         (objective(micro, output, self._world) * self._scale.value).backward()
 
     def _step_early(self, name: str, param: nn.Parameter) -> None:
-        assert self._optimizer is not None and param.grad is not None
+        assert param.grad is not None
+        self._step_one(name, self._local(param.grad))
+        param.grad = None
+
+    def _step_one(self, name: str, grad: Tensor) -> None:
+        assert self._optimizer is not None
         if name in self._stepped:
             raise UserError(
                 f"optim.in_backward: {name} got its gradient in two parts, because its block runs "
                 "more than once. Set optim.in_backward=false."
             )
-        grads = {name: self._local(param.grad)}
+        grads = {name: grad}
         one = torch.ones((), device=self._home)
         if self._filter is not None:
             self._filter.apply(grads, one, one == 0)
         self._stepped[name] = squared_norm(grads.values(), self._home)
         self._optimizer.update(grads, self._stage, one, one == 0)
-        param.grad = None
+
+    def _squared_norm(self, grads: Mapping[str, Tensor]) -> Tensor:
+        return squared_norm(grads.values(), self._home)
 
     def _norm(self, square: Tensor) -> Tensor:
         if self._group is not None:
@@ -90,11 +103,11 @@ class NativeBackend:
         params = self._trainable.items()
         grads = {name: self._local(p.grad) for name, p in params if p.grad is not None}
         scale = self._scale.value.to(self._home)
-        norm = self._norm(squared_norm(grads.values(), self._home)) / scale
+        norm = self._norm(self._squared_norm(grads)) / scale
         skip = ~norm.isfinite()
         if self._filter is not None:
             self._filter.apply(grads, scale, skip)
-            norm = self._norm(squared_norm(grads.values(), self._home)) / scale
+            norm = self._norm(self._squared_norm(grads)) / scale
             skip = skip | ~norm.isfinite()
         excess = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else 1.0
         self._optimizer.update(grads, stage, scale * excess, skip)

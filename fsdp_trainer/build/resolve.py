@@ -6,6 +6,7 @@ import glob
 import logging
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -122,6 +123,10 @@ def _absolute_paths(config: Config) -> Config:
 
 def resolve_engine(config: Config, world_size: int, device: torch.device) -> Config:
     """Precision and backend, checked against the rest of the run and against the device."""
+    if config.optim.in_backward == "auto":
+        with suppress(UserError):
+            return resolve_engine(config.changed({"optim.in_backward": True}), world_size, device)
+        config = config.changed({"optim.in_backward": False})
     card = hardware.gpu(device)
     if config.precision == "auto":
         has_bf16 = card.has_bf16 if card else hardware.has_bf16(device)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from dataclasses import replace
 
 from fsdp_trainer.cards import CARDS
 from fsdp_trainer.cli.options import add_recipe_arguments, overrides_from, recipe_from
@@ -19,6 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fit",
         metavar="SIZE",
         help="find the fastest settings that fit a GPU, such as 16GB",
+    )
+    parser.add_argument(
+        "--host", metavar="SIZE", help="host memory that all ranks of a node may use, such as 64GB"
     )
     parser.add_argument(
         "--card", choices=CARDS, metavar="NAME", help=f"plan for this GPU: {', '.join(CARDS)}"
@@ -45,10 +49,11 @@ def run(args: argparse.Namespace) -> None:
     if args.world_size < 1:
         raise UserError(f"--world-size {args.world_size}: expected 1 or more.")
     size = None if args.fit is None else parse_size(args.fit)
+    host = None if args.host is None else parse_size(args.host, "--host")
     config = recipe_from(args)
     from fsdp_trainer.planner.answers import choose_target, plan
 
-    target = choose_target(config, args.world_size, size, args.card)
+    target = replace(choose_target(config, args.world_size, size, args.card), host=host)
     answer = plan(config, target, size, stated_keys(args))
     print(answer.pop("text"))
     if args.json:

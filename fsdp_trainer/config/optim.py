@@ -28,8 +28,9 @@ class OptimConfig(Section):
     """The share of `lr` that the schedule decays to."""
     decay_share: Fraction = 0.2
     """The share of the run over which `wsd` decays."""
-    in_backward: bool = False
-    """Update each weight as soon as its gradient exists. Needs `clip=0` and no accumulation."""
+    in_backward: Literal["auto"] | bool = False
+    """Update each weight as soon as its gradient exists. Needs `clip=0` and no accumulation.
+    `auto` does so if the run allows it."""
     layer_decay: Fraction = 1.0
     """Factor on the learning rate for each block, counted down from the top."""
     unfreeze_stages: Size = 1

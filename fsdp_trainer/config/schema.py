@@ -140,8 +140,9 @@ class Config(Section):
     `fp8` and `fp8_pure` are `bf16` and `bf16_pure` with the blocks' matrix products in fp8."""
     compile: Literal["auto"] | bool = "auto"
     """Compile each block. `auto` does if there is a compiler and the run is long enough."""
-    recompute: Literal["none", "selective", "full"] = "none"
-    """Recompute in the backward pass: all but matrix products and attention, or whole blocks."""
+    recompute: Literal["none", "selective", "full", "offload"] = "none"
+    """Recompute in the backward pass: all but matrix products and attention, or whole blocks.
+    `offload` is `full` with each block's input in host memory."""
     model: Annotated[Any, BeforeValidator(_model_section)] = Field(
         default_factory=lambda: MODELS[DEFAULT_KIND].section()
     )

@@ -31,6 +31,10 @@ class Cost:
     """Bytes held during the call, besides its inputs and outputs."""
     waits: int = 0
     """Times that the host stops for the GPU."""
+    bus: int = 0
+    """Bytes copied between host and GPU."""
+    pinned: int = 0
+    """The host memory that its result takes, in place of the GPU's."""
 
 
 COSTS: dict[str, Callable[..., Cost]] = {}

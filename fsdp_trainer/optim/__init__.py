@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch.distributed import ProcessGroup
 
 from fsdp_trainer.config.optim import OptimConfig
@@ -36,14 +37,19 @@ def make_optimizer(
     seed: int,
     group: ProcessGroup | None,
     replicas: ProcessGroup | None = None,
+    device: torch.device | None = None,
 ) -> Optimizer:
     """Rows are cut over `group` as by `torch.chunk`; None means that every shard is whole.
 
     `replicas` are ranks that hold the same whole weights and gradients, and can share out work.
+    With a `device`, weights and state lie in pinned host memory, and visit it to be updated. So do
+    gradients, unless `config.in_backward` has them there already.
     """
-    return _OPTIMIZERS[config.name](config, groups, params, seed, group, replicas)
+    return _OPTIMIZERS[config.name](config, groups, params, seed, group, replicas, device)
 
 
-def make_filter(config: OptimConfig, params: Mapping[str, Shard]) -> GradientFilter | None:
-    """`params` are the trainable ones, since each gets state."""
-    return Grokfast(config, params) if config.grokfast else None
+def make_filter(
+    config: OptimConfig, params: Mapping[str, Shard], device: torch.device | None = None
+) -> GradientFilter | None:
+    """`params` are the trainable ones, since each gets state, which visits `device` if given."""
+    return Grokfast(config, params, device) if config.grokfast else None

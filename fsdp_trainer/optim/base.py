@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from fsdp_trainer import hardware
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.contracts import ParamGroup, Shape, Shard, Stage
+from fsdp_trainer.kernels.transfer import fetched, transfer
 from fsdp_trainer.kernels.updates.rounding import noise_offset, noise_table
 from fsdp_trainer.private.torch import foreach_add_
+
+_VISITING = 1 << 27
+"""Offloaded weights that a rank updates on its GPU at a time, unless one tensor has more."""
 
 
 class State:
     """Zeroed tensors named `<parameter>/<key>`, in shapes that do not depend on the layout."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
+        """With a `device`, they lie in pinned host memory between their visits to it."""
         self._shards: dict[tuple[str, str], Shard] = {}
+        self._device = device
 
     def __getitem__(self, name_and_key: tuple[str, str]) -> Shard:
         return self._shards[name_and_key]
@@ -28,19 +36,43 @@ class State:
     def shards(self) -> list[Shard]:
         return list(self._shards.values())
 
+    def _zeros(self, param: Shard, shape: Shape, dtype: torch.dtype) -> Tensor:
+        if self._device is None:
+            return param.data.new_zeros(shape, dtype=dtype)
+        return hardware.pinned_zeros(shape, dtype, self._device)
+
+    @contextmanager
+    def on_device(self, names: Collection[str]) -> Iterator[None]:
+        """Inside, these parameters' state is on the device, and no other is in reach."""
+        stored, device = self._shards, self._device
+        if device is None:
+            yield
+            return
+        self._shards = {
+            key: replace(shard, data=fetched(shard.data, device))
+            for key, shard in stored.items()
+            if key[0] in names
+        }
+        try:
+            yield
+            for key, shard in self._shards.items():
+                transfer(stored[key].data, shard.data)
+        finally:
+            self._shards = stored
+
     def add_rows(
         self, param: Shard, key: str, dtype: torch.dtype | None = None, row: Shape | None = None
     ) -> None:
         """One `row` (by default like the parameter's) for each row of it that this rank holds."""
         row = param.shape[1:] if row is None else row
-        data = param.data.new_zeros((*param.data.shape[:1], *row), dtype=dtype)
+        data = self._zeros(param, (*param.data.shape[:1], *row), dtype or param.data.dtype)
         start = param.start // math.prod(param.shape[1:]) * math.prod(row)
         shard = Shard(f"{param.name}/{key}", (*param.shape[:1], *row), start, data)
         self._shards[param.name, key] = shard
 
     def add_replicated(self, param: Shard, key: str, shape: Shape = ()) -> None:
         """fp32, whole on every rank: even on one that holds none of the parameter."""
-        data = param.data.new_zeros(shape, dtype=torch.float32)
+        data = self._zeros(param, shape, torch.float32)
         self._shards[param.name, key] = Shard(f"{param.name}/{key}", shape, 0, data)
 
 
@@ -94,6 +126,7 @@ class ShardOptimizer:
         seed: int,
         group: ProcessGroup | None,
         replicas: ProcessGroup | None,
+        device: torch.device | None = None,
     ) -> None:
         self._config = config
         self._groups = groups
@@ -101,12 +134,12 @@ class ShardOptimizer:
         self._process_group = group
         self._replicas = replicas
         self._group_of = {name: at for at, each in enumerate(groups) for name in each.names}
-        self._state = State()
+        self._state, self._offloaded = State(device), device is not None
         for name, at in self._group_of.items():
             if params[name].data.dtype not in (torch.float32, torch.bfloat16):
                 raise TypeError(f"{name} is {params[name].data.dtype}, not fp32 or bf16")
             self._allocate(params[name], groups[at])
-        self._device = next(iter(params.values())).data.device
+        self._device = device or next(iter(params.values())).data.device
         self._seed, self._noise = seed, noise_table(seed, self._device)
 
     def _allocate(self, param: Shard, group: ParamGroup) -> None:
@@ -127,10 +160,42 @@ class ShardOptimizer:
             at = self._group_of[name]
             lr, decay = float(stage.rates[at]), float(self._groups[at].weight_decay)
             jobs.append(Job(self._params[name], grad.contiguous(), lr, decay))
-        if jobs:
-            # A step inside the backward pass may find autocast still on.
-            with torch.autocast(self._device.type, enabled=False):
-                self._step(jobs, Step(stage.step, divisor, skip, self._seed, self._noise))
+        step = Step(stage.step, divisor, skip, self._seed, self._noise)
+        # A step inside the backward pass may find autocast still on.
+        with torch.autocast(self._device.type, enabled=False):
+            if self._offloaded:
+                for visit in self._visits(jobs):
+                    self._step_offloaded(visit, step)
+            elif jobs:
+                self._step(jobs, step)
+
+    def _visits(self, jobs: Sequence[Job]) -> list[list[Job]]:
+        """By whole shapes, so that all ranks make the same calls."""
+        limit = _VISITING * (self._process_group.size() if self._process_group else 1)
+        visits: list[list[Job]] = []
+        room = -1
+        for job in jobs:
+            if (size := math.prod(job.param.shape)) > room:
+                visits.append([])
+                room = limit
+            visits[-1].append(job)
+            room -= size
+        return visits
+
+    def _step_offloaded(self, jobs: Sequence[Job], step: Step) -> None:
+        moved = [
+            replace(
+                job,
+                param=replace(job.param, data=fetched(job.param.data, self._device)),
+                grad=job.grad if self._config.in_backward else fetched(job.grad, self._device),
+            )
+            for job in jobs
+        ]
+        with self._state.on_device({job.name for job in jobs}):
+            self._step(moved, step)
+        for job, updated in zip(jobs, moved, strict=True):
+            if job.lr:
+                transfer(job.param.data, updated.param.data)
 
 
 def fp32_batches(jobs: Iterable[Job]) -> list[list[Job]]:

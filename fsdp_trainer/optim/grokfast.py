@@ -14,9 +14,11 @@ from fsdp_trainer.optim.base import State, count_step
 
 
 class Grokfast:
-    def __init__(self, config: OptimConfig, params: Mapping[str, Shard]) -> None:
+    def __init__(
+        self, config: OptimConfig, params: Mapping[str, Shard], device: torch.device | None = None
+    ) -> None:
         self._settings = [config.grokfast, config.grokfast_decay]
-        self._state = State()
+        self._state = State(device)
         for param in params.values():
             self._state.add_rows(param, "grokfast_mean", torch.float32)
             self._state.add_replicated(param, "grokfast_step")
@@ -26,6 +28,10 @@ class Grokfast:
 
     @torch.no_grad()
     def apply(self, grads: Mapping[str, Tensor], divisor: Tensor, skip: Tensor) -> None:
+        with self._state.on_device(grads):
+            self._filter(grads, divisor, skip)
+
+    def _filter(self, grads: Mapping[str, Tensor], divisor: Tensor, skip: Tensor) -> None:
         counts = [self._state[name, "grokfast_step"].data for name in grads]
         if counts:
             count_step(counts, skip)

@@ -10,7 +10,7 @@ from fsdp_trainer.planner import fitting
 from fsdp_trainer.planner.fitting import MICRO, NAME, OFFLOAD, RECOMPUTES, Changes, as_overrides
 from fsdp_trainer.planner.predicting import predict, resolved, whole_model
 from fsdp_trainer.planner.timing import micro_rows
-from fsdp_trainer.planner.usage import GIB, Target, gib
+from fsdp_trainer.planner.usage import GIB, Plan, Target, gib
 from fsdp_trainer.registry import BACKENDS
 
 _MORE_CARDS = (2, 4, 8)
@@ -23,6 +23,8 @@ def _other_training(config: Config, target: Target) -> Iterator[Changes]:
     pure: Changes = {}
     if not config.precision.endswith("_pure") and (not target.card or target.card.has_bf16):
         yield (pure := {"precision": "bf16_pure"})
+    if target.host is not None and config.optim.clip:
+        yield pure | {"optim.clip": 0, "optim.in_backward": True}
     if config.optim.name not in ("adamw8bit", "adafactor"):
         yield pure | {"optim.name": "adamw8bit"}
     if config.optim.name != "adafactor":
@@ -33,15 +35,25 @@ def _other_training(config: Config, target: Target) -> Iterator[Changes]:
         yield {"data.seq_len": config.data.seq_len // 4}
 
 
+def peaks(plan: Plan, target: Target) -> str:
+    """The host's is named if it has a limit, and is more than the same memory again."""
+    if target.host is None or not (target.card or target.world_size > 1):
+        return gib(plan.device_peak)
+    return f"{gib(plan.device_peak)}, and {gib(target.host_needed(plan))} of the host"
+
+
+def _as_option(size: float) -> str:
+    return f"{-(-size * 100 // GIB) / 100:g}GB"
+
+
 def what_would_fit(
-    config: Config, target: Target, stated: Collection[str], budget: float, least: int
+    config: Config, target: Target, stated: Collection[str], budget: float, closest: Plan
 ) -> list[str]:
-    """`least` is the lowest peak that the search could reach."""
+    """`closest` is the nearest that the search came to fitting."""
 
     def peak(changes: Changes, target: Target, stated: Collection[str]) -> str | None:
-        choice = fitting.smallest(config.changed(changes), target, stated)
-        fits = choice is not None and choice.plan.device_peak <= budget
-        return gib(choice.plan.device_peak) if choice and fits else None
+        choice = fitting.smallest(config.changed(changes), target, stated, budget)
+        return peaks(choice.plan, target) if choice and choice.fits(target, budget) else None
 
     remedies = []
     if (kept := [key for key in fitting.KEYS if key in stated]) and (size := peak({}, target, ())):
@@ -55,15 +67,19 @@ def what_would_fit(
     for changes in _other_training(config, target):
         if size := peak(changes, target, stated):
             remedies.append(f"{' '.join(as_overrides(changes))} ({size})")
-    card = -(-least / config.memory.fraction * 100 // GIB) / 100
-    return [*remedies, f"a card of {card:g}GB ({gib(least)})"]
+    larger = []
+    if closest.device_peak > budget:
+        larger.append(f"a card of {_as_option(closest.device_peak / config.memory.fraction)}")
+    if not target.host_holds(closest):
+        larger.append(f"a host of {_as_option(target.host_needed(closest))}")
+    return [*remedies, f"{' and '.join(larger)} ({peaks(closest, target)})"]
 
 
 def _smaller(config: Config, target: Target) -> Iterator[Changes]:
     """Single steps towards less memory, the cheapest first."""
     if (rows := micro_rows(config, target)) > 1:
         yield {MICRO: -(-rows // 2)}
-    for mode in RECOMPUTES[RECOMPUTES.index(config.recompute) + 1 :]:
+    for mode in RECOMPUTES[RECOMPUTES.index(config.recompute) + 1 : RECOMPUTES.index("offload")]:
         yield {fitting.RECOMPUTE: mode}
     if not config.backend.reshard:
         yield {fitting.RESHARD: True}
@@ -74,6 +90,8 @@ def _smaller(config: Config, target: Target) -> Iterator[Changes]:
                 yield {NAME: other.name}
             if target.card and config.backend.offload != "all":
                 yield {NAME: other.name, OFFLOAD: "all"}
+    if target.card and config.recompute != "offload":
+        yield {fitting.RECOMPUTE: "offload"}
     yield from _other_training(config, target)
 
 

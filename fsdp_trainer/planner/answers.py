@@ -109,28 +109,33 @@ def plan(
     budget, choice = int(memory * config.memory.fraction), None
     if size is not None:
         choice = fitting.fastest(config, target, stated, budget)
-        choice = choice or fitting.smallest(config, target, stated)
+        choice = choice or fitting.smallest(config, target, stated, budget)
     if choice is None:
         run = fitting.automatic(config, target, budget)
         choice = fitting.Choice(run, predict(run, target))
     else:
         changes = fitting.differences(config, choice.config, target)
     found, overrides = choice.plan, fitting.as_overrides(changes)
-    fits, peak = found.device_peak <= budget, gib(found.device_peak)
+    fits, peak = choice.fits(target, budget), advice.peaks(found, target)
     room = f"{gib(budget)} ({config.memory.fraction:.0%} of {gib(memory)})"
-    if size is None:
+    room += "" if target.host is None else f" and a host of {gib(target.host)}"
+    if size is None and target.host is not None:
+        verdict = f"The run {'fits' if fits else 'does not fit'} in {room}. Predicted peak: {peak}."
+        remedies = (
+            [] if fits else advice.what_would_fit(config, target, fitting.KEYS, budget, found)
+        )
+    elif size is None:
         verdict = f"The predicted peak of {peak} {'fits' if fits else 'does not fit'} in {room}."
         verdict += "" if fits else " --fit SIZE looks for settings that do."
     elif fits:
         settings = " ".join(overrides) or "the recipe's own"
         verdict = f"Fastest settings that fit in {room}: {settings}. Predicted peak: {peak}."
     else:
-        remedies = advice.what_would_fit(config, target, stated, budget, found.device_peak)
-        verdict = (
-            f"Nothing fits in {room}: the least that this run needs is {peak}. "
-            "Each of these would fit:" + "".join(f"\n  {remedy}" for remedy in remedies)
-        )
-    if size is not None and choice.config.backend.offload != "none" and target.card:
+        remedies = advice.what_would_fit(config, target, stated, budget, found)
+        verdict = f"Nothing fits in {room}: the least that this run needs is {peak}."
+    if remedies:
+        verdict += " Each of these would fit:" + "".join(f"\n  {remedy}" for remedy in remedies)
+    if size is not None and target.host is None and target.card and fitting.offloads(choice.config):
         verdict += f"\nEach rank also needs {gib(found.host_peak)} of host memory."
     sizes, (speed, timing) = Sizes.of(whole_model(config)), _speed(choice.config, target, found)
     lines = [_heading(choice.config, target, sizes), "", *_table("Device", found.device)]
@@ -146,6 +151,7 @@ def plan(
         **speed,
         "trainable_params": sizes.trainable,
         "budget_bytes": budget,
+        "host_budget_bytes": target.host,
         "target": "card" if target.card else "cpu",
         "card": target.card.name if target.card else None,
         "method": "trace" if found.traced else "formula",

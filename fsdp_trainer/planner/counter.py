@@ -34,6 +34,8 @@ class Operation:
     """Of its first operand, and the last of its result."""
     waits: int = 0
     sent: float = 0
+    bus: int = 0
+    pinned: int = 0
     written: set[int] = field(default_factory=set)
     """The sizes of a fused run's outputs."""
 
@@ -78,7 +80,7 @@ class StepCounter:
         elif call.cost.launches and not waits and self._is_fused(call):
             self._add_fused(call)
             return
-        elif call.cost.launches or waits:
+        elif call.cost.launches or waits or call.cost.pinned:
             self._add(call, waits)
         for tensor in call.fresh:  # Its storage's id may have been a dead one's.
             self._unwritten.pop(storage_id(tensor), None)
@@ -89,6 +91,7 @@ class StepCounter:
         dtype = next((t.dtype for t in call.inputs if t.is_floating_point()), torch.float32)
         operation = Operation(self.part, call.name, cost.launches, cost.bytes, cost.flops, dtype)
         operation.is_attention, operation.waits = "attention" in call.name, waits
+        operation.bus, operation.pinned = cost.bus, cost.pinned
         if cost.flops:
             operand = call.named.get("query", call.named.get("mat1", call.inputs[0]))
             operation.sides = (*operand.shape[-2:], *call.writes[0].shape[-1:])

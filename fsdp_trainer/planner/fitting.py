@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import groupby, product
 from typing import Any
 
 from fsdp_trainer.config.schema import Config
@@ -24,7 +24,7 @@ NAME, OFFLOAD, RESHARD = "backend.name", "backend.offload", "backend.reshard"
 MICRO, RECOMPUTE = "train.micro_batch", "recompute"
 KEYS = (MICRO, RECOMPUTE, NAME, OFFLOAD, RESHARD)
 """All that may be changed."""
-RECOMPUTES = ("none", "selective", "full")
+RECOMPUTES = ("none", "selective", "full", "offload")
 _TIE = 0.99
 """Settings must bring the time down to this share to be worth more memory, or another trace."""
 _MARGIN = 0.9
@@ -63,8 +63,8 @@ def _automatic(offload: str, ranks: int) -> list[str]:
 def layouts(config: Config, target: Target, stated: Collection[str]) -> Iterator[Changes]:
     """From the largest to the smallest. A backend that the recipe names is kept."""
     backend, ranks = config.backend, target.world_size
-    offloads = ["none", *OFFLOADS] if target.card else ["none"]  # A CPU has nowhere to offload to.
-    for offload in [backend.offload] if OFFLOAD in stated or backend.deepspeed else offloads:
+    levels = ["none", *OFFLOADS] if target.card else ["none"]  # A CPU has nowhere to offload to.
+    for offload in [backend.offload] if OFFLOAD in stated or backend.deepspeed else levels:
         for name in _automatic(offload, ranks) if backend.name == "auto" else [backend.name]:
             reshards = [backend.reshard]
             if BACKENDS[name].can_stay_gathered and RESHARD not in stated:
@@ -83,12 +83,14 @@ def _micro_batches(config: Config, target: Target, stated: Collection[str]) -> l
 
 def families(config: Config, target: Target, stated: Collection[str]) -> list[list[Config]]:
     """For each layout and recomputation, the runs that differ in their micro-batch alone."""
-    recomputes = [config.recompute] if RECOMPUTE in stated else RECOMPUTES
-    sizes, found = _micro_batches(config, target, stated), []
+    modes = [mode for mode in RECOMPUTES if target.card or mode != "offload"]
+    recomputes = [config.recompute] if RECOMPUTE in stated else modes
+    sizes = _micro_batches(config, target, stated)
+    found: list[list[Config]] = []
     for layout, recompute in product(layouts(config, target, stated), recomputes):
         runs = (allowed(config, layout | {RECOMPUTE: recompute, MICRO: n}, target) for n in sizes)
-        if family := [run for run in runs if run is not None]:
-            found.append(family)
+        # `optim.in_backward=auto` comes on with the largest, which may so need less memory.
+        found += [list(group) for _, group in groupby(filter(None, runs), lambda run: run.optim)]
     return found
 
 
@@ -127,9 +129,17 @@ class Choice:
     """Resolved."""
     plan: Plan
 
+    def fits(self, target: Target, budget: float) -> bool:
+        return self.plan.device_peak <= budget and target.host_holds(self.plan)
+
+
+def offloads(run: Config) -> bool:
+    return run.backend.offload != "none" or run.recompute == "offload"
+
 
 def _rules_out(failed: Choice, run: Config, budget: float) -> bool:
-    if failed.config.backend != run.backend:
+    """`failed` needs too much of the device."""
+    if (failed.config.backend, failed.config.optim) != (run.backend, run.optim):
         return False
     # The other phases gain nothing from recomputation, and little from a smaller micro-batch.
     phases = failed.plan.device.items()
@@ -139,10 +149,28 @@ def _rules_out(failed: Choice, run: Config, budget: float) -> bool:
     return keeps_more and run.train.micro_batch >= failed.config.train.micro_batch
 
 
-def smallest(config: Config, target: Target, stated: Collection[str]) -> Choice | None:
-    """The settings that need least, or None if `train` would refuse them all."""
-    runs = [family[0] for family in families(config, target, stated)]
-    return Choice(runs[-1], predict(runs[-1], target)) if runs else None
+def smallest(
+    config: Config, target: Target, stated: Collection[str], budget: float
+) -> Choice | None:
+    """The settings that need least of the device, or None if `train` would refuse them all.
+
+    If the host cannot hold those, others that fit both, or else those that ask least of the host.
+    """
+    runs = [family[0] for family in reversed(families(config, target, stated))]
+    if RECOMPUTE not in stated:
+        runs = [run for run in runs if run.recompute in ("full", "offload")]
+    close: list[Choice] = []
+    for _, layout in groupby(runs, lambda run: run.backend):
+        ordered = sorted(layout, key=lambda run: (run.recompute == "full", run.train.micro_batch))
+        for run in ordered:
+            tried = Choice(run, predict(run, target))
+            too_large = tried.plan.device_peak > budget
+            if tried.fits(target, budget) or (too_large and not close):
+                return tried
+            if too_large:
+                break
+            close.append(tried)
+    return min(close, key=lambda choice: choice.plan.host_peak, default=None)
 
 
 def _next_guess(fitting: Choice, left: list[Config], budget: float) -> int:
@@ -167,7 +195,7 @@ def fastest(
         seconds = estimate(run) * corrections.get(run.backend.name, _OPTIMISM)
         if best is None:
             return True
-        adds_offload = best.config.backend.offload == "none" != run.backend.offload
+        adds_offload = offloads(run) and not offloads(best.config)
         return seconds < (_MARGIN if adds_offload else _TIE) * best.plan.speed.seconds
 
     for left in sorted(found, key=lambda family: estimate(family[0])):
@@ -179,8 +207,8 @@ def fastest(
                 continue
             tried = Choice(run, predict(run, target))
             corrections[run.backend.name] = tried.plan.speed.seconds / estimate(run)
-            if tried.plan.device_peak > budget:
-                failures.append(tried)
+            if not tried.fits(target, budget):
+                failures += [tried] * (tried.plan.device_peak > budget)
                 left, at = left[:at], at // 2
             else:
                 best, left = tried if could_win(run) else best, left[at + 1 :]

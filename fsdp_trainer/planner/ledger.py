@@ -82,7 +82,7 @@ class Ledger:
         if call.name == "add" and autograd_node():
             self._sum = (self._accounts.get(storage_id(call.inputs[0])), len(self._events))
         for tensor in call.fresh:
-            if tensor.device.type != "meta":
+            if tensor.device.type != "meta" and (self._on_cpu or not call.cost.pinned):
                 self._open(tensor.untyped_storage(), call)
         if call.is_collective:
             self.label(call.inputs, BUFFERS)

@@ -34,7 +34,7 @@ from fsdp_trainer.host_memory import cache_bytes
 from fsdp_trainer.kernels.cpu_products import WORKSPACE_BYTES
 from fsdp_trainer.loop.batches import BATCHES_AHEAD
 from fsdp_trainer.planner.depth import extrapolate
-from fsdp_trainer.planner.timing import micro_rows, own_rows, step_speed
+from fsdp_trainer.planner.timing import FIRST, micro_rows, own_rows, step_speed
 from fsdp_trainer.planner.tracing import MICRO_BATCHES, Trace, on_device
 from fsdp_trainer.planner.usage import MIB, Plan, Target
 from fsdp_trainer.registry import BACKENDS, MODELS
@@ -169,6 +169,8 @@ def predict(config: Config, target: Target) -> Plan:
     run, trace = trace_stand_in(config, target)
     traced = _by_phase(trace.peaks, on_device(run, target))
     device, host = backend.memory(config, model, ranks, target.card is not None, traced)
+    for phase in host.keys() - {LOADING} if target.card else ():
+        host[phase][ACTIVATIONS] += round(trace.work[FIRST].pinned)  # It is kept for reuse.
     _add_surroundings(config, target, device, host)
     traffic = backend.traffic(config, sizes, ranks)
     if backend.stand_in(config, ranks).ranks > 1:  # The trace has the collectives themselves.

@@ -5,6 +5,7 @@ docs/speed.md gives the source of each constant. None is fitted to a run.
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,6 +37,8 @@ class Rates:
     bandwidth: float
     link: float
     """Bytes a second that a rank sends to the others."""
+    bus: float
+    """Bytes a second between host and GPU."""
 
 
 def _data_sheet(card: Card) -> Rates:
@@ -45,6 +48,7 @@ def _data_sheet(card: Card) -> Rates:
         lambda dtype, _: share * card.peak_flops(dtype.itemsize),
         MEMORY * card.bandwidth,
         LINKS * card.nvlink or THROUGH_HOST,
+        LINKS * card.bus,
     )
 
 
@@ -104,4 +108,5 @@ def rates_of(target: Target) -> Rates:
         threads = max(1, hardware.count_cores() // target.world_size)
     watch = _Stopwatch(torch.device(0) if target.card else hardware.CPU, threads)
     link = THROUGH_HOST if target.card else LOOPBACK
-    return Rates(cache(watch.products), cache(watch.attention), watch.bandwidth(), link)
+    bus = LINKS * target.card.bus if target.card else math.inf
+    return Rates(cache(watch.products), cache(watch.attention), watch.bandwidth(), link, bus)

@@ -8,6 +8,7 @@ from dataclasses import astuple, dataclass, replace
 
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.costs import GPUS_A_NODE, Sizes, Traffic
+from fsdp_trainer.kernels.transfer import streams_update
 from fsdp_trainer.planner import rates as constants
 from fsdp_trainer.planner.counter import Operation
 from fsdp_trainer.planner.rates import Rates, rates_of
@@ -28,6 +29,10 @@ class Work:
     bytes: float = 0
     waits: float = 0
     sent: float = 0
+    bus: float = 0
+    """Bytes copied between host and GPU."""
+    pinned: float = 0
+    """Host memory that its activations take."""
 
     def __add__(self, other: Work) -> Work:
         return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
@@ -50,7 +55,8 @@ def _roofline(operation: Operation, rates: Rates) -> float:
 def work_by_part(operations: Iterable[Operation], rates: Rates) -> dict[str, Work]:
     rows = defaultdict(list)
     for op in operations:
-        rows[op.part].append((_roofline(op, rates), op.launches, op.bytes, op.waits, op.sent))
+        counts = (op.launches, op.bytes, op.waits, op.sent, op.bus, op.pinned)
+        rows[op.part].append((_roofline(op, rates), *counts))
     return {part: Work(*map(sum, zip(*each, strict=True))) for part, each in rows.items()}
 
 
@@ -71,6 +77,8 @@ def _busy(work: Work, target: Target) -> float:
 
 def _update(config: Config, target: Target, traced: Work, traffic: Traffic) -> Work:
     moved = traced.bytes if traffic.update is None else traffic.update
+    if target.card and streams_update(config):  # Its copies and its kernels take turns.
+        return replace(traced, seconds=traced.seconds + traced.bus / rates_of(target).bus)
     if target.card and config.backend.offload != "none":
         share = constants.HOST_MEMORY / min(target.world_size, GPUS_A_NODE)
         return Work(moved / share + traced.launches * constants.LAUNCH_SECONDS, sent=traced.sent)
@@ -101,9 +109,11 @@ def step_speed(
             # Nothing hides the embedding's and the head's share: they come first and last.
             hiding = busy * (_BACKWARD_SHARE if once == work.sent else 1)
             sending = max(sending - hiding, sending * sizes.outside / sizes.total)
+            copying = (filled * work.bus + traffic.streamed) / rates_of(target).bus
+            sending += max(copying - busy, copying * sizes.outside / sizes.total)
         total += times[part] * work
         seconds += times[part] * (busy + sending)
     if target.card:
-        seconds += traffic.bus / (constants.LINKS * target.card.bus)
+        seconds += traffic.bus / rates_of(target).bus
         total += Work(waits=traffic.waits)
     return Speed(seconds, round(total.launches), round(total.waits), round(total.sent))

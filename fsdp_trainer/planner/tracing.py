@@ -39,6 +39,7 @@ from fsdp_trainer.costs import (
 from fsdp_trainer.data import needs_positions
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.kernels.base import fuse_on_cpu
+from fsdp_trainer.kernels.transfer import streams_update
 from fsdp_trainer.loop.inference import zero_carry
 from fsdp_trainer.planner.calls import Watcher, tensors_in
 from fsdp_trainer.planner.counter import StepCounter
@@ -140,7 +141,8 @@ def trace(config: Config, target: Target, gradients: str = "made") -> Trace:
         stage = parts.schedule.stage(1)
         stage = replace(stage, rates=(1.0,) * len(stage.rates))  # With no group frozen.
         tracer.begin(UPDATING, UPDATE)
-        with hardware.simulate(None) if config.backend.offload != "none" else nullcontext():
+        on_host = config.backend.offload != "none" and not streams_update(config)
+        with hardware.simulate(None) if on_host else nullcontext():
             parts.method.step(backend, stage, partial(tracer.sweep, world, target.card))
         tracer.begin(SAVING)
         if config.eval.every:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fsdp_trainer.cards import Card
-from fsdp_trainer.costs import Phases
+from fsdp_trainer.costs import GPUS_A_NODE, Phases
 from fsdp_trainer.errors import UserError
 
 MIB, GIB = 1 << 20, 1 << 30
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*([mgt])i?b?", re.IGNORECASE)
 
 
-def parse_size(text: str) -> int:
+def parse_size(text: str, flag: str = "--fit") -> int:
     """Cards are sold in binary units, whatever the box says: a 16GB card holds 16 GiB."""
     match = _SIZE.fullmatch(text.strip())
     if match is None or not float(match[1]):
-        raise UserError(f"--fit {text}: expected a card's size with its unit, such as 16GB.")
+        raise UserError(f"{flag} {text}: expected a size with its unit, such as 16GB.")
     return int(float(match[1]) * MIB * 1024 ** "mgt".index(match[2].lower()))
 
 
@@ -34,6 +34,18 @@ class Target:
     """None for a CPU, whose one memory all counts as the device's."""
     installed: bool = False
     """Whether the card is this machine's."""
+    # No trace depends on these two, so they are no part of a cache's key.
+    host: int | None = field(default=None, compare=False)
+    """Host memory that a node's ranks may use together. None sets no limit."""
+    node_size: int = field(default=GPUS_A_NODE, compare=False)
+    """The most ranks on a node."""
+
+    def host_needed(self, plan: Plan) -> int:
+        each = plan.host_peak if self.card else plan.device_peak
+        return min(self.world_size, self.node_size) * each
+
+    def host_holds(self, plan: Plan) -> bool:
+        return self.host is None or self.host_needed(plan) <= self.host
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,15 @@ import sys
 import traceback
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
+
+import psutil
 
 from fsdp_trainer import hardware
 from fsdp_trainer.config.load import apply_overrides
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json
+from fsdp_trainer.costs import OPTIMIZER, SAVING, WEIGHTS
 from fsdp_trainer.distributed.world import connect, world_size
 from fsdp_trainer.errors import UserError
 
@@ -49,13 +53,25 @@ def _ask(question: Json, config: Config, timeout: float | None = None) -> Json:
     return answer
 
 
-def fitted(config: Config, size: int, stated: Collection[str]) -> Config:
-    """Rank 0 searches, for the device that the run is on, and all ranks take its settings."""
+def fitted(config: Config, size: int | None, host: int | None, stated: Collection[str]) -> Config:
+    """Rank 0 searches, for the device that the run is on, and all ranks take its settings.
+
+    With no `size`, the settings are only checked.
+    """
     world = connect(config)
-    answer = world.first(lambda: _ask({"size": size, "stated": sorted(stated)}, config))
+    # A plan leaves out the idle ranks, which by now have taken their share.
+    limits = {"host": host or psutil.virtual_memory().available, "node_size": world.local_size}
+    question = {"size": size, "limits": limits, "stated": sorted(stated)}
+    answer = world.first(lambda: _ask(question, config))
     if not answer["fits"]:
-        raise UserError(f"--fit: {answer['verdict']}")
+        raise UserError(f"{'--host' if size is None else '--fit'}: {answer['verdict']}")
     logger.info("%s", answer["verdict"])
+    if host and answer["target"] == "card" and config.checkpoint.background == "auto":
+        # It looks for room in the whole machine, and a plan leaves its copy out.
+        held = [answer[place][SAVING] for place in ("device", "host")]
+        copy = sum(usage[WEIGHTS] + usage[OPTIMIZER] for usage in held)
+        if (answer["host_peak_bytes"] + copy) * world.local_size > host:
+            answer["overrides"].append("checkpoint.background=false")
     return apply_overrides(config, answer["overrides"])
 
 
@@ -104,6 +120,7 @@ def _answer() -> Json:
     target = answers.choose_target(config, question["ranks"])
     try:
         if "size" in question:
+            target = replace(target, **question["limits"])
             return answers.plan(config, target, question["size"], question["stated"])
         if "backend" in question:
             return answers.backend(config, target)

@@ -42,6 +42,8 @@ def count(case):
     run, card, backend = case.split(" | ")
     with tempfile.TemporaryDirectory() as folder:
         config, counts = small(run, folder).changed({"backend.name": backend}), {}
+        if backend == "ddp":  # It has no offload.
+            config = config.changed({"backend.offload": "none"})
         try:
             operations = take_step(config, card, RANKS)
         except UserError as refusal:

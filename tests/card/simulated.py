@@ -5,6 +5,7 @@ Host tensors stay real, so the loop's own code runs. The planner's counter does 
 
 import logging
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ from fsdp_trainer.cards import CARDS
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.data import needs_positions
 from fsdp_trainer.distributed.world import World
+from fsdp_trainer.kernels.transfer import transfer
 from fsdp_trainer.loop.batches import Pass, own_rows
 from fsdp_trainer.loop.inference import zero_carry
 from fsdp_trainer.planner.calls import Watcher, tensors_in
@@ -35,6 +37,9 @@ class _Idle:
 
     def __getattr__(self, name):
         return _Idle
+
+    def synchronize(self):
+        torch.cuda.synchronize()
 
 
 def _attention(q, k, v, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, **_):
@@ -71,6 +76,8 @@ def replace_the_driver():
     # With no CUDA kernel registered, torch would take the five operators of its reference form.
     torch.library.impl("aten::silu_backward", "CUDA", lambda grad, _: torch.empty_like(grad))
     torch.Tensor.pin_memory = lambda tensor: tensor.clone()
+    driver = SimpleNamespace(cudaHostRegister=lambda *_: 0, cudaHostUnregister=lambda _: 0)
+    cuda.cudart = lambda: driver
     torch.distributed.get_backend_config = lambda: hardware.collective_backend(GPU)
     F.scaled_dot_product_attention = lambda q, *args, **kwargs: (
         _attention if q.is_cuda else on_cpu
@@ -90,7 +97,10 @@ class _OnCard(Watcher):
             future.set_result(args[0])
             return args[0], _create_work_from_future(future).boxed()
         # Fake tensors check torch's own operators, which also take 0-d tensors from the host.
-        if func.namespace == "fsdp_trainer" and len({t.device for t in tensors}) > 1:
+        devices = len({tensor.device for tensor in tensors})
+        if func is transfer:
+            assert devices == 2, "a transfer crosses the bus"
+        elif func.namespace == "fsdp_trainer" and devices > 1:
             raise RuntimeError(f"{func} got tensors on two different devices")
         return super().run(func, args, kwargs)
 

@@ -1,6 +1,7 @@
 """The GPU path, on fake CUDA tensors: devices, host waits, launches and bytes."""
 
 import json
+import tempfile
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from fsdp_trainer.models.loss import head_loss
 from fsdp_trainer.planner.predicting import predict
 from fsdp_trainer.planner.usage import Target
 from tests.card.process import card_process
-from tests.card.recipes import CASES, RECORD, count
+from tests.card.recipes import CASES, RECORD, count, small
 from tests.card.simulated import GPU, counting, take_step
 
 pytestmark = pytest.mark.skipif(
@@ -45,6 +46,7 @@ FAULTS = {
     "copy to the host": lambda x: x.cpu(),
     "copy to the GPU": lambda x: torch.ones(4).to(GPU),
     "synchronize": lambda x: hardware.synchronize(GPU),
+    "an event": lambda x: torch.cuda.current_stream().record_event().synchronize(),
     "no fault": lambda x: x + torch.ones(4).to(GPU, non_blocking=True),
     "torch's operator": lambda x: x + torch.ones(4),
     "our operator": lambda x: rms_norm(x, torch.ones(4), 1e-6),
@@ -58,8 +60,8 @@ def waits_of(fault):
 
 
 def test_the_card_notices_waits_and_mismatches(on_card):
-    assert [on_card(waits_of, fault) for fault in list(FAULTS)[:5]] == [1, 1, 1, 1, 0]
-    for fault in list(FAULTS)[5:]:
+    assert [on_card(waits_of, fault) for fault in list(FAULTS)[:6]] == [1, 1, 1, 1, 1, 0]
+    for fault in list(FAULTS)[6:]:
         with pytest.raises(RuntimeError, match=r"two (different )?devices"):
             on_card(waits_of, fault)
 
@@ -90,6 +92,44 @@ def test_a_plan_counts_what_the_card_runs(backend, on_card):
     planned, run = on_card(planned_and_run, config, "rtx4080", 2)
     assert abs(run[0] - planned[0]) <= 12 * config.accumulation(2) + 4 * 20 * (backend == "ddp")
     assert planned[1] == pytest.approx(run[1], rel=1e-3)
+
+
+def streamed_step(overrides, ranks):
+    with tempfile.TemporaryDirectory() as folder:
+        config = small("qwen3-8b-cpt", folder)
+        # An embedding of 1 MiB, from which we pin memory ourselves.
+        untied = {"tie_word_embeddings": False, "vocab_size": 4096, "num_hidden_layers": 3}
+        config = config.changed({"model.config": untied, "model.pretrained": False} | overrides)
+        return take_step(config, "rtx4080", ranks)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides"),
+    [
+        (1, {}),
+        (2, {}),
+        (1, {"optim.clip": 0, "train.micro_batch": 4}),
+        (2, {"optim.clip": 0, "train.micro_batch": 2, "optim.name": "adamw8bit"}),
+        (1, {"precision": "bf16", "optim.name": "adamw"}),
+    ],
+)
+def test_a_streamed_step_waits_once_after_its_passes(ranks, overrides, on_card):
+    operations = on_card(streamed_step, overrides, ranks)
+    passes = [operation for operation in operations if operation.part == "micro-batches"]
+    assert total(passes, "waits") == 0
+    # An update on the host also reads the loss scale.
+    assert total(operations, "waits") == 1 + ("precision" in overrides)
+
+
+def test_a_single_gpu_fetches_each_block_ahead_and_adapters_alone_are_updated(on_card):
+    settings = {"adapter.kind": "lora", "adapter.rank": 2, "adapter.targets": ["q_proj"]}
+    settings |= {"train.micro_batch": 4, "optim.name": "sgd", "optim.momentum": 0}
+    operations = on_card(streamed_step, settings, 1)
+    adapter, inputs = 2 * 2 * 128, 4 * 256 * 128
+    block = 128 * (2 * 128 + 2 * 64 + 3 * 256) + 2 * 128 + 2 * 32 + adapter
+    # Bytes for three blocks: weights and inputs cross twice. The update adds the gradient's way in.
+    expected = {"micro-batches": 2 * 3 * 2 * (block + inputs), "update": 2 * 3 * 3 * adapter}
+    assert {p: sum(op.bus for op in operations if op.part == p) for p in expected} == expected
 
 
 def loss_of_gpt_1b():

@@ -144,7 +144,7 @@ def test_nothing_fits_and_it_says_what_would(apart):
 def made_up_seconds(config, target):
     backend = config.backend
     fixed = 1 + (backend.name != "ddp") * (1 + backend.reshard) + 8 * (backend.offload != "none")
-    work = {"none": 100, "selective": 108, "full": 133}[config.recompute]
+    work = {"none": 100, "selective": 108, "full": 133, "offload": 170}[config.recompute]
     return work + fixed * config.accumulation(target.world_size) + 20 * (backend.offload != "none")
 
 
@@ -158,7 +158,8 @@ def made_up_plan(config, target):
     backend = config.backend
     state = 1000 // (1 if backend.name == "ddp" else target.world_size)
     state = {"none": state, "optimizer": state // 3 + 100, "all": 0}[backend.offload]
-    rows = config.train.micro_batch * {"none": 90, "selective": 50, "full": 10}[config.recompute]
+    row = {"none": 90, "selective": 50, "full": 10, "offload": 6}[config.recompute]
+    rows = config.train.micro_batch * row
     resting = Usage(weights=state + 120 * (not backend.reshard))
     device = {"training": resting + Usage(activations=rows), "updating": resting}
     return Plan(device, {"training": Usage()}, Speed(made_up_seconds(config, target), 0, 0, 0))

@@ -27,7 +27,7 @@ class DDP(NativeBackend):
         self._mixed = config.base_precision in ("bf16", "fp16")
         # Full activation checkpointing keeps no 16-bit weights, and ZBP probes the fp32 ones.
         recasts = self._mixed and config.accumulation(setup.world.size) > 1
-        plain = config.recompute != "full" and config.gradient.mode == "bp"
+        plain = config.recompute in ("none", "selective") and config.gradient.mode == "bp"
         casts_once = recasts and plain and config.adapter.kind == "none" and model.casts_early
         self._casts = WeightCasts(model, setup.dtype) if casts_once else None
         self._check_usage = UsageCheck(model)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from fsdp_trainer import hardware
@@ -57,16 +58,17 @@ class FSDP2(NativeBackend):
             policy = MixedPrecisionPolicy(cast_forward_inputs=False)
         options: dict[str, Any] = {"mesh": mesh.device_mesh(*DATA), "mp_policy": policy}
         if backend.offload == "all":
-            # With pinned memory, older torch calls our hook before a gradient has arrived.
-            pinned = device != hardware.CPU and not setup.config.optim.in_backward
-            options["offload_policy"] = CPUOffloadPolicy(pin_memory=pinned)
+            # streaming.py pins the shards instead.
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=False)
         blocks = self_contained(model.blocks(), model)  # The others stay in the root's group.
         for block in blocks:
             fully_shard(block, reshard_after_forward=backend.reshard, **options)
         # The head's backward pass comes straight after its forward pass.
-        fully_shard(model, reshard_after_forward=False, **options)
+        outer = [*self._head_units(model), model]
+        for unit in outer:
+            fully_shard(unit, reshard_after_forward=False, **options)
         self._root = cast(FSDPModule, model)
-        self._units = [self._root, *cast(list[FSDPModule], blocks)]
+        self._units = cast(list[FSDPModule], [*outer, *blocks])
         self._reshard = backend.reshard
 
         buffers = [(m, k, v) for m in model.modules() for k, v in m.named_buffers(recurse=False)]
@@ -75,8 +77,15 @@ class FSDP2(NativeBackend):
             setattr(module, key, value)
         place_buffers(model, device)
         initialise_fsdp(self._root)
+        self._prepare_shards(blocks, setup)
         shards = {name: _own_rows(name, p, mesh) for name, p in named_parameters(model).items()}
         super().__init__(model, setup, shards)
+
+    def _head_units(self, model: LanguageModel) -> list[nn.Module]:
+        return []
+
+    def _prepare_shards(self, blocks: Sequence[nn.Module], setup: Setup) -> None:
+        """The last chance to move their storage."""
 
     def _local(self, grad: Tensor) -> Tensor:
         return local_tensor(grad)
@@ -87,9 +96,6 @@ class FSDP2(NativeBackend):
         # No backward pass follows to reshard, and gathered weights would be stale after an update.
         for unit in self._units:
             unit.reshard()
-        if self._home != self._world.device:
-            # The device may still be reading the host's weights, which MeZO changes next.
-            hardware.synchronize(self._world.device)
         return output
 
     def backward(self, micro: MicroBatch, stage: Stage) -> Output:

@@ -26,7 +26,10 @@ Layout = dict[str, dict[str, Tensor]]
 """Meta tensors by name, for each weight file."""
 
 # The recipes' models, so that planning and benchmarks need no download.
-_SHIPPED = {"Qwen/Qwen3-1.7B-Base": "qwen3-1.7b-base.json"}
+_SHIPPED = {
+    "Qwen/Qwen3-1.7B-Base": "qwen3-1.7b-base.json",
+    "Qwen/Qwen3-8B-Base": "qwen3-8b-base.json",
+}
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _ANY_WEIGHTS = re.compile(
     r"\.(safetensors|bin|pt|pth|ckpt|distcp|h5|keras|msgpack|npz|ot|gguf|tflite|mlmodel|nemo"

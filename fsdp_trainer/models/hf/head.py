@@ -53,6 +53,8 @@ class FusedHead(nn.Linear):
     """The class that a model's own head is given, so that its names and ties stay as they are."""
 
     autocast_weights = ("weight",)
+    runs_once = True
+    """In a pass, so that offload can hold it on the GPU for that call alone."""
     _seen: list[Tensor] | None
     _shapes: dict[tuple[bool, bool], LogitMap]
 

@@ -1,0 +1,95 @@
+"""Copies between a GPU and pinned host memory. The host waits for none of them.
+
+So the host may read what they wrote, or write what they read, only after `hardware.synchronize`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_trainer import hardware
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.kernels.base import Cost, operator
+
+
+def streams_update(config: Config) -> bool:
+    """Whether offloaded weights visit the GPU to be updated.
+
+    A CPU takes many passes to round to bf16, but for fp32 masters it is as fast as the bus.
+    Grokfast needs all gradients twice.
+    """
+    rounds = config.base_precision == "bf16_pure" and not config.optim.grokfast
+    return config.backend.offload == "all" and (rounds or config.optim.in_backward is True)
+
+
+def update_device(config: Config, device: torch.device) -> torch.device | None:
+    """None if weights are updated where they lie."""
+    return device if hardware.gpu(device) and streams_update(config) else None
+
+
+@operator(
+    fake=lambda like: torch.empty_like(like, device=hardware.CPU),
+    cost=lambda like: Cost(0, 0, pinned=like.nbytes),
+)
+def host_buffer(like: Tensor) -> Tensor:
+    return hardware.pinned_zeros(like.shape, like.dtype, like.device)
+
+
+@operator(
+    fake=lambda target, source: None,
+    cost=lambda target, source: Cost(1, source.nbytes, bus=source.nbytes),
+    mutates=["target"],
+)
+def transfer(target: Tensor, source: Tensor) -> None:
+    """On the current stream."""
+    target.copy_(source, non_blocking=True)
+
+
+def fetched(source: Tensor, device: torch.device) -> Tensor:
+    target = torch.empty_like(source, device=device)
+    transfer(target, source)
+    return target
+
+
+@cache
+def _side_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).Stream()
+
+
+class BackgroundCopy:
+    """Copies that start after the kernels queued so far, and run beside later ones.
+
+    The GPU's tensors belong to the current stream, and are held until it has waited for the copy.
+    `record_stream` would instead hold their memory for as long as the host is ahead of the GPU.
+    """
+
+    def __init__(
+        self, targets: Sequence[Tensor], sources: Sequence[Tensor], device: torch.device
+    ) -> None:
+        self._targets, self._sources, self._done = targets, sources, None
+        streams, side = torch.get_device_module(device), _side_stream(device)
+        self._stream = streams.current_stream(device)
+        side.wait_stream(self._stream)
+        with streams.stream(side):
+            for target, source in zip(targets, sources, strict=True):
+                transfer(target, source)
+        self._done = side.record_event()
+
+    def wait(self) -> Sequence[Tensor]:
+        """The targets, for kernels that are queued from now on."""
+        if self._done is not None:
+            self._stream.wait_event(self._done)
+            self._done = None
+        return self._targets
+
+    def __del__(self) -> None:
+        self.wait()
+
+
+def prefetched(sources: Sequence[Tensor], device: torch.device) -> BackgroundCopy:
+    return BackgroundCopy([torch.empty_like(s, device=device) for s in sources], sources, device)
