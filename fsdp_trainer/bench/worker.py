@@ -93,7 +93,8 @@ def _measure(folder: Path, rank: int) -> dict[str, Any]:
 
     # Only now, so that none of this adds to the peak.
     builder: Any = build if hasattr(build, "build_model") else models  # As in release 0.1.
-    model = builder.build_model(config)
+    is_packed = getattr(config.adapter, "base", "full") != "full"  # Bytes are not parameters.
+    model = builder.build_model(config.changed({"adapter.base": "full"}) if is_packed else config)
     # A CPU without bf16 multiplies fastest in fp32, whatever type the run holds.
     emulated = device == hardware.CPU and not hardware.has_bf16(device)
     dtype = torch.float32 if emulated else DTYPES[config.precision]

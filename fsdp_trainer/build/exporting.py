@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,6 +20,8 @@ from fsdp_trainer.models.hf.tokenizer_files import write_tokenizer
 from fsdp_trainer.registry import MODELS
 from fsdp_trainer.tensor_files import write_tensors
 from fsdp_trainer.transforms.adapters import for_peft
+
+logger = logging.getLogger(__name__)
 
 
 def _contents(opened: Opened, packed: bool) -> Export:
@@ -66,6 +69,11 @@ def _write_adapter(folder: Path, opened: Opened, dtype: torch.dtype | None) -> N
     source = partial(stored_source, opened.stored, trusts(opened.config.model))
     if problem := MODELS[run.model.kind].peft_refusal(run.model, opened.model, source):
         raise UserError(f"--adapter: {problem}. Leave the flag out to export the merged model.")
+    if run.adapter.base == "nf4":
+        logger.warning(
+            "These adapters were trained on the base in NF4. On any other form of it they give "
+            "slightly different results. The merged export gives the run's own."
+        )
     base = run.model.init_from or getattr(run.model, "path", None)
     config, tensors = for_peft(opened.model, run.adapter, checkpoint.section("weights"), base)
     write_json(folder / "adapter_config.json", config)

@@ -161,6 +161,10 @@ def load(name: str, overrides: Sequence[str] = ()) -> Loaded:
     config = resolve.resolve_engine(config, world.size, world.device)
     if not BACKENDS[config.backend.name].can(Ability.OWN_STEP, world.size):
         raise UserError(f"backend.name={config.backend.name} only trains. Use ddp or fsdp2.")
+    weights, stored = opened.weights, opened.stored
+    if stored.checkpoint and stored.unmerged:
+        weights = stored.unmerged(plain_model(config))
+        config = config.changed({"adapter": stored.checkpoint.config.adapter})
     backend = make_backend(transform(model, config), Setup(config, world))
-    backend.load_weights(opened.weights)
-    return Loaded(config, world, backend, opened.tokenizer, opened.stored)
+    backend.load_weights(weights)
+    return Loaded(config, world, backend, opened.tokenizer, stored)

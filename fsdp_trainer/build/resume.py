@@ -25,7 +25,10 @@ Resume = bool | str | Path | None
 
 RUNS = Path("runs")
 # The saved state has no meaning under another value of these.
-_OF_THE_STATE = ("adapter.kind", "adapter.rank", "adapter.alpha", "adapter.targets", "optim.name")
+_OF_THE_STATE = (
+    *("adapter.kind", "adapter.base", "adapter.rank", "adapter.alpha", "adapter.targets"),
+    "optim.name",
+)
 _FIXED = ("seed", *_OF_THE_STATE, "train.global_batch", "data.seq_len")
 _FREE_MODEL_KEYS = ("init_from", "path", "fused_loss", "trust_remote_code")
 _REMEDY = "Restore that, or start a new run from these weights with model.init_from."

@@ -46,6 +46,7 @@ from fsdp_trainer.registry import MODELS
 from fsdp_trainer.reporting import open_sinks
 from fsdp_trainer.tensors import fill, named_parameters
 from fsdp_trainer.transforms.adapters import adapter_weights
+from fsdp_trainer.transforms.nf4 import quantised
 
 logger = logging.getLogger(__name__)
 
@@ -56,10 +57,12 @@ def _weights(
     config, plain = resolved.config, resolved.plain
     if checkpoint is None:
         base = starting_weights(config, plain, resolved.stored)
-        return adapter_weights(model, config.adapter, base, config.seed)
+        adapted = adapter_weights(model, config.adapter, base, config.seed)
+        return quantised(plain, config.adapter, adapted)
     saved: TensorSource = checkpoint.section("weights")
     if checkpoint.manifest["base"] is not None:
-        saved = with_base(checkpoint, starting_weights(config, plain))
+        base = quantised(plain, config.adapter, starting_weights(config, plain))
+        saved = with_base(checkpoint, base)
     return check_fit(model, saved, str(checkpoint.folder))
 
 

@@ -8,6 +8,7 @@ import math
 import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -26,7 +27,7 @@ from fsdp_trainer.models.common.vocabulary import grown
 from fsdp_trainer.registry import MODELS, SourceFiles
 from fsdp_trainer.tensor_files import TensorFiles
 from fsdp_trainer.tensors import Layered, weight_shapes
-from fsdp_trainer.transforms import adapters
+from fsdp_trainer.transforms import adapters, nf4
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ class Stored:
     weights: Callable[[LanguageModel], TensorSource]
     """For a plain model that no backend has taken yet. This is where files are verified."""
     checkpoint: Checkpoint | None = None
+    unmerged: Callable[[LanguageModel], TensorSource] | None = None
+    """A QLoRA run's weights as it held them. Merged, they might not fit where it was trained."""
 
 
 def trusts(section: object) -> bool:
@@ -128,17 +131,20 @@ def from_checkpoint(checkpoint: Checkpoint, moved: Json | None = None) -> Stored
     if folder.tokenizer.is_dir():
         changes["data.tokenizer"] = str(folder.tokenizer)
 
-    def weights(model: LanguageModel) -> TensorSource:
+    def weights(model: LanguageModel, merge: bool = True) -> TensorSource:
         saved: TensorSource = checkpoint.section("weights")
         if manifest["base"] is not None:
             base = model
             if described is not None:
                 trusted = trusts(getattr(model, "config", None))
                 base = plain_model(run.changed({"model": _with_trust(run.model, trusted)}))
-            saved = with_base(checkpoint, starting_weights(run, base))
-        return adapters.merged(model, run.adapter, saved)
+            frozen = nf4.quantised(base, run.adapter, starting_weights(run, base))
+            saved = with_base(checkpoint, frozen)
+            saved = nf4.dequantised(base, saved) if merge else saved
+        return adapters.merged(model, run.adapter, saved) if merge else saved
 
-    return Stored(run.changed(changes), weights, checkpoint)
+    unmerged = partial(weights, merge=False) if run.adapter.base == "nf4" else None
+    return Stored(run.changed(changes), weights, checkpoint, unmerged)
 
 
 def stored_source(stored: Stored, trusted: bool) -> SourceFiles | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from fsdp_trainer.registry import MODELS, ModelKind
 if TYPE_CHECKING:
     from torch import nn
 
+    from fsdp_trainer.config.schema import Config
     from fsdp_trainer.contracts import Json, LanguageModel
 
 
@@ -28,6 +29,13 @@ class CustomKind(ModelKind):
                 "model.kind=custom needs the module itself: fsdp_trainer.train(..., model=module)."
             )
         return wrap(module, fused_loss=section.fused_loss)
+
+    def refusals(self, config: Config) -> Iterator[str]:
+        if config.adapter.base != "full":
+            yield (
+                "adapter.base=nf4 would hand your module its weights back rounded. Save it with "
+                "save_pretrained and give that folder as model.path, or set adapter.base=full."
+            )
 
     def describe(self, model: LanguageModel) -> Json | None:
         from fsdp_trainer.models.hf.model import HFModel

@@ -1,0 +1,101 @@
+"""NF4: each group of 64 weights is a row of 34 bytes, its 4-bit codes and its largest magnitude.
+
+The levels and the codes are torchao's. Its tensor class is not used: it compresses the scales by
+their mean over a whole matrix, which no rank has, and it takes no stack of experts.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from fsdp_trainer.costs import NF4_GROUP as GROUP
+from fsdp_trainer.costs import NF4_ROW as ROW
+from fsdp_trainer.kernels.base import Cost
+from fsdp_trainer.kernels.compiled import example_values, fusable
+
+_CODES = GROUP // 2
+_AT_ONCE = 1 << 11
+"""Groups at a time, so that temporaries stay in a CPU's cache."""
+
+
+@cache
+def _levels() -> Tensor:
+    from torchao.quantization import to_nf4
+
+    levels: Tensor = to_nf4(torch.ones(GROUP, dtype=torch.bfloat16, device="cpu"), GROUP, 1).nf4
+    return levels
+
+
+@cache
+def _code_table() -> Tensor:
+    """By the bits of a bf16 number. torchao's search is too slow to repeat for every weight."""
+    from torchao.quantization import NF4Tensor
+
+    numbers = torch.arange(1 << 16, device="cpu").to(torch.uint16).view(torch.bfloat16)
+    codes: Tensor = NF4Tensor.quantize_tensor_nearest(numbers, _levels())
+    return codes.to(torch.uint8)
+
+
+@cache
+def level_pairs() -> Tensor:
+    """[256, 2]: the two levels that each byte of codes stands for."""
+    return torch.cartesian_prod(_levels(), _levels()).float()
+
+
+def quantise_nf4(weights: Tensor) -> Tensor:
+    """[groups, 34] bytes, for whole groups of weights on the CPU. They are read as bf16."""
+    groups = weights.reshape(-1, GROUP)
+    packed = groups.new_empty(len(groups), ROW, dtype=torch.uint8)
+    for part, rows in zip(groups.split(_AT_ONCE), packed.split(_AT_ONCE), strict=True):
+        part = part.bfloat16()
+        scales = part.abs().amax(1, keepdim=True)
+        ratios = (part / scales).view(torch.uint16).int().flatten()
+        codes = _code_table().index_select(0, ratios).view(-1, _CODES, 2)
+        rows[:, :_CODES] = torch.add(codes[..., 1], codes[..., 0], alpha=16)
+        rows[:, _CODES:] = scales.view(torch.uint8)
+    return packed
+
+
+def _fused(packed: Tensor, pairs: Tensor, like: Tensor) -> Tensor:
+    # The compiler would copy the scales to view their two bytes as one number.
+    low, high = packed[:, -2:-1].int(), packed[:, -1:].int()
+    scales = (high << 24 | low << 16).view(torch.float32)
+    return (pairs[packed[:, :-2].int()] * scales.unsqueeze(2)).to(like.dtype).flatten(1)
+
+
+def _example(device: torch.device) -> tuple[Tensor, ...]:
+    (weights,) = example_values(torch.device("cpu"), 1, 5003, GROUP)
+    arguments = (quantise_nf4(weights), level_pairs(), weights[:3, :5])
+    return tuple(each.to(device, copy=True) for each in arguments)
+
+
+def _new_weights(packed: Tensor, pairs: Tensor, like: Tensor) -> Tensor:
+    return like.new_empty(len(packed), GROUP)
+
+
+def _cost(fused: bool, packed: Tensor, pairs: Tensor, like: Tensor) -> Cost:
+    groups, weights = len(packed), len(packed) * GROUP
+    moved = packed.nbytes + weights * like.itemsize
+    if fused:
+        return Cost(1, moved)
+    pieces = -(-groups // _AT_ONCE)
+    return Cost(5 * pieces, moved + 20 * weights, scratch=6 * GROUP * min(groups, _AT_ONCE))
+
+
+@fusable(_fused, example=_example, cost=_cost, mutates=(), fake=_new_weights)
+def dequantise_nf4(packed: Tensor, pairs: Tensor, like: Tensor) -> Tensor:
+    """[groups, 64] weights in the type of the matrix `like`.
+
+    Give the matrix that they will multiply. A compiler then cannot merge the backward pass's call
+    with the forward pass's, which would keep the weights in between.
+    """
+    out = _new_weights(packed, pairs, like)
+    table = pairs.view(torch.int64).flatten()  # One look-up fetches both levels.
+    for rows, weights in zip(packed.split(_AT_ONCE), out.split(_AT_ONCE), strict=True):
+        levels = table.index_select(0, rows[:, :_CODES].int().flatten()).view(torch.float32)
+        weights.copy_(levels.view(-1, GROUP).mul_(rows[:, _CODES:].view(torch.bfloat16).float()))
+        del levels
+    return out
