@@ -130,6 +130,24 @@ class Export:
     layout, tensors keep their dtypes and fill files in the order in which they come."""
 
 
+class LoadBalancer(Protocol):
+    """Spreads a mixture's tokens over its experts, from their counts in the whole global batch."""
+
+    has_loss: bool
+
+    @property
+    def has_bias(self) -> bool: ...
+
+    def in_step(
+        self, rows: int, total: Callable[[Tensor], Tensor], only_counting: bool = False
+    ) -> AbstractContextManager[None]:
+        """Inside, each forward pass hands its counts to `total` for those of the step's `rows`,
+        and `Output.aux` is its share of their loss. With `only_counting`, no output is used."""
+
+    def update(self, stats: Mapping[str, Tensor], skipped: Tensor) -> None:
+        """Move the routers' biases, given the step's `Output.stats` summed over all ranks."""
+
+
 class LanguageModel(nn.Module):
     """A model as the trainer sees it. It is built on the meta device and filled after sharding.
 
@@ -196,6 +214,18 @@ class LanguageModel(nn.Module):
 
     def weights_changed(self) -> None:
         """Drop whatever was derived from the weights."""
+
+    def expert_layers(self) -> Sequence[nn.Module]:
+        """Modules whose parameters are all stacked by expert, and may be cut to some experts.
+
+        Each is called as `layer(x, chosen, gates)`, with x [tokens, width] and the others
+        [tokens, top_k], and returns the gated sum of the chosen experts' outputs.
+        """
+        return ()
+
+    def load_balancer(self) -> LoadBalancer | None:
+        """For a mixture of experts whose balancing is not a plain sum over rows."""
+        return None
 
     def summarise(self, stats: Mapping[str, Tensor]) -> Json:
         """Turn a step's summed `Output.stats` into metrics: numbers, or lists of them."""

@@ -21,6 +21,7 @@ from fsdp_trainer.contracts import (
 from fsdp_trainer.distributed.mesh import REPLICATE, SHARD, Mesh
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.gradients import make_method
+from fsdp_trainer.gradients.balance import Balanced
 from fsdp_trainer.kernels.base import fuse_on_cpu
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.optim import make_filter, make_groups, make_optimizer
@@ -52,6 +53,8 @@ def assemble(config: Config, model: LanguageModel, world: World, total_steps: in
     schedule = Schedule(config, total_steps, groups, len(model.blocks()))
     check_run(config, world.size, total_steps, schedule.warmup_steps)
     method = make_method(config.gradient, model, groups, config.seed)
+    if balancer := model.load_balancer():
+        method = Balanced(method, balancer, world)
 
     def optimizer(
         shards: Mapping[str, Shard], mesh: Mesh

@@ -13,6 +13,7 @@ import torch
 from fsdp_trainer import hardware
 from fsdp_trainer.contracts import DTYPES, Json, Stage, Totals, Update
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.loop.collapse import collapse
 from fsdp_trainer.loop.run import Run
 
 logger = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ class Meter:
         self._ceiling = hardware.matmul_ceiling(run.world.device, DTYPES[run.config.precision])
         self._latest: tuple[Stage, Totals, Update, Json] | None = None
         self._origin = perf_counter() - run.progress.elapsed_s
-        self.skips = Skips(run)
+        self.skips, self._collapsed = Skips(run), False
         self.loss: float | None = None
         self.val_loss: float | None = None
         self._restart()
@@ -126,6 +127,10 @@ class Meter:
         }
         stats = {key: world.sum(value.clone()) for key, value in totals.stats.items()}
         values |= run.backend.model.summarise(stats) if stats else {}
+        if not self._collapsed and (sign := collapse(values, stage.rows * stage.length)):
+            self._collapsed = True
+            message = "Routing has collapsed at step %d: %s. See docs/moe.md for balancing."
+            logger.warning(message, stage.step, sign)
         values |= {key: float(value) for key, value in update.metrics.items()}
         if run.config.log.every:
             run.report("train", values | data)

@@ -74,6 +74,16 @@ def configure_compiler(shapes: int) -> None:
     config.optimize_ddp = False
 
 
+def side_effects_in_checkpoints() -> AbstractContextManager[Any]:
+    """Lets hooks inside a compiled, recomputed block act in its first pass, in one graph."""
+    from torch._dynamo import config
+
+    context: AbstractContextManager[Any] = config.patch(
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True
+    )
+    return context
+
+
 def compile_time_constant(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the seconds it takes to import Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True

@@ -48,6 +48,34 @@ def balance_loss(model: Any) -> Callable[..., Tensor] | None:
     return getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
 
 
+def router_modules(decoder: Any) -> dict[Any, int]:
+    """The modules that give `router_logits`, each with their place in its output."""
+    recorder = getattr(decoder, "can_record_outputs", {}).get("router_logits")
+    kind, name = getattr(recorder, "target_class", None), getattr(recorder, "layer_name", None)
+    return {
+        module: recorder.index
+        for path, module in decoder.named_modules()
+        if kind and isinstance(module, kind) and (not name or f".{name.strip('.')}." in f".{path}.")
+    }
+
+
+def experts_name(config: Any) -> str:
+    return str(config._experts_implementation)
+
+
+def register_experts(config: Any, name: str, forward: Callable[..., Tensor]) -> None:
+    """Make `forward` the implementation of the experts that have this config."""
+    from transformers.integrations.moe import ExpertsInterface
+
+    ExpertsInterface.register(name, forward)
+    config._experts_implementation = name
+
+
+def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
+    gated: Tensor = experts._apply_gate(gate_and_up)
+    return gated
+
+
 def natural_order(name: str) -> Any:
     from transformers.core_model_loading import dot_natural_key
 

@@ -94,6 +94,8 @@ class ConsoleSink:
             gib(values.get("peak_mem_bytes")),
             f"{duration(self._seconds_left(step))} left",
         ]
+        if "experts_used" in values and (loads := values.get("expert_histogram")):
+            parts.append(f"{values['experts_used']}/{len(loads)} experts")
         if values.get("skipped"):
             parts.append(f"{values['skipped']} skipped")
         return "  ".join(parts)

@@ -19,6 +19,7 @@ CHARTS = {
     },
     "Experts": {
         "Load of each expert": ["train/expert_histogram"],
+        "Experts in use in the worst block": ["train/experts_used"],
         "Auxiliary loss": ["train/aux_loss"],
     },
 }

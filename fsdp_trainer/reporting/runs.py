@@ -26,6 +26,7 @@ _CURVES = {
     "lr": "Learning rate",
     "tok_per_s": "Tokens per second",
     "aux_loss": "Auxiliary loss",
+    "experts_used": "Experts in use in the worst block",
 }
 _MAIN_SETTINGS = ("model.", "train.", "optim.name", "optim.lr", "backend.name", "precision")
 

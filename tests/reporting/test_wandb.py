@@ -33,7 +33,7 @@ def private_client(tmp_path_factory):
 
 def train(step):
     values = {"tokens": 10 * step, "loss": 1 / step, "expert_histogram": [3, 0, 5], **VALUES}
-    return Record("train", step, values)
+    return Record("train", step, values | {"experts_used": 2})
 
 
 def log(folder, first_step, *records):

@@ -62,6 +62,24 @@ groups:
       ours: {}
       trl: {runner: trl}
 
+  moe-1b:
+    note: >
+      A sixth of the model (2 blocks with all 128 experts, 8,376 words) at 2 × 2,048 tokens a step,
+      with nothing recomputed. Ours also computes the balance loss and the experts' loads. HF Trainer
+      has neither, and uses fused AdamW and `grouped_mm`, the fastest of its experts' forms here.
+    recipe: moe-1b
+    warmup: 1
+    steps: 4
+    set:
+      model.config.num_hidden_layers: 2
+      model.config.vocab_size: 8376
+      recompute: none
+      train.global_batch: 2
+      train.micro_batch: 2
+    cases:
+      ours: {}
+      hf-compiled: {runner: hf, set: {model.config.experts_implementation: grouped_mm}}
+
   fractus-1b:
     note: 12 of the 16 blocks, so that both cases fit in memory, at 2 × 128 tokens a step, uncompiled.
     recipe: fractus-1b

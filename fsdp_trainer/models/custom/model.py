@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -92,8 +93,11 @@ def _is_transformers_model(module: nn.Module) -> bool:
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
-def wrap(module: nn.Module, *, fused_loss: bool = True) -> LanguageModel:
-    """A copy on the meta device, whose initial weights are the module's present ones."""
+def wrap(module: nn.Module, *, version: int = 2, **settings: Any) -> LanguageModel:
+    """A copy on the meta device, whose initial weights are the module's present ones.
+
+    `settings` are those of `HFConfig`, for a transformers model.
+    """
     if not isinstance(module, nn.Module) or not any(p.requires_grad for p in module.parameters()):
         raise UserError("model: must be a torch.nn.Module with at least one trainable parameter.")
     is_blank = any(p.is_meta for p in module.parameters())
@@ -103,7 +107,7 @@ def wrap(module: nn.Module, *, fused_loss: bool = True) -> LanguageModel:
     elif is_blank:
         raise UserError("model: has weights on the meta device. Build or load it on a real one.")
     elif _is_transformers_model(module):
-        model = HFModel(HFConfig(fused_loss=fused_loss), partial(meta_copy, module))
+        model = HFModel(HFConfig(**settings), partial(meta_copy, module), version)
     else:
         model = LogitsModel(module)
     model.foreign, model.casts_early = True, False

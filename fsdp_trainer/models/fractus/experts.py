@@ -42,8 +42,8 @@ class Experts(nn.Module):
         # In fp32, so that the gradient's sum over an expert's tokens is fp32 too.
         return lambda stack: F.embedding(owners, stack.flatten(1).float()).to(rows.dtype)
 
-    def forward(self, x: Tensor, chosen: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
-        """The gated sum for x [tokens, width] and choices [tokens, top_k]; each group's end."""
+    def forward(self, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+        """The gated sum for x [tokens, width] and choices [tokens, top_k]."""
         owners, order = chosen.flatten().sort(stable=True)
         experts = torch.arange(len(self.b1), device=x.device)
         ends = torch.searchsorted(owners, experts, right=True, out_int32=True)
@@ -51,7 +51,7 @@ class Experts(nn.Module):
         with torch.autocast(x.device.type, enabled=False):
             out = self._apply_sorted(rows, owners, ends)
         out = torch.empty_like(out).index_copy_(0, order, out).unflatten(0, chosen.shape)
-        return (out * gates.unsqueeze(-1)).sum(1), ends
+        return (out * gates.unsqueeze(-1)).sum(1)
 
     def _apply_sorted(self, rows: Tensor, owners: Tensor, ends: Tensor) -> Tensor:
         own = self.lookup(rows, owners, ends)

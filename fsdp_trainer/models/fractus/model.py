@@ -20,6 +20,7 @@ from fsdp_trainer.contracts import (
     TensorSource,
 )
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.models.common.loads import summarise_loads
 from fsdp_trainer.models.common.remote_code import with_code
 from fsdp_trainer.models.fractus.attention import SPAN
 from fsdp_trainer.models.fractus.config import FractusConfig
@@ -43,6 +44,9 @@ class Fractus(Network, LanguageModel):
 
     def blocks(self) -> Sequence[nn.Module]:
         return list(self.layers)
+
+    def expert_layers(self) -> Sequence[nn.Module]:
+        return [block.get_submodule("moe") for block in self.layers]
 
     def features(self, tokens: Tensor, carry: Carry | None = None) -> tuple[Tensor, Output]:
         """What the head reads, [rows, length, d_model], and all output that is not the head's."""
@@ -98,17 +102,7 @@ class Fractus(Network, LanguageModel):
         return 6.0 * (c.n_layers * block + self.vocab_size * c.d_model)
 
     def summarise(self, stats: Mapping[str, Tensor]) -> Json:
-        """Each number is the worst block's, since one collapsed router would hide in a mean."""
-        counts = stats["expert_counts"].double().cpu()
-        shares = counts / counts.sum(1, keepdim=True)
-        entropy = torch.special.entr(shares).sum(1).min().item()
-        experts = self.config.n_experts
-        return {
-            "experts_used": int((counts > 0).sum(1).min()),
-            "expert_max_share": shares.max().item(),
-            "expert_entropy": entropy / math.log(experts) if experts > 1 else 1.0,
-            "expert_histogram": counts.sum(0).round().long().tolist(),
-        }
+        return summarise_loads(stats["expert_counts"].cpu())
 
     def export(self, weights: TensorSource) -> Export:
         sizes = self.config.model_dump(exclude={"init_from"})

@@ -38,7 +38,7 @@ class FractusBlock(nn.Module):
     def forward(
         self, h: Tensor, s: Tensor, z: Tensor, offsets: Tensor, spread: Tensor, gating: Tensor
     ) -> tuple[Tensor, ...]:
-        """The stream, the next attention state, the routing angles, and each expert's last row."""
+        """The stream, the next attention state, the routing angles, and the chosen experts."""
         assert s.dtype == gating.dtype == torch.float32, "the backend must not cast a block's input"
         attended, s, z = self.attn(self.norm_attn(h), s, z, offsets)
         h = h + attended
@@ -47,8 +47,8 @@ class FractusBlock(nn.Module):
             angles = self.kuramoto(deciding.flatten(0, 1), spread)
             routed = route(angles.unflatten(0, (len(h), -1)), gating, self.top_k)
         experts, gates = (t.expand(-1, h.shape[1], -1).flatten(0, 1) for t in routed)
-        mixed, ends = self.moe(self.norm_moe(h).flatten(0, 1), experts, gates)
-        return h + mixed.view_as(h), s, z, angles, ends
+        mixed = self.moe(self.norm_moe(h).flatten(0, 1), experts, gates)
+        return h + mixed.view_as(h), s, z, angles, experts
 
 
 class Features(NamedTuple):
@@ -102,7 +102,7 @@ class Network(nn.Module):
         for block, s, z in zip(self.layers, *states, strict=True):
             h, *others = block(h, s, z, offsets, spread, gating)
             results.append(others)
-        s, z, angles, ends = zip(*results, strict=True)
+        s, z, angles, experts = zip(*results, strict=True)
         following = {
             "thought": h[:, -1].detach().clone(),
             "s": torch.stack(s, 1).detach().mul_(sizes.state_decay),
@@ -112,4 +112,6 @@ class Network(nn.Module):
             load = (
                 (torch.stack(angles).unflatten(1, (len(tokens), -1)) @ gating).softmax(-1).mean(2)
             )
-        return Features(h, following, load, F.pad(torch.stack(ends), (1, 0)).diff())
+        chosen = torch.stack(experts).flatten(1)
+        counts = chosen.new_zeros(len(chosen), sizes.n_experts)
+        return Features(h, following, load, counts.scatter_add_(1, chosen, torch.ones_like(chosen)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,7 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_trainer.contracts import Batch, Carry, Export, Json, LanguageModel, Output, TensorSource
+from fsdp_trainer.contracts import (
+    Batch,
+    Carry,
+    Export,
+    Json,
+    LanguageModel,
+    LoadBalancer,
+    Output,
+    TensorSource,
+)
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels.loss import logits_loss
 from fsdp_trainer.models.common.structure import find_blocks, matrix_flops
@@ -28,14 +37,15 @@ from fsdp_trainer.models.hf.configs import (
     load_config,
     parse_values,
 )
+from fsdp_trainer.models.hf.experts import find_experts, runs_grouped, use_grouped_experts
 from fsdp_trainer.models.hf.files import summary
 from fsdp_trainer.models.hf.head import FusedHead
 from fsdp_trainer.models.hf.init import random_weights
+from fsdp_trainer.models.hf.routers import Routers, row_loss
 from fsdp_trainer.models.hf.saved_config import config_alone
 from fsdp_trainer.models.hf.tuning import call, tune
 from fsdp_trainer.models.hf.weights import Pretrained, saved_tensors
 from fsdp_trainer.private.torch import is_fake
-from fsdp_trainer.private.transformers import balance_loss
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +90,11 @@ class HFModel(LanguageModel):
         if self._text is not self.wrapped.config:
             self._freeze_other_modalities(head)
         self._check_causal()
-        self._balance = self._balance_loss()
+        self._routers = Routers(self.wrapped, config.balance if version > 1 else "none")
+        by_row = config.balance != "none" and not self._routers.has_loss
+        self._row_loss = row_loss(self.wrapped) if by_row else None
+        if version > 1 and "experts_implementation" not in config.config:
+            use_grouped_experts(self.wrapped)
         if config.fused_loss:
             FusedHead.adopt(head)
         tune(self.wrapped)
@@ -109,26 +123,6 @@ class HFModel(LanguageModel):
                 "to predict them. For an encoder such as BERT, set model.config.is_decoder=true."
             )
 
-    def _balance_loss(self) -> Callable[[tuple[Tensor, ...]], Tensor] | None:
-        """The routers' weighted auxiliary loss, which transformers adds only on request."""
-        model = self.wrapped
-        weight = getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", None))
-        if not getattr(self._text, "output_router_logits", False):
-            if weight:
-                log.warning(
-                    "The routers' balance loss is off, as in this model's config. "
-                    "Set model.config.output_router_logits=true to train with it."
-                )
-            return None
-        balance = balance_loss(model)
-        if balance is None or weight is None or not hasattr(model, "num_experts_per_tok"):
-            raise UserError(
-                f"model.config.output_router_logits: {type(model).__name__} has no balance loss "
-                "of the usual form. Set it to false to train without one."
-            )
-        experts, top = model.num_experts, model.num_experts_per_tok
-        return lambda logits: weight * balance(logits, experts, top)
-
     def _isolation_fault(self, length: int) -> str | None:
         if (limit := isolation_limit(self._text)) and length > limit[0]:
             return f"past data.seq_len={limit[0]} {limit[1]}"
@@ -151,6 +145,8 @@ class HFModel(LanguageModel):
     def _run(self, batch: Batch, **options: Any) -> Any:
         if batch.positions is not None and not is_fake(batch.positions):
             self.check_isolation(batch.positions.shape[1])
+        if self._row_loss is None and getattr(self._text, "output_router_logits", False):
+            options["output_router_logits"] = False  # Collecting them breaks a compiled graph.
         return call(self.wrapped, batch.inputs, batch.positions, **options)
 
     @contextmanager
@@ -174,22 +170,39 @@ class HFModel(LanguageModel):
                 self._cache, self._uncached = {}, batch.inputs
         return output.logits[:, -1].float()
 
+    def _loss(self, batch: Batch, targets: Tensor) -> tuple[Tensor, Any]:
+        """With the output of transformers, whose logits may not be real."""
+        if self._routers.only_counting and "logits_to_keep" in self._accepts:
+            return torch.zeros((), device=targets.device), self._run(batch, logits_to_keep=1)
+        if self.config.fused_loss:
+            head: FusedHead = self.wrapped.get_output_embeddings()
+            return head.loss(partial(self._run, batch), targets)
+        output = self._run(batch)
+        return logits_loss(output.logits, targets), output
+
     def forward(self, batch: Batch, carry: Carry | None = None) -> Output:
         if batch.targets is None:
             return Output(None, logits=self._next_logits(batch))
-        if self.config.fused_loss:
-            head = self.wrapped.get_output_embeddings()
-            loss, output = head.loss(partial(self._run, batch), batch.targets)
-        else:
-            output = self._run(batch)
-            loss = logits_loss(output.logits, batch.targets)
-        if self._balance is None:
-            return Output(loss)
-        # Row by row, so that the result does not depend on how a batch is split.
-        rows = len(batch.inputs)
-        layers = [t.float().reshape(rows, -1, t.shape[-1]) for t in output.router_logits]
-        by_row = [self._balance(tuple(t[row] for t in layers)) for row in range(rows)]
-        return Output(loss, torch.stack(by_row).sum())
+        with self._routers.recording() as seen:
+            loss, output = self._loss(batch, batch.targets)
+        result = self._routers.output(loss, seen, len(batch.inputs))
+        if self._row_loss is None:
+            return result
+        return result._replace(aux=self._row_loss(output.router_logits, len(batch.inputs)))
+
+    def expert_layers(self) -> Sequence[nn.Module]:
+        return [layer for layer in find_experts(decoder_of(self.wrapped)) if runs_grouped(layer)]
+
+    def load_balancer(self) -> LoadBalancer | None:
+        if self._routers.has_loss or self._routers.has_bias:
+            return self._routers
+        if self._routers.cannot_balance and self._row_loss is None:
+            message = "%s has no auxiliary loss or router bias that balances its experts here."
+            log.warning(message, type(self.wrapped).__name__)
+        return None
+
+    def summarise(self, stats: Mapping[str, Tensor]) -> Json:
+        return self._routers.summarise(stats)
 
     def blocks(self) -> Sequence[nn.Module]:
         return self._blocks

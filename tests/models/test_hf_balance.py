@@ -1,0 +1,130 @@
+"""Balancing through the whole trainer, against transformers on the whole batch in one process."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fsdp_trainer.models.hf.config import HFConfig
+from fsdp_trainer.models.hf.model import HFModel
+from tests import runs
+from tests.export.helpers import IDS, ROWS, config_of, export, reopen, save, train
+from tests.export.test_architectures import ARCHITECTURES
+from tests.ranks import run_ranks
+
+STEPS, BATCH, RATE, WEIGHT = 2, 3, 0.1, 2.0
+WITH_LOSS = ("mixtral", "qwen3_moe", "gpt_oss")
+FAMILIES = (*WITH_LOSS, "deepseek_v3")
+# Of 3 rows, the second rank has one. With one a micro-batch, it then repeats a row at no weight.
+ON_RANKS = [
+    (family, backend, micro)
+    for family in ("mixtral", "deepseek_v3")
+    for backend, micro in (("ddp", 1), ("fsdp2", 1), ("fsdp2", 2), ("zero2", 1), ("zero3", 1))
+]
+SETTINGS = {
+    "train.steps": STEPS,
+    "train.global_batch": BATCH,
+    "train.micro_batch": 1,
+    "optim.name": "sgd",
+    "optim.lr": RATE,
+    "optim.momentum": 0,
+    "optim.weight_decay": 0,
+    "optim.clip": 0,
+    "optim.schedule": "constant",
+    "log.every": 1,
+    "compile": False,
+}
+
+
+def plain_loop(base, balance=True):
+    model, records, chosen = reopen(base, experts_implementation="eager"), [], {}
+    layers = [module for module in model.modules() if hasattr(module, "experts")]
+    for layer in layers:
+        layer.experts.register_forward_pre_hook(lambda m, args: chosen.update({m: args[1]}))
+    has_loss = balance and hasattr(model, "router_aux_loss_coef")
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    for batch in ROWS.split(BATCH)[:STEPS]:
+        output = model(batch[:, :-1], use_cache=False, output_router_logits=has_loss)
+        loss = F.cross_entropy(output.logits.flatten(0, 1), batch[:, 1:].flatten())
+        aux = WEIGHT * output.aux_loss if has_loss else torch.zeros(())
+        (loss + aux).backward()
+        norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])
+        optimizer.step()
+        optimizer.zero_grad()
+        loads = [c.flatten().bincount(minlength=len(m.down_proj)) for m, c in chosen.items()]
+        for layer, load in zip(layers, loads, strict=True):
+            if balance and not has_loss:
+                layer.gate.e_score_correction_bias += 1e-3 * (load.float().mean() - load).sign()
+        used = min(int((load > 0).sum()) for load in loads)
+        records.append([loss.item(), aux.item(), norm.item(), used, *sum(loads).tolist()])
+    return records, model.state_dict()
+
+
+def assert_follows(run, wanted):
+    got = [
+        [r["loss"], r.get("aux_loss", 0), r["grad_norm"], r["experts_used"], *r["expert_histogram"]]
+        for r in runs.records(run)
+    ]
+    np.testing.assert_allclose(got, wanted[0], rtol=1e-4)
+    out = export(run)
+    torch.testing.assert_close(reopen(out).state_dict(), wanted[1], rtol=0, atol=2e-5)
+    assert config_of(out) == config_of(run.parent / "base")
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("balance")
+    for family in FAMILIES:
+        weight = {"router_aux_loss_coef": WEIGHT} if family in WITH_LOSS else {}
+        save(home / family / "base", family, **ARCHITECTURES[family], **weight)
+        np.save(home / family / "ids.npy", IDS)
+    return home
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("micro", "recompute"), [(3, "none"), (2, "full")])
+def test_one_process_at_any_micro_batch(home, family, micro, recompute):
+    changes = SETTINGS | {"train.micro_batch": micro, "recompute": recompute}
+    train(home / family, changes | {"train.stop_after": 1}, f"micro-{micro}")
+    run = train(home / family, changes, f"micro-{micro}", resume=True).out
+    assert_follows(run, plain_loop(home / family / "base"))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
+@pytest.mark.parametrize("change", [{"model.balance": "none"}, {"version": 1}])
+def test_nothing_is_balanced_if_it_is_off_or_the_run_is_of_version_1(home, family, change):
+    run = train(home / family, SETTINGS | change, next(iter(change))).out
+    assert_follows(run, plain_loop(home / family / "base", balance=False))
+
+
+def test_a_skipped_step_and_frozen_experts_leave_the_bias(home):
+    model = HFModel(HFConfig(path=str(home / "deepseek_v3/base")))
+    bias = model.wrapped.model.layers[1].mlp.gate.e_score_correction_bias
+    stats = {"expert_counts": torch.tensor([[5, 1, 3, 3]] * 2)}
+    for skipped, wanted in ((True, [0.0] * 4), (False, [-1e-3, 1e-3, 0.0, 0.0])):
+        model.load_balancer().update(stats, torch.tensor(skipped))
+        assert bias.tolist() == pytest.approx(wanted)
+    assert model.requires_grad_(False).load_balancer() is None
+
+
+def test_a_collapse_is_announced_once(home, caplog):
+    np.save(home / "mixtral/same.npy", np.full_like(IDS, 7))
+    train(home / "mixtral", SETTINGS | {"data.train": str(home / "mixtral/same.npy")}, "same")
+    assert caplog.text.count("one layer used only 2 of its 12 experts") == 1
+
+
+def _train_on_ranks(home):
+    for family, backend, micro in ON_RANKS:
+        changes = {"backend.name": backend, "train.micro_batch": micro, "recompute": "full"}
+        train(home / family, SETTINGS | changes, f"{backend}-{micro}")
+
+
+@pytest.fixture(scope="module")
+def trained(home):
+    run_ranks(_train_on_ranks, 2, home)
+    return home
+
+
+@pytest.mark.parametrize(("family", "backend", "micro"), ON_RANKS)
+def test_two_ranks(trained, family, backend, micro):
+    assert_follows(trained / family / f"{backend}-{micro}", plain_loop(trained / family / "base"))
