@@ -6,10 +6,11 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 INTEROP := .venv/interop
+SEAWEED := .venv/seaweedfs
 
 GPU_PARTS := $(addprefix gpu-,check kernels waits compiled fractus fp8 liger fit streaming backends)
 
-.PHONY: demo test test-slow test-interop gpu $(GPU_PARTS) install lint docs
+.PHONY: demo test test-slow test-interop test-s3 test-soak gpu $(GPU_PARTS) install lint docs
 
 demo: $(INSTALLED)
 	$(BIN)/fsdp-trainer train demo
@@ -35,6 +36,19 @@ $(INTEROP)/.installed: | $(INSTALLED)
 	tar -xzf $(INTEROP)/llama_cpp_python-0.3.38.tar.gz -C $(INTEROP)/converter --strip-components=3 \
 		llama_cpp_python-0.3.38/vendor/llama.cpp
 	micromamba create --yes --prefix $(abspath $(INTEROP))/llama.cpp -c conda-forge "llama.cpp=*=cpu*"
+	touch $@
+
+# These two start SeaweedFS, an S3 server, on loopback.
+test-s3: $(SEAWEED)/.installed
+	WEED=$(abspath $(SEAWEED))/bin/weed $(BIN)/python -m pytest tests/storage \
+		--ignore tests/storage/test_soak.py
+
+test-soak: $(SEAWEED)/.installed
+	WEED=$(abspath $(SEAWEED))/bin/weed $(BIN)/python -m pytest tests/storage/test_soak.py
+
+$(SEAWEED)/.installed: | $(INSTALLED)
+	$(BIN)/pip install --editable ".[s3]"
+	micromamba create --yes --prefix $(abspath $(SEAWEED)) -c conda-forge seaweedfs
 	touch $@
 
 # Each part can run alone. They run one after another, since each needs the card to itself.

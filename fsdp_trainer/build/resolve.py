@@ -8,7 +8,6 @@ import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -28,6 +27,7 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.loop.run import Validations
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.registry import MODELS
+from fsdp_trainer.remote import Place
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Resolved:
 def resolve(
     config: Config,
     world: World,
-    out: Path,
+    out: Place,
     resumed: Checkpoint | None = None,
     previous: Checkpoint | None = None,
     module: nn.Module | None = None,

@@ -10,13 +10,16 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
+from fsdp_trainer import remote
 from fsdp_trainer.build.stored import refuse_script_checkpoint, relocated
+from fsdp_trainer.checkpoint.bucket import run_folder
 from fsdp_trainer.checkpoint.folder import RunFolder, is_checkpoint, writing
 from fsdp_trainer.checkpoint.format import Checkpoint
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.remote import Place
 
 logger = logging.getLogger(__name__)
 
@@ -34,12 +37,12 @@ _FREE_MODEL_KEYS = ("init_from", "path", "fused_loss", "trust_remote_code")
 _REMEDY = "Restore that, or start a new run from these weights with model.init_from."
 
 
-def _given(resume: str | Path, key: str = "--resume") -> tuple[RunFolder, Path | None]:
+def _given(resume: str | Path, key: str = "--resume") -> tuple[RunFolder, Place | None]:
     """The run that a path belongs to, and the checkpoint if it names one."""
-    path = Path(resume).expanduser().resolve()
+    path = remote.place(resume).resolve()
     refuse_script_checkpoint(path)
     if is_checkpoint(path):
-        return RunFolder(path.parent.parent if path.parent.name == "checkpoints" else path), path
+        return run_folder(path.parent.parent if path.parent.name == "checkpoints" else path), path
     if not path.exists():
         raise UserError(f"{key}: there is no run folder or checkpoint at {resume}.")
     if path.is_file() or (path / "config.json").exists():
@@ -47,17 +50,18 @@ def _given(resume: str | Path, key: str = "--resume") -> tuple[RunFolder, Path |
             f"{key}: {resume} is neither a run folder nor a checkpoint. To start from its "
             "weights, use model.init_from."
         )
-    return RunFolder(path.parent if path.name == "checkpoints" else path), None
+    return run_folder(path.parent if path.name == "checkpoints" else path), None
 
 
-def choose_folder(config: Config, resume: Resume, name: str) -> Path:
+def choose_folder(config: Config, resume: Resume, name: str) -> Place:
     """Without `out`: the resumed run's, else a new one that is named after the recipe."""
     if config.out:
-        return Path(config.out).expanduser().absolute()
+        out = remote.destination(config.out, "out")
+        return out.absolute() if isinstance(out, Path) else out
     if isinstance(resume, str | Path):
         folder, checkpoint = _given(resume)
-        if folder.path != checkpoint:
-            return folder.path
+        if folder.place != checkpoint:
+            return folder.place
     elif resume:
         pattern = re.compile(re.escape(name) + r"-\d{8}-\d{6}(-\d+)?")
         started = (recipe.parent for recipe in RUNS.glob("*/config.yaml"))  # Not a refused one.
@@ -75,7 +79,7 @@ def choose_folder(config: Config, resume: Resume, name: str) -> Path:
     return path.absolute()
 
 
-def _verified(path: Path, world: World) -> Checkpoint:
+def _verified(path: Place, world: World) -> Checkpoint:
     """The ranks share the work."""
     checkpoint = world.first(lambda: Checkpoint.open(path))
     files = sorted(checkpoint.manifest["files"])
@@ -87,10 +91,10 @@ def find_checkpoint(out: RunFolder, resume: Resume, world: World) -> Checkpoint 
     """None means a fresh start."""
     verified = partial(_verified, world=world)
     source, path = _given(resume) if isinstance(resume, str | Path) else (out, None)
-    elsewhere = source.path.resolve() != out.path.resolve()
+    elsewhere = source.place.resolve() != out.place.resolve()
     if (elsewhere or not resume) and world.first(out.holds_a_run):
         raise UserError(
-            f"out: {out.path} already holds a run. Carry it on with a plain --resume, or choose "
+            f"out: {out.place} already holds a run. Carry it on with a plain --resume, or choose "
             "another folder."
         )
     if path is not None:
@@ -98,7 +102,7 @@ def find_checkpoint(out: RunFolder, resume: Resume, world: World) -> Checkpoint 
     if resume and (elsewhere or world.first(source.has_ever_saved)):
         return source.newest_whole(verified)
     if resume:
-        logger.info("%s has no checkpoint yet, so the run starts afresh.", out.path)
+        logger.info("%s has no checkpoint yet, so the run starts afresh.", out.place)
     return None
 
 

@@ -7,10 +7,10 @@ import logging
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 from torch import nn
 
+from fsdp_trainer import remote
 from fsdp_trainer.build.assembly import assemble, build_model
 from fsdp_trainer.build.cpu import tuned_cpu
 from fsdp_trainer.build.resolve import Resolved, resolve
@@ -31,7 +31,7 @@ from fsdp_trainer.build.stored import (
 )
 from fsdp_trainer.checkpoint.folder import RunFolder, write_file, writing
 from fsdp_trainer.checkpoint.format import Checkpoint
-from fsdp_trainer.checkpoint.saver import Saver
+from fsdp_trainer.checkpoint.staging import out_folder, saver_for
 from fsdp_trainer.config.load import dump_recipe
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Backend, Json, LanguageModel, Stage, TensorSource, Tokenizer
@@ -97,18 +97,19 @@ def _begin_stage(run: Run, previous: Checkpoint, identity: Json) -> None:
 def _write_run_folder(folder: RunFolder, run: Run, checkpoint: Checkpoint | None) -> None:
     """Nothing is written until the run is known to start, so a refused one leaves no trace."""
     with writing(folder.path):
+        folder.claim()
         if not folder.holds_a_run():
             # These may be the user's own, or those of an attempt with other settings.
             folder.set_aside(folder.recipe)
-        if not folder.has_ever_saved() and str(folder.tokenizer) != run.config.data.tokenizer:
-            folder.set_aside(folder.tokenizer)
-        if not folder.has_ever_saved() and str(folder.source) != getattr(
-            run.config.model, "path", None
-        ):
-            folder.set_aside(folder.source)
+        if not folder.has_ever_saved():
+            in_use = (run.config.data.tokenizer, getattr(run.config.model, "path", None))
+            for path in (folder.tokenizer, folder.source):
+                if str(folder.place / path.name) not in in_use:
+                    folder.set_aside(path)
         if checkpoint and not folder.holds_a_run():
+            metrics = remote.local_if_there(checkpoint.folder.parent.parent / folder.metrics.name)
             with suppress(FileNotFoundError):
-                shutil.copyfile(RunFolder(checkpoint.folder.parent.parent).metrics, folder.metrics)
+                shutil.copyfile(metrics, folder.metrics)
         folder.rewind(run.progress.step)
         write_file(folder.recipe, dump_recipe(run.config))
         _keep_tokenizer(folder, run.config, run.tokenizer)
@@ -121,11 +122,6 @@ def _keep_tokenizer(folder: RunFolder, config: Config, tokenizer: Tokenizer | No
         draft.mkdir(exist_ok=True)
         tokenizer.save(str(draft))
         draft.rename(folder.tokenizer)
-
-
-def _require_shared(folder: RunFolder) -> None:
-    if not folder.path.is_dir():
-        raise UserError(f"out: not every node sees {folder.path}. Put it on a shared file system.")
 
 
 def _announce(run: Run, parameters: int) -> None:
@@ -154,6 +150,7 @@ def _identity(resolved: Resolved) -> Json:
 def _make_run(
     resolved: Resolved,
     world: World,
+    folder: RunFolder,
     identity: Json,
     checkpoint: Checkpoint | None,
     module: nn.Module | None,
@@ -183,7 +180,7 @@ def _make_run(
         resolved.data,
         resolved.validation,
         resolved.tokenizer,
-        Saver(RunFolder(Path(config.out or "")), world, config.checkpoint, identity, frozen),
+        saver_for(folder)(folder, world, config.checkpoint, identity, frozen),
         Progress(resolved.data.cursor()),
         zero_carry(model, len(own_rows(config.train.global_batch, world)), world),
         flops_per_token,
@@ -204,16 +201,16 @@ def training(
     """`name` is for the run's folder, if `out` is not set. `choose` may name an `auto` backend."""
     require_data(config.data)  # Before a model or tokenizer is downloaded for nothing.
     world = connect(config)
-    folder = RunFolder(world.first(lambda: choose_folder(config, resume, name)))
+    folder = out_folder(world.first(lambda: choose_folder(config, resume, name)))
     with ExitStack() as stack:
         world.first(lambda: stack.enter_context(folder.locked()))
-        world.each(lambda: _require_shared(folder))
+        folder.join(world)
         resumed = find_checkpoint(folder, resume, world)
         previous = None if resumed else find_previous_stage(config, world)
         # In version 1 `auto` was always the safest backend, and another rounds differently.
         if choose and (resumed is None or resumed.config.version > 1):
             config = choose(config)
-        resolved = resolve(config, world, folder.path, resumed, previous, module)
+        resolved = resolve(config, world, folder.place, resumed, previous, module)
         identity = _identity(resolved)
         if resumed is not None:
             require_same_data(resumed, identity)
@@ -221,7 +218,7 @@ def training(
         elif previous is not None and previous.config.model == resolved.config.model:
             require_same_model(previous, identity)
         stack.enter_context(tuned_cpu(resolved.config, world.device))
-        run = _make_run(resolved, world, identity, resumed or previous, module)
+        run = _make_run(resolved, world, folder, identity, resumed or previous, module)
         stack.callback(run.backend.close)
         stack.callback(run.saver.close)
         if resumed is not None:
@@ -230,6 +227,7 @@ def training(
             _begin_stage(run, previous, identity)
         world.first(lambda: _write_run_folder(folder, run, resumed))
         world.first(lambda: keep_source(folder, run.config, resolved.stored, resumed or previous))
+        stack.enter_context(folder.mirroring(world))
         if world.rank == 0:
             first, total = run.progress.step, run.schedule.total_steps
             run.sinks += open_sinks(folder.path, run.config, first_step=first, total_steps=total)

@@ -14,6 +14,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from fsdp_trainer import remote
+from fsdp_trainer.checkpoint.bucket import run_folder
 from fsdp_trainer.checkpoint.export import exported_recipe
 from fsdp_trainer.checkpoint.folder import RunFolder, is_checkpoint, writing
 from fsdp_trainer.checkpoint.format import Checkpoint
@@ -53,7 +55,7 @@ def _with_trust(section: ModelSection, trusted: bool) -> ModelSection:
     return section.changed(trust_remote_code=trusted) if trusts(section) != trusted else section
 
 
-def refuse_script_checkpoint(path: Path) -> None:
+def refuse_script_checkpoint(path: remote.Place) -> None:
     if path.name in ("ckpt_last.pt", "ckpt.pt"):
         raise UserError(
             f"{path}: is a checkpoint of the original fineweb_1b or bp_zbp script, whose model "
@@ -63,17 +65,32 @@ def refuse_script_checkpoint(path: Path) -> None:
 
 
 def open_stored(name: str) -> Stored:
-    path = Path(name).expanduser()
-    refuse_script_checkpoint(path)
+    place = remote.place(name)
+    refuse_script_checkpoint(place)
+    if is_checkpoint(place):
+        return from_checkpoint(_open_weights(place))
+    if (place / "checkpoints").is_dir():
+        return from_checkpoint(run_folder(place).newest_whole(_open_weights))
+    stored = _open_files(name, remote.local(place))
+    return replace(stored, config=stored.config and _portable(stored.config))
+
+
+def _portable(config: Config) -> Config:
+    """With URLs in place of their local copies, since a run may resume on another machine."""
+    names = {
+        "model.path": getattr(config.model, "path", None),
+        "data.tokenizer": config.data.tokenizer,
+    }
+    urls = {key: remote.origin(name) for key, name in names.items() if name}
+    return config.changed({key: url for key, url in urls.items() if url != names[key]})
+
+
+def _open_files(name: str, path: Path) -> Stored:
     if path.suffix == ".safetensors":
         return Stored(None, lambda _: TensorFiles([path]))
     if path.is_file() or path.suffix in (".pt", ".pth"):
         section, weights = next(filter(None, (kind.open_file(path) for kind in MODELS.values())))
         return Stored(Config(model=section), lambda _: weights)
-    if is_checkpoint(path):
-        return from_checkpoint(_open_weights(path))
-    if (folder := RunFolder(path)).checkpoints.is_dir():
-        return from_checkpoint(folder.newest_whole(_open_weights))
     if path.is_dir() and (recipe := exported_recipe(path)) is not None:
         return _from_export(path, load_recipe(recipe))
     where = str(path) if path.exists() else name
@@ -94,14 +111,16 @@ def _from_export(path: Path, config: Config) -> Stored:
     return _from_folder(str(path), config.changed(changes))
 
 
-def _open_weights(path: Path) -> Checkpoint:
+def _open_weights(path: remote.Place) -> Checkpoint:
     checkpoint = Checkpoint.open(path)
     checkpoint.verify(checkpoint.section("weights").files)
     return checkpoint
 
 
 def _run_folder(checkpoint: Checkpoint) -> RunFolder:
-    return RunFolder(checkpoint.folder.resolve().parent.parent)
+    folder = run_folder(checkpoint.folder.resolve().parent.parent)
+    folder.fetch()
+    return folder
 
 
 def relocated(saved: ModelSection, given: ModelSection) -> Json:
@@ -144,7 +163,7 @@ def from_checkpoint(checkpoint: Checkpoint, moved: Json | None = None) -> Stored
         return adapters.merged(model, run.adapter, saved) if merge else saved
 
     unmerged = partial(weights, merge=False) if run.adapter.base == "nf4" else None
-    return Stored(run.changed(changes), weights, checkpoint, unmerged)
+    return Stored(_portable(run.changed(changes)), weights, checkpoint, unmerged)
 
 
 def stored_source(stored: Stored, trusted: bool) -> SourceFiles | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fsdp_trainer import remote
 from fsdp_trainer.checkpoint.folder import writing
 from fsdp_trainer.contracts import Export, Json
 from fsdp_trainer.errors import UserError
@@ -41,6 +43,25 @@ def new_folder(out: Path) -> Iterator[Path]:
             draft.replace(out)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def staged(out: remote.Place) -> Iterator[Path]:
+    """A local name for a new folder. If `out` is in object storage, the folder is uploaded."""
+    if isinstance(out, Path):
+        yield out
+        return
+    if remote.objects(out):
+        raise UserError(f"--out: {out} is not empty. Choose a new folder.")
+    with remote.caching():
+        remote.cache_folder().mkdir(parents=True, exist_ok=True)
+        temporary = tempfile.TemporaryDirectory(prefix="export-", dir=remote.cache_folder())
+    with temporary:
+        yield (folder := Path(temporary.name, "model"))
+        # Nothing loads a folder that lacks its config, so that goes last.
+        last = ("config.json", "adapter_config.json")
+        for path in sorted(filter(Path.is_file, folder.rglob("*")), key=lambda p: p.name in last):
+            remote.upload(path, out / path.relative_to(folder).as_posix())
 
 
 def write_json(path: Path, contents: Json) -> None:

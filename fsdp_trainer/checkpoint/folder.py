@@ -10,23 +10,25 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from fsdp_trainer.checkpoint.format import MANIFEST, Checkpoint, Damaged
+from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.remote import Place
 
 logger = logging.getLogger(__name__)
 
-_STEP = re.compile(r"step-(\d+)")
+STEP = re.compile(r"step-(\d+)")
 _UNFINISHED = ".unfinished-"
 LOCK_PATIENCE_SECONDS = 5.0
 """How long to wait for the lock, since the ranks of a killed run take a moment to exit."""
 
 
-def is_checkpoint(path: Path) -> bool:
+def is_checkpoint(path: Place) -> bool:
     """True if it has a manifest, or has lost it but is named like a checkpoint."""
-    named = path.parent.name == "checkpoints" and _STEP.fullmatch(path.name) and path.is_dir()
+    named = path.parent.name == "checkpoints" and STEP.fullmatch(path.name) and path.is_dir()
     return bool(named) or (path / MANIFEST).exists()
 
 
@@ -57,7 +59,11 @@ def writing(path: Path, remedy: str = "Free disk space, or use another folder.")
 
 
 class RunFolder:
+    """On a file system. bucket.py and staging.py have those in object storage."""
+
     def __init__(self, path: Path) -> None:
+        self.place: Place = path
+        """What the user calls it. `path` is always local."""
         self.path = path
         self.recipe = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
@@ -66,9 +72,30 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self._has_saved = path / ".has-saved"
 
-    def saved(self) -> list[Path]:
+    def fetch(self) -> None:
+        """Make `tokenizer` and `source` readable on this machine."""
+
+    def join(self, world: World) -> None:
+        """Every rank calls this first, once rank 0 holds the lock."""
+        if world.any(not self.path.is_dir()):
+            raise UserError(
+                f"out: not every node sees {self.path}. Put it on a shared file system, or in "
+                "object storage (s3://)."
+            )
+
+    def claim(self) -> None:
+        """Rank 0 calls this when the run is known to start, before it writes anything."""
+
+    def mirroring(self, world: World) -> AbstractContextManager[None]:
+        """Inside this, what the run writes to `path` reaches `place`."""
+        return nullcontext()
+
+    def saved(self) -> list[Place]:
+        return list(self._saved())
+
+    def _saved(self) -> list[Path]:
         """Checkpoints, oldest first."""
-        found = [(_STEP.fullmatch(path.name), path) for path in self.checkpoints.glob("step-*")]
+        found = [(STEP.fullmatch(path.name), path) for path in self.checkpoints.glob("step-*")]
         return [path for _, path in sorted((int(m[1]), path) for m, path in found if m)]
 
     def has_ever_saved(self) -> bool:
@@ -93,7 +120,7 @@ class RunFolder:
                         time.sleep(0.1)
                         continue
                     raise UserError(
-                        f"out: another run is using {self.path} right now. Stop it, or choose "
+                        f"out: another run is using {self.place} right now. Stop it, or choose "
                         "another folder."
                     ) from None
                 except OSError:
@@ -107,7 +134,7 @@ class RunFolder:
                         (self.path / ".lock").unlink()
                         self.path.rmdir()
 
-    def newest_whole(self, check: Callable[[Path], Checkpoint]) -> Checkpoint:
+    def newest_whole(self, check: Callable[[Place], Checkpoint]) -> Checkpoint:
         """The newest undamaged checkpoint. `check` opens one or raises `Damaged`."""
         for path in reversed(self.saved()):
             try:
@@ -115,8 +142,8 @@ class RunFolder:
             except Damaged as damage:
                 logger.warning("%s Skipping %s.", damage, path.name)
         raise UserError(
-            f"{self.checkpoints} holds no whole checkpoint. Restore one, or start a new run in "
-            "another folder."
+            f"{self.place / self.checkpoints.name} holds no whole checkpoint. Restore one, or "
+            "start a new run in another folder."
         )
 
     def draft(self, step: int) -> Path:
@@ -128,7 +155,7 @@ class RunFolder:
         self._has_saved.touch()
 
     def prune(self, keep: int) -> None:
-        for path in self.saved()[:-keep] if keep else ():
+        for path in self._saved()[:-keep] if keep else ():
             # Renamed first, so that a half-deleted checkpoint is never taken for a damaged one.
             shutil.rmtree(path.rename(path.with_name(_UNFINISHED + path.name)), ignore_errors=True)
 
@@ -137,7 +164,7 @@ class RunFolder:
         self.checkpoints.mkdir(exist_ok=True)
         for path in self.checkpoints.glob(f"{_UNFINISHED}*"):
             shutil.rmtree(path, ignore_errors=True)
-        for path in self.saved():
+        for path in self._saved():
             if int(path.name.removeprefix("step-")) > step:
                 self.set_aside(path)
 

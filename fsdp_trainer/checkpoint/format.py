@@ -10,13 +10,14 @@ import hashlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from fsdp_trainer import remote
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json, Shape
 from fsdp_trainer.errors import UserError
@@ -71,14 +72,21 @@ def manifest_text(contents: Json) -> str:
     return json.dumps({**body, "sha256": _digest(body)})
 
 
+def _local(file: remote.Place) -> Path:
+    try:
+        return remote.local(file)
+    except remote.Missing as error:
+        raise Damaged(f"{file} is missing.") from error
+
+
 class SavedTensors:
     """A TensorSource over the pieces of one section."""
 
-    def __init__(self, folder: Path, tensors: Mapping[str, Json]) -> None:
+    def __init__(self, locate: Callable[[str], Path], tensors: Mapping[str, Json]) -> None:
         self.shapes = {name: tuple(entry["shape"]) for name, entry in tensors.items()}
         self._pieces = {name: entry["pieces"] for name, entry in tensors.items()}
         self.files = sorted({piece[2] for pieces in self._pieces.values() for piece in pieces})
-        self._folder = folder
+        self._locate = locate
         self._opened: dict[str, TensorFiles] = {}
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
@@ -86,7 +94,7 @@ class SavedTensors:
         for low, high, file in self._pieces[name]:
             if max(low, start) < min(high, stop):
                 if file not in self._opened:
-                    self._opened[file] = TensorFiles([self._folder / file])
+                    self._opened[file] = TensorFiles([self._locate(file)])
                 part = self._opened[file].read(name, max(low, start) - low, min(high, stop) - low)
                 parts.append(part)
         return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)])
@@ -94,15 +102,15 @@ class SavedTensors:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    folder: remote.Place
     manifest: Json
 
     @classmethod
-    def open(cls, folder: Path) -> Checkpoint:
+    def open(cls, folder: remote.Place) -> Checkpoint:
         """Checks the manifest. `verify` checks the files."""
         path = folder / MANIFEST
         try:
-            body = json.loads(path.read_bytes())
+            body = json.loads(_local(path).read_bytes())
             whole = body.pop("sha256") == _digest(body)
         except OSError as error:
             raise Damaged(f"{path} cannot be read: {error.strerror}.") from error
@@ -126,17 +134,24 @@ class Checkpoint:
         return Config.model_validate(self.manifest["config"])
 
     def section(self, name: str) -> SavedTensors:
-        return SavedTensors(self.folder, self.manifest["tensors"].get(name, {}))
+        return SavedTensors(self._locate, self.manifest["tensors"].get(name, {}))
+
+    def _locate(self, name: str) -> Path:
+        """A node downloads only the files that it reads. Another may have checked its own copy."""
+        if isinstance(self.folder, remote.Url):
+            self.verify([name])
+        return remote.copy_of(self.folder / name)
 
     def verify(self, names: Sequence[str]) -> None:
         for name in names:
             path, expected = self.folder / name, self.manifest["files"][name]
+            copy = _local(path)
             try:
-                if (size := path.stat().st_size) != expected["bytes"]:
+                if (size := copy.stat().st_size) != expected["bytes"]:
                     raise Damaged(
                         f"{path} is damaged: it has {size:,} of its {expected['bytes']:,} bytes."
                     )
-                with path.open("rb") as file:
+                with copy.open("rb") as file:
                     if hashlib.file_digest(file, "sha256").hexdigest() != expected["sha256"]:
                         raise Damaged(f"{path} is damaged: it fails its checksum.")
             except OSError as error:

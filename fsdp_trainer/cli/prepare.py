@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from fsdp_trainer import remote
 from fsdp_trainer.errors import UserError
 
 if TYPE_CHECKING:
@@ -88,6 +89,7 @@ def _progress() -> Iterator[Progress]:
 def run(args: argparse.Namespace) -> None:
     from fsdp_trainer.config.base import BelowOne, Count, Size
 
+    remote.require_local(args.out, "--out")
     holdout = _number("--holdout", args.holdout, BelowOne)
     bad_records = _number("--bad-records", args.bad_records, Count)
     shard_tokens = _number("--shard-tokens", args.shard_tokens, Size)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
+from fsdp_trainer import remote
 from fsdp_trainer.errors import UserError
 
 
@@ -14,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="RUN_OR_RESULTS",
-        help="a run folder, a results file of `bench`, or a folder of such files",
+        help="a run folder (local or s3://), a results file of `bench`, or a folder of such files",
     )
     parser.add_argument(
         "--out",
@@ -32,11 +34,16 @@ def run(args: argparse.Namespace) -> None:
     from fsdp_trainer.reporting.document import write_page
     from fsdp_trainer.reporting.runs import describe_runs, read_run
 
+    remote.require_local(args.out, "--out")
     runs = []
     results: list[Json] = []
     for path in args.inputs:
         folder = path.parent if path.name == jsonl.FILE else path
-        if (folder / jsonl.FILE).is_file():
+        if remote.is_url(folder):
+            url = remote.Url.parse(folder)
+            remote.local_if_there(url / "config.yaml")
+            runs.append(replace(read_run(remote.local(url / jsonl.FILE).parent), name=str(url)))
+        elif (folder / jsonl.FILE).is_file():
             runs.append(read_run(folder))
         elif files := [path] if path.is_file() else sorted(path.glob("*.json")):
             results += map(read_results, files)

@@ -9,7 +9,9 @@ from typing import Any
 HIDDEN = "REDACTED"
 
 _IN_TEXT = re.compile(
-    r"(?<=://)[^/\s@]+(?=@)"
+    r"(?<=s3://)[^/\s@:]+:[^\s@]+(?=@)"  # An AWS secret may hold slashes.
+    r"|(?<=://)[^/\s@]+(?=@)"
+    r"|(?<![A-Za-z0-9])A[KS]IA[A-Z0-9]{16}(?![A-Za-z0-9])"
     r"|(?<![A-Za-z0-9])hf_[A-Za-z0-9]{30,}"
     r"|(?<![A-Za-z0-9])wandb_v1_\w{30,}"
 )

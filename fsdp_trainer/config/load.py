@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fsdp_trainer import remote
 from fsdp_trainer.compat.deepspeed import SOURCE, STAGES, fold
 from fsdp_trainer.compat.fsdp import fsdp_flags
 from fsdp_trainer.config.credentials import scrub
@@ -81,6 +82,9 @@ def read_recipe(recipe: Recipe) -> list[Setting]:
 
 
 def _find(name: str) -> Path:
+    if remote.is_url(name):
+        url = remote.Url.parse(name)
+        return remote.local(url / "config.yaml" if url.is_dir() else url)
     path = Path(os.path.expanduser(name))
     if os.path.exists(path) and not os.path.isdir(path):
         return path

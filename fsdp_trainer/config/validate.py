@@ -78,7 +78,7 @@ def validate(settings: Sequence[Setting], kind: str) -> Config:
         if scrub({parts[-1]: value}) != {parts[-1]: value}:
             raise setting.refuse(
                 f"{setting.key} holds a credential, which would be saved with the run. "
-                "Put it in the environment (HF_TOKEN, WANDB_API_KEY) or log in first."
+                "Put it in the environment (HF_TOKEN, WANDB_API_KEY, AWS_*) or log in first."
             )
         _place(tree, setting, copy.deepcopy(value))
     tree.setdefault("model", {})["kind"] = kind

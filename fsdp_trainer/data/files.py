@@ -20,6 +20,7 @@ import filetype
 import fsspec
 import pyarrow as pa
 
+from fsdp_trainer import remote as s3
 from fsdp_trainer.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -67,6 +68,8 @@ def file_type(head: bytes) -> str | None:
 def open_raw(path: str) -> BinaryIO:
     if not is_remote(path):
         return open(path, "rb")
+    if s3.is_url(path):
+        return s3.open_object(path)
     system, inner = fsspec.core.url_to_fs(path)
     return system.open(inner, "rb")
 
@@ -142,7 +145,7 @@ def wait_or_give_up(path: str, error: Exception, failures: int) -> None:
     if isinstance(error, UserError) or not (is_remote(path) or isinstance(error, _UNREADABLE)):
         raise error
     cause = describe(error)
-    if not is_transient(error, is_remote(path)):
+    if not (s3.is_transient(error) if s3.is_url(path) else is_transient(error, is_remote(path))):
         raise UserError(
             f"{path}: cannot be read: {cause}.\nCheck that the file is whole and readable."
         ) from error

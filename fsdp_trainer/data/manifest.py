@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from fsdp_trainer import remote
 from fsdp_trainer.errors import UserError
 
 NAME = "manifest.json"
@@ -86,19 +87,19 @@ def manifests(paths: Sequence[str], whole: Sequence[str] = ()) -> dict[Path, Man
     names = defaultdict(set)
     for path in paths:
         names[os.path.dirname(path)].add(os.path.basename(path))
-    found = {}
+    found, roots = {}, [remote.copy_of(remote.place(one)).resolve() for one in whole]
     for name, present in names.items():
         if (manifest := load_manifest(folder := Path(name))) is None:
             continue
         if not manifest.complete:
             raise UserError(f"{folder}: `prepare` has not finished. Run it again to carry on.")
-        if any(folder.resolve().is_relative_to(Path(one).expanduser().resolve()) for one in whole):
+        if any(map(folder.resolve().is_relative_to, roots)):
             for split, record in manifest.splits.items():
                 files = {shard_name(split, index) for index in range(len(record.shards))}
                 if missing := [one for one in files - present if not (folder / one).exists()]:
                     raise UserError(
-                        f"{folder / min(missing)}: is missing. Copy it again, or name the files "
-                        "that you want with a glob."
+                        f"{remote.origin(str(folder / min(missing)))}: is missing. Copy it again, "
+                        "or name the files that you want with a glob."
                     )
         found[folder] = manifest
     return found

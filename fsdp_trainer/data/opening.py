@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 
+from fsdp_trainer import remote
 from fsdp_trainer.config.data import DataConfig
 from fsdp_trainer.contracts import Json, Tokenizer
-from fsdp_trainer.data import hub
+from fsdp_trainer.data import bucket, hub
 from fsdp_trainer.data.chat.source import ConversationRows
 from fsdp_trainer.data.files import is_remote
 from fsdp_trainer.data.loader import TrainingLoader, ValidationLoader
@@ -128,6 +129,11 @@ def recorded_tokenizer(config: DataConfig) -> str | None:
         if manifest.tokenizer.name == BYTES or not saved.is_dir():
             return manifest.tokenizer.name
         return str(saved.resolve())
+    for source, own in config.sources().items():
+        spec, key = own.train or "", key_of(source, "train")
+        if remote.is_url(spec) and (recorded := bucket.recorded_tokenizer(spec, key)):
+            name, url = recorded
+            return name if name == BYTES or not url.is_dir() else str(url)
     return None
 
 

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 VALIDATION = ("validation", "val", "valid", "dev", "eval")
 ROLE = re.compile(rf"(?<![^\W\d_])(?<! )(train|test|{'|'.join(VALIDATION)})(?=[\d_./-]|$)", re.I)
+HIDDEN_FOLDER = re.compile(r"\..*|__.*|tokenizer")
 TESTS = "files that are named as test data"
 NOT_DATA = "hidden files, READMEs, licences and metadata"
 

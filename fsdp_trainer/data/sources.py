@@ -13,10 +13,12 @@ from typing import Any
 
 import fsspec
 
-from fsdp_trainer.data import hub
+from fsdp_trainer import remote
+from fsdp_trainer.data import bucket, hub
 from fsdp_trainer.data.files import is_remote, retrying, suffix
 from fsdp_trainer.data.formats.builtin import BUILT_IN
 from fsdp_trainer.data.selection import (
+    HIDDEN_FOLDER,
     ROLE,
     TESTS,
     VALIDATION,
@@ -29,8 +31,6 @@ from fsdp_trainer.data.selection import (
 from fsdp_trainer.errors import UserError
 
 logger = logging.getLogger(__name__)
-
-_HIDDEN_FOLDER = re.compile(r"\..*|__.*|tokenizer")
 
 
 def _walk(folder: str, hidden: list[str]) -> list[str]:
@@ -45,7 +45,7 @@ def _walk(folder: str, hidden: list[str]) -> list[str]:
             folders.clear()
             continue
         seen.add(real)
-        passed = {*filter(_HIDDEN_FOLDER.fullmatch, folders), *(n for n in names if n[0] == ".")}
+        passed = {*filter(HIDDEN_FOLDER.fullmatch, folders), *(n for n in names if n[0] == ".")}
         folders[:] = sorted(set(folders) - passed)
         paths += [os.path.join(parent, name) for name in names if name not in passed]
         hidden += [os.path.join(parent, name) for name in passed]
@@ -151,6 +151,9 @@ class Location:
 
     def _files(self) -> Selection:
         spec = self._path
+        if remote.is_url(spec):
+            listed = bucket.selection(spec, self.key, bool(self.preparing), self.legacy)
+            return bucket.with_tokens_copied(spec, listed)
         if spec in BUILT_IN or (is_remote(spec) and "*" not in spec):
             return Selection([spec])
         # Megatron names a pair of files by what they share.
@@ -177,7 +180,8 @@ class Location:
                     "Unset subset, split and val_split, or name a data set."
                 )
             found = self._files()
-            if found.val or self.preparing:
+            # What lies beside a local copy depends on the machine.
+            if found.val or self.preparing or remote.is_url(self.spec):
                 return found
             return replace(found, val=_beside(found.train, self.legacy))
         split = split or (next(iter(splits)) if len(splits) == 1 else "train")

@@ -11,10 +11,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fsdp_trainer import remote
 from fsdp_trainer.contracts import Json, Tokenizer
 from fsdp_trainer.errors import UserError
 
 BYTES = "bytes"
+# A tokenizer's folder is often a model's, whose weights need not be downloaded.
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx")
 # llama.cpp turns every space into this character before it looks tokens up.
 _SPACE = "\u2581"
 # To keep its own three bytes in transformers, that character is replaced by their tokens' names,
@@ -163,6 +166,9 @@ class HFTokenizer:
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
     """`bytes`, a Hugging Face name, or a folder that a tokenizer was saved to."""
+    if remote.is_url(name):
+        url = remote.Url.parse(name.removesuffix("/tokenizer.json"))
+        name = str(remote.local(url, lambda file: not file.endswith(_WEIGHTS)))
     path = Path(name).expanduser()
     if path.name == "tokenizer.json" and path.is_file():
         path = path.parent

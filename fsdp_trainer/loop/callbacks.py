@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 from dataclasses import asdict
-from pathlib import Path
 from time import monotonic
 
 import torch
 
+from fsdp_trainer import remote
 from fsdp_trainer.contracts import Shard, Stage
 from fsdp_trainer.loop.batches import own_rows
 from fsdp_trainer.loop.inference import validate
@@ -155,7 +155,8 @@ class Profiling(Callback):
             self._profiler.stop()
 
     def _write(self, profiler: torch.profiler.profile) -> None:
-        path = Path(self.run.config.out or "", f"trace-rank{self.run.world.rank}.json")
+        folder = remote.working_folder(remote.place(self.run.config.out or ""))
+        path = folder / f"trace-rank{self.run.world.rank}.json"
         profiler.export_chrome_trace(str(path))
         logger.info("Wrote a profiler trace to %s.", path)
 

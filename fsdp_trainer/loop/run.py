@@ -87,8 +87,8 @@ class Run:
 class Result:
     """How a call of `train` ended."""
 
-    out: Path
-    """The run folder."""
+    out: Path | str
+    """The run folder. One in object storage is its URL, as a string."""
     step: int
     """The last whole step."""
     loss: float | None

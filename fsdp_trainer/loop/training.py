@@ -11,6 +11,7 @@ from fsdp_trainer.loop.batches import BadData, Pass, fetch, reading_ahead
 from fsdp_trainer.loop.callbacks import CALLBACKS, Callback
 from fsdp_trainer.loop.meter import Meter
 from fsdp_trainer.loop.run import Result, Run
+from fsdp_trainer.remote import is_url
 from fsdp_trainer.tensors import derive_seed
 
 logger = logging.getLogger(__name__)
@@ -74,4 +75,5 @@ def train(run: Run) -> Result:
             for callback in callbacks:
                 callback.close()
     logger.info("%s The run is in %s.", ending, run.config.out)
-    return Result(Path(run.config.out or ""), progress.step, meter.loss, meter.val_loss)
+    out = run.config.out or ""
+    return Result(out if is_url(out) else Path(out), progress.step, meter.loss, meter.val_loss)

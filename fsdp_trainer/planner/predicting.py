@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import torch
 
@@ -38,6 +37,7 @@ from fsdp_trainer.planner.timing import FIRST, micro_rows, own_rows, step_speed
 from fsdp_trainer.planner.tracing import MICRO_BATCHES, Trace, on_device
 from fsdp_trainer.planner.usage import MIB, Plan, Target
 from fsdp_trainer.registry import BACKENDS, MODELS
+from fsdp_trainer.remote import place
 from fsdp_trainer.tensors import PIECE
 
 # Measured on a CPU: code that is paged in and the heap; importing torch._dynamo; compiling.
@@ -52,7 +52,7 @@ def with_model(config: Config) -> Config:
     """With the model's sizes, at its costliest stage. A tokenizer is loaded only if needed."""
     model, stage = config.model, config.train.continue_from
     # A stage's own config.yaml states its model, and outlives the run before it.
-    outlived = stage and model.model_fields_set > {"kind"} and not Path(stage).expanduser().exists()
+    outlived = stage and model.model_fields_set > {"kind"} and not place(stage).exists()
     if not outlived and (previous := find_previous_stage(config)):
         config = continued(config, previous)
     elif model.init_from or getattr(model, "vocab_size", 0) is None:

@@ -6,13 +6,13 @@ import copy
 import difflib
 import json
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from fsdp_trainer import remote
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf.config import HFConfig
@@ -30,7 +30,7 @@ def _with_class(values: Json, section: HFConfig) -> tuple[Json, Any]:
     kind, code = values.get("model_type"), values.pop("auto_map", None) or {}
     if code and section.trust_remote_code:
         # Each reference names its repository, so that a checkpoint finds the code with no path.
-        home = Path(section.path or "").expanduser()
+        home = remote.local(remote.place(section.path or ""), lambda name: name.endswith(".py"))
         origin = (home.parent if home.is_file() else home).resolve() if home.exists() else home
         code = values["auto_map"] = {
             key: f"{origin}--{name}" if isinstance(name, str) and "--" not in name else name

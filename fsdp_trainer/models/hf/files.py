@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 import torch
 from torch import Tensor
 
+from fsdp_trainer import remote
 from fsdp_trainer.contracts import Json, TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.private.transformers import download
@@ -49,8 +50,8 @@ def read_config(where: str) -> Json:
     """config.json as it was saved."""
     file: Path | str | None = (path := Path(where).expanduser())
     try:
-        if path.is_dir():
-            file = path / "config.json"
+        if path.is_dir() or remote.is_url(where):
+            file = remote.local(remote.place(where) / "config.json")
         elif where in _SHIPPED:
             file = Path(__file__).with_name(_SHIPPED[where])
         elif not (path.exists() or path.suffix == ".json" or where.startswith(("/", ".", "~"))):
@@ -66,8 +67,9 @@ def read_config(where: str) -> Json:
 
 def locate(where: str, name: str) -> Path | None:
     """A file of a folder, or of a repository, from which it is then downloaded."""
-    if (folder := Path(where).expanduser()).is_dir():
-        return folder / name if (folder / name).exists() else None
+    if remote.is_url(where) or Path(where).expanduser().is_dir():
+        file = remote.local_if_there(remote.place(where) / name)
+        return file if file.exists() else None
     try:
         found = download(where, name)
     except (OSError, ValueError) as error:
@@ -133,7 +135,11 @@ def _worth_keeping(names: Iterable[str]) -> list[str]:
 
 def other_files(where: str) -> dict[str, Path]:
     """What stays true of a model when its weights change: tokenizer, licence, code and so on."""
-    if (folder := Path(where).expanduser()).is_dir():
+    if remote.is_url(where):
+        names = _worth_keeping(remote.objects(url := remote.Url.parse(where)))
+        folder = remote.local(url, names.__contains__)
+        found = {name: folder / name for name in names}
+    elif (folder := Path(where).expanduser()).is_dir():
         found = {name: folder / name for name in _worth_keeping(_walk(folder))}
     else:
         from huggingface_hub import hf_hub_download, list_repo_files
