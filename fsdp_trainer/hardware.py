@@ -18,6 +18,7 @@ from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from time import perf_counter
+from typing import Any
 
 import psutil
 import torch
@@ -158,6 +159,28 @@ def can_compile(device: torch.device) -> bool:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+class _HostMark:
+    """The part of a GPU's event that tells the time."""
+
+    def __init__(self) -> None:
+        self._at = perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end: _HostMark) -> float:
+        return 1000 * (end._at - self._at)
+
+
+def mark_time(device: torch.device) -> Any:
+    """An event for when the device gets to this point of its work. The host does not wait."""
+    if device.type != "cuda":
+        return _HostMark()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
 
 
 def pin(tensor: Tensor, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fsdp_trainer.backends.scaling import LossScale, squared_norm
+from fsdp_trainer.backends.scaling import LossScale, each_norm, squared_norm
 from fsdp_trainer.backends.setup import Setup, objective
 from fsdp_trainer.contracts import (
     GradientFilter,
@@ -92,14 +92,18 @@ class NativeBackend:
             torch.distributed.all_reduce(square, group=self._group)
         return square.sqrt()
 
+    def _each_norm(self, grads: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return each_norm(grads)
+
     @torch.no_grad()
     def update(self, stage: Stage) -> Update:
         assert self._optimizer is not None
         self.model.weights_changed()
         if self._in_backward:
             norm = self._norm(torch.stack(list(self._stepped.values())).sum())
+            norms = {name: s.sqrt() for name, s in self._stepped.items()} if stage.measured else {}
             self._stepped.clear()
-            return Update(norm, ~norm.isfinite())
+            return Update(norm, ~norm.isfinite(), grad_norms=norms)
         params = self._trainable.items()
         grads = {name: self._local(p.grad) for name, p in params if p.grad is not None}
         scale = self._scale.value.to(self._home)
@@ -110,11 +114,12 @@ class NativeBackend:
             norm = self._norm(self._squared_norm(grads)) / scale
             skip = skip | ~norm.isfinite()
         excess = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else 1.0
+        norms = self._each_norm(grads) if stage.measured else {}
         self._optimizer.update(grads, stage, scale * excess, skip)
         self._scale.update(skip)
         del grads
         self._clear_gradients()
-        return Update(norm, skip)
+        return Update(norm, skip, grad_norms=norms)
 
     def weights(self) -> list[Shard]:
         buffers = [whole_shard(name, value) for name, value in named_buffers(self.model).items()]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -25,6 +25,14 @@ _CPU_PIECE = 1 << 18
 def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
     filled = [tensor for tensor in tensors if tensor.numel()]
     return sum_of_squares(filled) if filled else torch.zeros((), device=device)
+
+
+def each_norm(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Of those that are not empty."""
+    filled = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
+    if filled and hardware.gpu(next(iter(filled.values())).device):
+        return dict(zip(filled, foreach_norm([*filled.values()], 2, torch.float32), strict=True))
+    return {name: sum_of_squares([tensor]).sqrt() for name, tensor in filled.items()}
 
 
 def _cost(tensors: list[Tensor]) -> Cost:

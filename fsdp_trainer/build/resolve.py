@@ -15,6 +15,7 @@ from torch import nn
 from fsdp_trainer import capabilities, hardware
 from fsdp_trainer.build.data import announce_passes, open_data, pin_revisions
 from fsdp_trainer.build.resume import continued, same_run
+from fsdp_trainer.build.room import require_room
 from fsdp_trainer.build.stored import Stored, open_stored
 from fsdp_trainer.checkpoint.format import Checkpoint
 from fsdp_trainer.config.schema import Config
@@ -80,6 +81,7 @@ def resolve(
     capabilities.warn_of_unused_settings(config)
     config, tokenizer = resolve_model(config, stored.config if stored else None)
     plain = plain_model(config, module)
+    require_room(config, plain, world)
     check_length(plain, config)
 
     can_sample = tokenizer is not None and tokenizer.vocab_size <= plain.vocab_size

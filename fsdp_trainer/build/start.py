@@ -7,6 +7,7 @@ import logging
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 from torch import nn
 
@@ -22,6 +23,7 @@ from fsdp_trainer.build.resume import (
     require_same_data,
     require_same_model,
 )
+from fsdp_trainer.build.rollback import OwnCheckpoints
 from fsdp_trainer.build.stored import (
     base_digest,
     check_fit,
@@ -44,6 +46,7 @@ from fsdp_trainer.loop.inference import zero_carry
 from fsdp_trainer.loop.run import Progress, Run
 from fsdp_trainer.registry import MODELS
 from fsdp_trainer.reporting import open_sinks
+from fsdp_trainer.reporting.tensorboard_sink import require_tensorboard
 from fsdp_trainer.tensors import fill, named_parameters
 from fsdp_trainer.transforms.adapters import adapter_weights
 from fsdp_trainer.transforms.nf4 import quantised
@@ -59,11 +62,14 @@ def _weights(
         base = starting_weights(config, plain, resolved.stored)
         adapted = adapter_weights(model, config.adapter, base, config.seed)
         return quantised(plain, config.adapter, adapted)
-    saved: TensorSource = checkpoint.section("weights")
-    if checkpoint.manifest["base"] is not None:
-        base = quantised(plain, config.adapter, starting_weights(config, plain))
-        saved = with_base(checkpoint, base)
-    return check_fit(model, saved, str(checkpoint.folder))
+    return check_fit(model, _saved_weights(resolved, checkpoint), str(checkpoint.folder))
+
+
+def _saved_weights(resolved: Resolved, checkpoint: Checkpoint) -> TensorSource:
+    if checkpoint.manifest["base"] is None:
+        return checkpoint.section("weights")
+    config, plain = resolved.config, resolved.plain
+    return with_base(checkpoint, quantised(plain, config.adapter, starting_weights(config, plain)))
 
 
 def _load_optimizer(backend: Backend, checkpoint: Checkpoint) -> None:
@@ -82,9 +88,15 @@ def _load_optimizer(backend: Backend, checkpoint: Checkpoint) -> None:
 def _restore(run: Run, checkpoint: Checkpoint) -> None:
     _load_optimizer(run.backend, checkpoint)
     fill(carry_shards(run), checkpoint.section("carry"))
-    run.progress = Progress(**checkpoint.manifest["progress"])
-    run.data.seek(run.progress.cursor)
+    run.progress = Progress.stored(checkpoint.manifest["progress"])
+    with run.reading:
+        run.data.seek(run.progress.cursor)
     logger.info("Resuming after step %d, from %s.", checkpoint.step, checkpoint.folder)
+
+
+def _go_back(run: Run, resolved: Resolved, checkpoint: Checkpoint) -> None:
+    run.backend.load_weights(_saved_weights(resolved, checkpoint))
+    _restore(run, checkpoint)
 
 
 def _begin_stage(run: Run, previous: Checkpoint, identity: Json) -> None:
@@ -200,6 +212,8 @@ def training(
 ) -> Iterator[Run]:
     """`name` is for the run's folder, if `out` is not set. `choose` may name an `auto` backend."""
     require_data(config.data)  # Before a model or tokenizer is downloaded for nothing.
+    if config.log.tensorboard:
+        require_tensorboard()
     world = connect(config)
     folder = out_folder(world.first(lambda: choose_folder(config, resume, name)))
     with ExitStack() as stack:
@@ -221,6 +235,8 @@ def training(
         run = _make_run(resolved, world, folder, identity, resumed or previous, module)
         stack.callback(run.backend.close)
         stack.callback(run.saver.close)
+        run.checkpoints = OwnCheckpoints(folder, world, partial(_go_back, run, resolved))
+        stack.callback(setattr, run, "checkpoints", None)  # The cycle would keep the weights.
         if resumed is not None:
             _restore(run, resumed)
         elif previous is not None:

@@ -32,12 +32,12 @@ class _Claim(NamedTuple):
 def fold(config: Config, source: str = SOURCE, *, offload_stated: bool = False) -> Config:
     """`config` with the backend and precision that its DeepSpeed JSON asks for.
 
-    The stage and the offload devices move out of the JSON, so a saved run states them once.
+    The entries that decide a key move out of the JSON, so a saved run states them once.
     """
     given = entries.read(config.backend.deepspeed, source)
     stated = {name: value for name, value in given.items() if value != AUTO}
     decided = list(_decisions(stated, source))
-    still_open = {"backend.name": AUTO, "precision": AUTO}
+    still_open = {"backend.name": AUTO, "precision": AUTO, "compile": AUTO}
     if not offload_stated:
         still_open["backend.offload"] = "none"
     changes = {c.key: c.value for c in decided if _get(config, c.key) == still_open.get(c.key)}
@@ -45,12 +45,16 @@ def fold(config: Config, source: str = SOURCE, *, offload_stated: bool = False) 
         if given.get(STAGE) == AUTO or "cpu" in map(stated.get, (OPTIMIZER_DEVICE, PARAM_DEVICE)):
             raise UserError(f"{source}: {STAGE} is not given. Write it, or set backend.name.")
         changes["backend.name"] = "ddp"
-    rest = {n: v for n, v in given.items() if n not in (STAGE, OPTIMIZER_DEVICE, PARAM_DEVICE)}
+    moved = (STAGE, OPTIMIZER_DEVICE, PARAM_DEVICE, entries.NO_COMPILE)
+    rest = {name: value for name, value in given.items() if name not in moved}
+    if ignored := entries.ignored(config.backend.deepspeed):
+        logger.warning("%s: as in DeepSpeed, these have no effect: %s.", source, shown(ignored))
     # Copies keep the record of which keys the user has set; `Config.changed` would not.
-    precision = changes.pop("precision", config.precision)
+    top = {"precision": changes.pop("precision", config.precision)}
+    top |= {"compile": changes.pop("compile")} if "compile" in changes else {}
     backend = {key.removeprefix("backend."): value for key, value in changes.items()}
     section = config.backend.model_copy(update=backend | {"deepspeed": entries.nested(rest)})
-    config = config.model_copy(update={"backend": section, "precision": precision})
+    config = config.model_copy(update={"backend": section, **top})
     _require(config, stated, [*decided, *_training(config, stated, source)], source)
     if config.backend.name not in STAGES[1:] and (idle := [n for n in stated if entries.tunes(n)]):
         logger.warning(
@@ -129,7 +133,9 @@ def engine_settings(
 
 
 def _decisions(stated: Mapping[str, Any], source: str) -> Iterator[_Claim]:
-    """The backend, offload and precision that the file implies, for keys left at `auto`."""
+    """The settings that the file implies, for keys left at `auto`."""
+    if stated.get(entries.NO_COMPILE) is False:
+        yield _Claim(entries.NO_COMPILE, "compile", True)
     if STAGE in stated:
         yield _Claim(STAGE, "backend.name", STAGES[stated[STAGE]])
     optimizer, weights = stated.get(OPTIMIZER_DEVICE), stated.get(PARAM_DEVICE)
@@ -171,7 +177,8 @@ def _training(config: Config, stated: Mapping[str, Any], source: str) -> Iterato
         if stated[name] == "WarmupDecayLR":
             yield _Claim(name, "optim.final_lr_ratio", 0)
     decoupled = stated.get("optimizer.params.adam_w_mode", True)
-    if stated.get("optimizer.type") == "Adam" and not decoupled and config.optim.weight_decay:
+    is_adam = stated.get("optimizer.type") in ("Adam", "FusedAdam")
+    if is_adam and not decoupled and config.optim.weight_decay:
         raise UserError(
             f"{source}: optimizer.params.adam_w_mode=false adds the decay to the gradient, and "
             "only decoupled decay is supported. Write true, or set optim.weight_decay=0."

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,8 +15,9 @@ AUTO = "auto"
 STAGE = "zero_optimization.stage"
 OPTIMIZER_DEVICE = "zero_optimization.offload_optimizer.device"
 PARAM_DEVICE = "zero_optimization.offload_param.device"
+NO_COMPILE = "compile.disable"
 
-OPTIMIZERS = {"AdamW": "adamw", "Adam": "adamw", "SGD": "sgd"}
+OPTIMIZERS = {"AdamW": "adamw", "Adam": "adamw", "FusedAdam": "adamw", "SGD": "sgd"}
 SCHEDULERS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 SAME_AS = {
     "train_batch_size": "train.global_batch",
@@ -77,20 +79,45 @@ _KNOWN: dict[str, Takes] = {
     # Either value is fine: checkpoints always hold whole weights, and all Adam forms agree.
     **_each(SWITCH, _ZERO, "stage3_gather_16bit_weights_on_model_save"),
     **_each(SWITCH, "", "optimizer.params.torch_adam"),
+    # Likewise: they guard an optimizer of the user's, or save memory that we save in another way.
+    **_each(SWITCH, "", "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer"),
+    **_each(SWITCH, _ZERO, "memory_efficient_linear"),
+    NO_COMPILE: SWITCH,
+    "compile.backend": ("inductor",),
     # Accepted only with the value that matches what the trainer does.
-    **_each((True,), "", "zero_allow_untested_optimizer optimizer.params.bias_correction"),
-    **_each((False,), "", "zero_force_ds_cpu_optimizer prescale_gradients sparse_gradients"),
+    **_each((True,), "", "optimizer.params.bias_correction bf16.check_grad_overflow"),
+    **_each((True,), _ZERO, "ignore_unused_parameters load_from_fp32_weights"),
+    **_each((True,), _ZERO, "use_multi_rank_bucket_allreduce"),
+    **_each((False,), _ZERO, "legacy_stage1 elastic_checkpoint"),
+    **_each((False,), "", "prescale_gradients sparse_gradients optimizer.params.amsgrad"),
+    **_each((False,), "", "compile.deepcompile"),
+    **_each((-1,), "scheduler.params.", "last_batch_iteration"),
+    **_each((0, 1), _ZERO, "zero_hpz_partition_size"),
     **_each((False,), "", "fp16.auto_cast fp16.fp16_master_weights_and_grads"),
     **_each((False,), "", "dump_state memory_breakdown"),
-    **_each((False,), _ZERO, "memory_efficient_linear"),
     **_each((False,), _ZERO, "zero_quantized_weights zero_quantized_gradients"),
     **_each((False,), _ZERO, "zero_quantized_nontrainable_weights offload_optimizer.fast_init"),
-    **_each((1,), _ZERO, "zero_hpz_partition_size offload_optimizer.ratio"),
+    **_each((1,), _ZERO, "offload_optimizer.ratio"),
     **_each((1,), "", "gradient_predivide_factor"),
     **_each((0,), "scheduler.params.", "warmup_min_lr warmup_min_ratio"),
     **_each(("linear",), "scheduler.params.", "warmup_type"),
 }
-_OLD_NAMES = {
+_STAGE3_FIELDS = (
+    *("prefetch_bucket_size", "param_persistence_threshold", "model_persistence_threshold"),
+    *("max_live_parameters", "max_reuse_distance", "gather_16bit_weights_on_model_save"),
+)
+# DeepSpeed reads these only for offload to NVMe, or not at all.
+_IGNORED = re.compile(
+    r"(aio|comms_config|monitor_config)\..*|zero_optimization\.offload_(param|optimizer)\."
+    r"(nvme_path|buffer_count|buffer_size|max_in_cpu|pipeline_read|pipeline_write)"
+)
+# DeepSpeed would allocate a bucket of any size, and compute any power of two.
+_MOST = {
+    **dict.fromkeys((_ZERO + "reduce_bucket_size", _ZERO + "allgather_bucket_size"), 10**11),
+    "fp16.initial_scale_power": 64,
+}
+_OTHER_NAMES = {
+    **{_ZERO + name: f"{_ZERO}stage3_{name}" for name in _STAGE3_FIELDS},
     "bfloat16.enabled": "bf16.enabled",
     _ZERO + "cpu_offload": OPTIMIZER_DEVICE,
     _ZERO + "cpu_offload_param": PARAM_DEVICE,
@@ -102,7 +129,9 @@ _OLD_NAMES = {
 # Why something is refused, by a part of its name or value.
 _REASONS = {
     "nvme": "Offload to NVMe is not supported. Offload to the cpu",
-    "aio.": "Offload to NVMe is not supported. Remove the section",
+    "deepcompile": "DeepCompile is not supported. Set compile=true to compile each block",
+    "tensor_parallel.": "Tensor parallelism is not supported. Remove the section",
+    "fp8.": "DeepSpeed has no such section. Remove it; precision=fp8 works on ddp and fsdp2",
     "quantized": "ZeRO++ is not supported. Remove it",
     "hpz": 'ZeRO++ is not supported. --fsdp "hybrid_shard" shards within a node',
     "mics": 'MiCS is not supported. --fsdp "hybrid_shard" shards within a node',
@@ -112,7 +141,7 @@ _REASONS = {
     "checkpoint.": "Checkpoints have one format on all backends. Remove the section",
     "wandb.": "Remove the section, and set log.wandb",
     "flops_profiler.": "Remove the section, and set log.profile_steps",
-    "tensorboard.": "Remove the section; a run writes metrics.jsonl",
+    "tensorboard.": "Remove the section, and set log.tensorboard=true",
     "csv_monitor.": "Remove the section; a run writes metrics.jsonl",
 }
 _SECTIONS = {name.rpartition(".")[0] for name in _KNOWN} | {"bfloat16"}
@@ -120,6 +149,11 @@ _SECTIONS = {name.rpartition(".")[0] for name in _KNOWN} | {"bfloat16"}
 
 def tunes(name: str) -> bool:
     return name in _TUNING
+
+
+def ignored(tree: Mapping[str, Any]) -> list[str]:
+    """Entries that `read` leaves out, because they would do nothing in DeepSpeed either."""
+    return [name for name, _ in _flatten(tree, "") if _IGNORED.fullmatch(name)]
 
 
 def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
@@ -137,7 +171,9 @@ def read(tree: Mapping[str, Any], source: str) -> dict[str, Any]:
     """The file's entries, checked, by dotted name. What is null or switched off is left out."""
     found: dict[str, Any] = {}
     for written, value in _flatten(tree, ""):
-        name = _OLD_NAMES.get(written, written)
+        name = _OTHER_NAMES.get(written, written)
+        if _IGNORED.fullmatch(name):
+            continue
         if name != written and name.endswith(".device") and isinstance(value, bool):
             value = "cpu" if value else "none"
         if name not in _KNOWN:
@@ -147,8 +183,12 @@ def read(tree: Mapping[str, Any], source: str) -> dict[str, Any]:
             expected = takes if isinstance(takes, str) else " or ".join(map(json.dumps, takes))
             remedy = _reason(f"{name}={value}") or f'Expected {expected}, or "auto"'
             raise UserError(f"{source}: {written} cannot be {shown(value)}. {remedy}.")
+        if name in _MOST and checked != AUTO and checked > _MOST[name]:
+            raise UserError(
+                f"{source}: {written} cannot be {shown(value)}. The limit is {_MOST[name]:,}."
+            )
         if found.setdefault(name, checked) != checked:
-            raise UserError(f"{source}: {name} is given twice, once by an older name. Keep one.")
+            raise UserError(f"{source}: {name} is given twice, once by another name. Keep one.")
     return found
 
 

@@ -73,7 +73,13 @@ class TrainConfig(Section):
     length_growth: bool = False
     """Train at 1/8, 1/4, 1/2 and all of `data.seq_len` in turn, with constant tokens a step."""
     max_skipped: Size = 25
-    """Stop after this many steps in a row were skipped for non-finite values."""
+    """The run has diverged once this many steps in a row were skipped for non-finite values."""
+    spike_size: NonNegative = 2.0
+    """A loss this far above the lowest running mean so far is a spike; 0 for no limit."""
+    spike_steps: Size = 100
+    """The run has diverged once a spike has lasted this many steps and has harmed the weights."""
+    rollbacks: Count = 0
+    """How often a run that diverges may go back to a good checkpoint and skip that data."""
     hang_minutes: Annotated[float, Field(ge=0, le=1e6)] = 10
     """End the run, and name the rank, once the others have waited this long for it; 0 for never."""
 
@@ -113,6 +119,10 @@ class LogConfig(Section):
     """Steps between records, besides the first and the last; 0 for none."""
     wandb: str | None = None
     """The wandb project; off when unset."""
+    tensorboard: bool = False
+    """Write TensorBoard's event files into the run folder."""
+    block_norms: bool = True
+    """Add each block's gradient and update norm to the records."""
     profile_steps: Count = 0
     """Write a torch profiler trace of this many steps, after two of warm-up."""
 

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fsdp_trainer.compat.aliases import ALIASES
+from fsdp_trainer.config import limits
 from fsdp_trainer.config.credentials import scrub
 from fsdp_trainer.config.files import MAX_DEPTH, check_limits
 from fsdp_trainer.config.keys import all_keys, keys_of, nearest, sections, with_any_name
@@ -84,9 +85,22 @@ def validate(settings: Sequence[Setting], kind: str) -> Config:
     tree.setdefault("model", {})["kind"] = kind
     check_limits(tree, "The recipe with its overrides")
     try:
-        return Config.model_validate(tree)
+        config = Config.model_validate(tree)
     except ValidationError as error:
         raise UserError(_explain(error, {s.key: s for s in settings}, kind)) from None
+    _require_sane_sizes(config, {s.key: s for s in settings})
+    return config
+
+
+def _require_sane_sizes(config: Config, settings: Mapping[str, Setting]) -> None:
+    for name, most in limits.excesses(config.model_dump(), limits.RECIPE):
+        setting = settings.get(name, Setting(name, config.at(name)))
+        raise setting.refuse(f"{name} cannot be {shown(setting.value)}. The limit is {most}.")
+    if (tokens := config.train.global_batch * config.data.seq_len) > limits.STEP_TOKENS:
+        raise UserError(
+            f"train.global_batch x data.seq_len is {tokens:,} tokens a step, and the limit is "
+            f"{limits.STEP_TOKENS:,}. train.global_batch counts sequences, not tokens."
+        )
 
 
 def _explain(error: ValidationError, settings: Mapping[str, Setting], kind: str) -> str:

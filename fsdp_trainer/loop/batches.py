@@ -6,8 +6,8 @@ independent of the world size, and lets each rank count the step's targets by it
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -67,12 +67,21 @@ def reading_ahead(
         raise Interrupted
 
 
-def fetch(data: DataSource, stages: Iterable[Stage]) -> Iterator[tuple[Stage, Batch, Json, Json]]:
-    """Each stage with its batch, and the cursor and metrics after it, until either runs out."""
+def fetch(
+    data: DataSource, stages: Iterable[Stage], skips: Mapping[int, int], lock: AbstractContextManager
+) -> Iterator[tuple[Stage, Batch, Json, Json]]:
+    """Each stage with its batch, and the cursor and metrics after it, until either runs out.
+
+    `skips` says how many batches to drop before a step's own.
+    """
     for stage in stages:
-        if (batch := data.read(stage.rows, stage.length)) is None:
-            return
-        yield stage, batch, data.cursor(), data.metrics()
+        with lock:
+            for _ in range(1 + skips.get(stage.step, 0)):
+                if (batch := data.read(stage.rows, stage.length)) is None:
+                    return
+            cursor, metrics = data.cursor(), data.metrics()
+        assert batch is not None
+        yield stage, batch, cursor, metrics
 
 
 def own_rows(rows: int, world: World) -> range:

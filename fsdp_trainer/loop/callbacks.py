@@ -10,6 +10,7 @@ import torch
 
 from fsdp_trainer import remote
 from fsdp_trainer.contracts import Shard, Stage
+from fsdp_trainer.loop import timing
 from fsdp_trainer.loop.batches import own_rows
 from fsdp_trainer.loop.inference import validate
 from fsdp_trainer.loop.meter import Meter
@@ -47,13 +48,8 @@ class Callback:
 
 class Logging(Callback):
     def after_step(self, stage: Stage) -> None:
-        config = self.run.config
-        interval = config.log.every or config.train.max_skipped
-        if stage.step == self.first_step + 1 or _every(interval, stage.step):
+        if self.meter.is_due(stage.step):
             self.meter.log()
-
-    def after_training(self) -> None:
-        self.meter.log()
 
 
 class Evaluation(Callback):
@@ -71,7 +67,8 @@ class Evaluation(Callback):
     def _evaluate(self) -> None:
         run, config = self.run, self.run.config
         self._evaluated_step = run.progress.step
-        with self.meter.paused():
+        with self.meter.paused(timing.EVALUATION):
+            self.meter.health.check()
             if run.validation:
                 limit = config.eval.tokens or EVAL_TOKENS
                 losses, _ = validate(
@@ -79,6 +76,7 @@ class Evaluation(Callback):
                 )
                 self.meter.val_loss = losses["val_loss"]
                 run.report("eval", {**losses, "elapsed_s": self.meter.elapsed()})
+                self.meter.health.validated(losses["val_loss"])
             if config.eval.prompt is not None and run.tokenizer is not None:
                 text = sample(
                     run.backend,
@@ -106,7 +104,10 @@ def carry_shards(run: Run) -> list[Shard]:
 class Saving(Callback):
     def __init__(self, run: Run, meter: Meter) -> None:
         super().__init__(run, meter)
-        self._saved_step, self._saved_at, self._due = self.first_step, monotonic(), False
+        self._saved_step, self._saved_at = self.first_step, monotonic()
+        # A rollback needs somewhere to go back to, and then a checkpoint that knows of it.
+        restored = [rollback["restored"] for rollback in run.progress.rollbacks[-1:]]
+        self._due = run.config.train.rollbacks > 0 and self.first_step in (0, *restored)
 
     def after_step(self, stage: Stage) -> None:
         self.run.saver.poll()
@@ -115,9 +116,11 @@ class Saving(Callback):
         by_tokens = every > 0 and tokens % every < stage.rows * stage.length
         by_time = seconds > 0 and self.run.world.any(monotonic() > self._saved_at + seconds)
         self._due |= _every(config.every, stage.step) or by_tokens or by_time
-        # Saves in a streak of skipped steps would push the last good checkpoint out.
-        if self._due and self.meter.skips.check():
-            self._save()
+        if self._due:
+            with self.meter.paused(timing.SAVING):
+                good = self.meter.health.may_save()
+            if good:
+                self._save()
 
     def after_training(self) -> None:
         if self.run.final_save and self.run.progress.step != self._saved_step:
@@ -125,8 +128,8 @@ class Saving(Callback):
         self.run.saver.wait()
 
     def _save(self) -> None:
-        run, healthy = self.run, self.meter.skips.check()
-        with self.meter.paused():
+        run, healthy = self.run, self.meter.health.check()
+        with self.meter.paused(timing.SAVING):
             run.progress.elapsed_s = self.meter.elapsed()
             sections = {
                 "weights": run.backend.weights(),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -23,6 +25,7 @@ from fsdp_trainer.contracts import (
 )
 from fsdp_trainer.distributed.shutdown import StopRequest
 from fsdp_trainer.distributed.world import World
+from fsdp_trainer.loop.trend import Trend
 from fsdp_trainer.schedule import Schedule
 
 
@@ -46,6 +49,16 @@ class CheckpointWriter(Protocol):
     def close(self) -> None: ...
 
 
+class Checkpoints(Protocol):
+    """The run's own. Every rank makes the same calls."""
+
+    def steps(self) -> list[int]:
+        """Oldest first."""
+
+    def restore(self, steps: Sequence[int]) -> None:
+        """Load the first of these that is intact into the run, and set later ones aside."""
+
+
 @dataclass
 class Progress:
     """As of the last whole step. Random state needs no place here: it is derived from the step."""
@@ -55,6 +68,12 @@ class Progress:
     tokens: int = 0
     skipped: int = 0
     elapsed_s: float = 0.0
+    trend: Trend = field(default_factory=Trend)
+    rollbacks: list[Json] = field(default_factory=list)
+
+    @classmethod
+    def stored(cls, values: Json) -> Progress:
+        return cls(**values | {"trend": Trend(**values.get("trend", {}))})
 
 
 @dataclass
@@ -75,10 +94,13 @@ class Run:
     flops_per_token: Callable[[Stage], float]
     sinks: list[Sink] = field(default_factory=list)
     final_save: bool = True
+    checkpoints: Checkpoints | None = None
+    reading: AbstractContextManager = field(default_factory=threading.Lock)
+    """Held while `data` is in use: a slow read may outlast the steps that it was meant for."""
     stop: StopRequest = field(default_factory=StopRequest)
 
-    def report(self, kind: str, values: Json) -> None:
-        record = Record(kind, self.progress.step, {"tokens": self.progress.tokens, **values})
+    def report(self, kind: str, values: Json, step: int | None = None) -> None:
+        record = Record(kind, step or self.progress.step, {"tokens": self.progress.tokens, **values})
         for sink in self.sinks:
             sink.write(record)
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from fsdp_trainer import hardware
 from fsdp_trainer.contracts import Interrupted
 from fsdp_trainer.loop.batches import BadData, Pass, fetch, reading_ahead
 from fsdp_trainer.loop.callbacks import CALLBACKS, Callback
+from fsdp_trainer.loop.health import Diverged
 from fsdp_trainer.loop.meter import Meter
+from fsdp_trainer.loop.rollback import recover, skipped_batches
 from fsdp_trainer.loop.run import Result, Run
 from fsdp_trainer.remote import is_url
 from fsdp_trainer.tensors import derive_seed
@@ -20,23 +23,28 @@ logger = logging.getLogger(__name__)
 def _take_steps(run: Run, meter: Meter, callbacks: list[Callback]) -> None:
     progress, schedule = run.progress, run.schedule
     stages = map(schedule.stage, range(progress.step + 1, schedule.last_step + 1))
-    source = fetch(run.data, stages)
+    source = fetch(run.data, stages, skipped_batches(progress.rollbacks), run.reading)
     with reading_ahead(source, run.world, run.stop.is_made) as batches:
         for stage, batch, cursor, data_metrics in meter.waiting_for(batches):
             run.backend.model.begin_step(stage)
             seed = derive_seed(run.config.seed, "step", stage.step)
             batch = batch.map(lambda t: hardware.pin(t.contiguous(), run.world.device))
             sweep = Pass(run.world, batch, stage.micro_rows, run.carry, seed, run.stop.is_made)
-            totals, update = run.method.step(run.backend, stage, sweep)
+            stage = replace(stage, measured=meter.begin_step(stage))
+            totals, update = run.method.step(run.backend, stage, meter.timed(sweep))
 
             progress.tokens += stage.rows * stage.length
             progress.step, progress.cursor, run.carry = stage.step, cursor, totals.carry
-            meter.add(stage, totals, update, data_metrics)
+            meter.add(stage, batch, totals, update, data_metrics)
             for callback in callbacks:
                 callback.after_step(stage)
 
 
-def _stop(callbacks: list[Callback]) -> None:
+def _stop(
+    run: Run, meter: Meter, callbacks: list[Callback], complete: bool = False, hurried: bool = True
+) -> None:
+    meter.log()
+    meter.health.require_sound(complete, hurried or not run.final_save)
     for callback in callbacks:
         callback.after_training()
 
@@ -47,33 +55,50 @@ def _ending(run: Run) -> str:
         return f"The data ran out after step {step} of {schedule.total_steps}."
     if step < schedule.total_steps:
         return f"Stopped after step {step}, as train.stop_after says."
-    return f"Finished all {schedule.total_steps} steps."
+    skipped, rollbacks = run.progress.skipped, len(run.progress.rollbacks)
+    notes = [f", {skipped} of them skipped"] * bool(skipped)
+    notes += [f", after {rollbacks} rollback(s)"] * bool(rollbacks)
+    return f"Finished all {schedule.total_steps} steps{''.join(notes)}."
+
+
+def _attempt(run: Run, meter: Meter) -> str:
+    """Train from the present state, and say how that ended."""
+    progress, schedule = run.progress, run.schedule
+    run.backend.model.begin_step(schedule.stage(min(max(1, progress.step), schedule.total_steps)))
+    callbacks = [make(run, meter) for make in CALLBACKS]
+    try:
+        _take_steps(run, meter, callbacks)
+        complete = not schedule.last_step <= progress.step < schedule.total_steps
+        # Saves first: a failure in the last evaluation must not cost the run.
+        _stop(run, meter, callbacks, complete, hurried=False)
+        if complete:
+            for callback in callbacks:
+                callback.after_completion()
+            meter.health.require_validation()
+        return _ending(run)
+    except Interrupted:
+        _stop(run, meter, callbacks)
+        return f"Stopped on request after step {progress.step}; --resume carries on."
+    except BadData:
+        run.world.any(True)  # Ranks that did read the batch take this as a request to stop.
+        _stop(run, meter, callbacks)
+        raise
+    finally:
+        for callback in callbacks:
+            callback.close()
 
 
 def train(run: Run) -> Result:
-    progress, schedule = run.progress, run.schedule
     run.backend.model.train()
-    run.backend.model.begin_step(schedule.stage(min(max(1, progress.step), schedule.total_steps)))
     with run.stop:
-        meter = Meter(run)
-        callbacks = [make(run, meter) for make in CALLBACKS]
-        try:
-            _take_steps(run, meter, callbacks)
-            _stop(callbacks)  # Saves first: a failure in the last evaluation must not cost the run.
-            if not schedule.last_step <= progress.step < schedule.total_steps:
-                for callback in callbacks:
-                    callback.after_completion()
-            ending = _ending(run)
-        except Interrupted:
-            _stop(callbacks)
-            ending = f"Stopped on request after step {progress.step}; --resume carries on."
-        except BadData:
-            run.world.any(True)  # Ranks that did read the batch take this as a request to stop.
-            _stop(callbacks)
-            raise
-        finally:
-            for callback in callbacks:
-                callback.close()
+        while True:
+            meter = Meter(run)
+            try:
+                ending = _attempt(run, meter)
+                break
+            except Diverged as error:
+                run.progress.elapsed_s = meter.elapsed()
+                recover(run, error)
     logger.info("%s The run is in %s.", ending, run.config.out)
     out = run.config.out or ""
-    return Result(out if is_url(out) else Path(out), progress.step, meter.loss, meter.val_loss)
+    return Result(out if is_url(out) else Path(out), run.progress.step, meter.loss, meter.val_loss)

@@ -1,4 +1,4 @@
-"""Where a run's records go: metrics.jsonl, the console and wandb. Also the pages of `report`."""
+"""Where records go: metrics.jsonl, the console, wandb, TensorBoard. Also the pages of `report`."""
 
 from __future__ import annotations
 
@@ -14,9 +14,12 @@ def open_sinks(folder: Path, config: Config, *, first_step: int, total_steps: in
     """For rank 0 only. `first_step` is the step resumed from, and 0 for a fresh run."""
     from fsdp_trainer.reporting.console import ConsoleSink
     from fsdp_trainer.reporting.jsonl import JsonlSink
+    from fsdp_trainer.reporting.tensorboard_sink import TensorBoardSink
     from fsdp_trainer.reporting.wandb_sink import WandbSink
 
     sinks: list[Sink] = [JsonlSink(folder, first_step), ConsoleSink(first_step, total_steps)]
+    if config.log.tensorboard:
+        sinks.append(TensorBoardSink(folder, first_step))
     if config.log.wandb:
         sinks.append(
             WandbSink(folder, config.log.wandb, config.model_dump(mode="json"), first_step)

@@ -1,4 +1,7 @@
-"""metrics.jsonl: strict JSON, one record a line. A resume drops the steps it will repeat."""
+"""metrics.jsonl: strict JSON, one record a line, in the order of their steps.
+
+A resume drops the steps that it will repeat, and a rollback moves them into its own record.
+"""
 
 from __future__ import annotations
 
@@ -81,11 +84,25 @@ class JsonlSink:
                 "Free disk space or fix the folder's permissions, then continue with --resume."
             ) from error
 
+    def _roll_back(self, rollback: dict[str, Any]) -> bytes:
+        """Drops the records from its step on, and gives the lines that take their place."""
+        step = rollback["step"]
+        later = [record for record in read_records(self._path) if record["step"] >= step]
+        self._file.close()
+        self._forget_after(step - 1)
+        self._kept.clear()
+        self._file = self._path.open("ab", buffering=0)
+        earlier = [record | {"step": step} for record in later if record["kind"] == "rollback"]
+        dropped = [record for record in later if record["kind"] != "rollback"]
+        return b"".join(map(_line, [*earlier, rollback | {"dropped": dropped}]))
+
     def write(self, record: Record) -> None:
-        if record.kind == "sample" or (record.kind, record.step) in self._kept:
+        is_rollback = record.kind == "rollback"
+        if record.kind == "sample" or ((record.kind, record.step) in self._kept and not is_rollback):
             return
-        line = _line({"kind": record.kind, "step": record.step, **record.values})
+        row = {"kind": record.kind, "step": record.step, **record.values}
         with self._writing():
+            line = self._roll_back(row) if is_rollback else _line(row)
             while line:
                 line = line[self._file.write(line) :]
 

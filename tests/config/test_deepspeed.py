@@ -180,7 +180,12 @@ def zero(**entries):
         ({"zero_optimization": True}, "must be an object"),
         ({"amp": {"enabled": True}}, "AMP"),
         ({"activation_checkpointing": {"partition_activations": True}}, "recompute=full"),
-        ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel.autotp_size is unknown"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "Tensor parallelism is not supported"),
+        ({"sequence_parallel_size": 2}, "sequence_parallel_size is unknown"),
+        ({"compile": {"deepcompile": True}}, "DeepCompile"),
+        (zero(reduce_bucket_size=1e15), "The limit is 100,000,000,000"),
+        ({"fp16": {"initial_scale_power": 1e9}}, "The limit is 64"),
+        (zero(max_reuse_distance=0, stage3_max_reuse_distance=1), "given twice"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both true"),
         ({"optimizer": {"type": "Lamb"}}, "optimizer.type cannot be 'Lamb'"),
         ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}}, "adam_w_mode"),
@@ -191,6 +196,33 @@ def test_what_we_cannot_honour_is_refused_by_name(content, said, load):
     message = refusal(load, content)
     assert "ds.json: " in message
     assert said in message
+
+
+def test_deepspeeds_field_names_mean_what_they_mean_to_deepspeed(load):
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    names = ("prefetch_bucket_size", "param_persistence_threshold", "model_persistence_threshold")
+    given = {n: 7 + at for at, n in enumerate((*names, "max_live_parameters", "max_reuse_distance"))}
+    config = load(zero(**given, gather_16bit_weights_on_model_save=True))
+    passed = engine_settings(config, hidden_size=8, **RUN)["zero_optimization"]
+    assert DeepSpeedZeroConfig(**passed) == DeepSpeedZeroConfig(stage=3, **given)
+
+
+def test_entries_that_do_nothing_in_deepspeed_are_named_and_not_passed_on(load, caplog):
+    on_host = {"device": "cpu", "nvme_path": "/nvme", "buffer_count": 4}
+    monitor = {"monitor_config": {"enabled": True}, "comms_config": {"verbose": False}}
+    config = load(zero(offload_optimizer=on_host) | monitor | {"zero_force_ds_cpu_optimizer": True})
+    assert "nvme_path" in caplog.text and "monitor_config.enabled" in caplog.text
+    passed = json.dumps(engine_settings(config, hidden_size=8, **RUN))
+    assert config.backend.offload == "optimizer"
+    assert not any(word in passed for word in ("nvme", "buffer_count", "monitor", "force"))
+
+
+def test_a_compile_section_turns_compilation_on(load):
+    section = {"compile": {"disable": False, "backend": "inductor"}}
+    assert load(section).compile is True
+    assert load({"compile": {"disable": True}}).compile == "auto"
+    assert refusal(load, section, "compile=false").endswith("or pass compile=true")
 
 
 def test_stage_and_offload_meet_the_overrides(load, caplog):

@@ -46,6 +46,24 @@ def test_runs_are_compared_on_one_self_contained_page(tmp_path):
     assert [source[:22] for source in page.sources] == ["data:image/png;base64,"] * 2
 
 
+def test_a_report_shows_rollbacks_blocks_and_time(tmp_path):
+    def record(step, compute):
+        norms = {"grad_norm/block_0": 1.0, "update_norm/block_0": None}
+        times = {"time/data": 0.1, "time/compute": compute}
+        return {"kind": "train", "step": step, "tokens": step, "loss": 1.0, **norms, **times}
+
+    rollback = {"kind": "rollback", "step": 2, "onset": 7, "reason": MARKUP, "restored": 1}
+    rollback |= {"skip_at": 4, "batches": 6, "dropped": [record(2, 9), record(8, 9)]}
+    lines = [record(1, 50), rollback, record(2, 0.6), record(5, 0.2)]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert main(["report", str(tmp_path), "--out", str(tmp_path / "page.html")]) == 0
+    page = Page((tmp_path / "page.html").read_text())
+    outcome = "Went back to step 1, and skipped 6 batches at step 4."
+    # Compute takes (0.6 + 3 * 0.2) / 4 s.
+    assert {MARKUP, outcome, "Blocks", "400.0 ms", "25.0%", "75.0%"} <= set(page.texts)
+    assert "b" not in page.tags and len(page.sources) == 2
+
+
 def test_markdown_has_its_pictures_beside_it(tmp_path):
     assert main(["report", make_run(tmp_path / "a", 9, 1), "--out", str(tmp_path / "r.md")]) == 0
     page = Page(MarkdownIt().render((tmp_path / "r.md").read_text()))

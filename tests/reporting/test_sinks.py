@@ -1,9 +1,11 @@
 import io
 import json
 import math
+import sys
 
 import pytest
 
+import fsdp_trainer
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Record
 from fsdp_trainer.errors import UserError
@@ -96,3 +98,38 @@ def test_a_closed_pipe_does_not_stop_a_run():
     stream = Closed()
     write(ConsoleSink(0, 2, stream), train(1), train(2))
     assert stream.attempts == 2
+
+
+def rollback(step):
+    return Record("rollback", step, {"tokens": 0, "reason": "<b>why</b>"})
+
+
+def test_a_rollback_takes_in_the_records_that_it_drops(tmp_path):
+    first, second = map(train, range(1, 5)), map(train, (3, 4))
+    write(JsonlSink(tmp_path, 0), *first, rollback(3), *second, rollback(2), train(2))
+    found = [(r["kind"], r["step"], [d["step"] for d in r.get("dropped", ())]) for r in lines(tmp_path)]
+    rollbacks = [("rollback", 2, [3, 4]), ("rollback", 2, [2, 3, 4])]
+    assert found == [("train", 1, []), *rollbacks, ("train", 2, [])]
+
+
+def test_tensorboard_shows_each_step_once_after_a_resume_and_a_rollback(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    config = Config().changed({"log.tensorboard": True})
+    later = [train(3, loss=7), train(4, loss=7), rollback(4), train(4, loss=8, **{"time/data": 2})]
+    for first_step, records in ((0, [train(step) for step in (1, 2, 3)]), (2, later)):
+        sinks = open_sinks(tmp_path, config, first_step=first_step, total_steps=4)
+        for sink in sinks:
+            write(sink, *records)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    losses = [(event.step, event.value) for event in events.Scalars("train/loss")]
+    assert losses == [(1, 1), (2, 0.5), (3, 7), (4, 8)]
+    assert events.Scalars("time/data")[0].value == 2
+    assert events.Tensors("rollback/text_summary")[0].tensor_proto.string_val == [b"    <b>why</b>"]
+
+
+def test_tensorboard_that_is_not_installed_is_refused_before_the_run(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    with pytest.raises(UserError, match="pip install tensorboard"):
+        fsdp_trainer.train("demo", ["log.tensorboard=true", f"out={tmp_path / 'run'}"])
+    assert not (tmp_path / "run").exists()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -137,9 +138,18 @@ class Zero:
         for group in self._inner.param_groups:
             group["lr"] = stage.rates[group["at"]]
         internals.forget_adam_step(self._inner)
-        self._engine.step()
+        norms: dict[str, torch.Tensor] = {}
+
+        def measure(inner: torch.optim.Optimizer, *_: Any) -> None:
+            """DeepSpeed shows its optimizer one flat buffer at a time, with its gradient."""
+            grads = {p: p.grad for group in inner.param_groups for p in group["params"]}
+            slots = (slot for slot in self._slots if grads.get(slot.master) is not None)
+            norms.update(scaling.each_norm({s.name: s.shard(grads[s.master]).data for s in slots}))
+
+        with self._inner.register_step_pre_hook(measure) if stage.measured else nullcontext():
+            self._engine.step()
         self.model.weights_changed()
-        return Update(*internals.step_result(self._zero))
+        return Update(*internals.step_result(self._zero), grad_norms=norms)
 
     def _working(self, trainable: bool) -> list[Shard]:
         return [

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from fsdp_trainer import remote
+from fsdp_trainer.config import limits
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf.config import HFConfig
@@ -26,6 +27,8 @@ def _with_class(values: Json, section: HFConfig) -> tuple[Json, Any]:
     from transformers import CONFIG_MAPPING
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+    for name, most in limits.excesses(values, limits.TRANSFORMERS, by_leaf=True):
+        raise UserError(f"model.path, model.config: {name} is past its limit of {most}.")
     values = dict(values)
     kind, code = values.get("model_type"), values.pop("auto_map", None) or {}
     if code and section.trust_remote_code:

@@ -56,6 +56,8 @@ def read_config(where: str) -> Json:
             file = Path(__file__).with_name(_SHIPPED[where])
         elif not (path.exists() or path.suffix == ".json" or where.startswith(("/", ".", "~"))):
             file = download(where, "config.json")
+        if file and os.path.getsize(file) > _LARGEST_FILE:
+            raise ValueError(f"it is over {_LARGEST_FILE >> 20} MiB, the limit for a config")
         return dict(json.loads(Path(file).read_bytes())) if file else {}
     except (OSError, ValueError, TypeError) as error:
         raise UserError(

@@ -1,0 +1,49 @@
+"""Takes a live run back to one of its own checkpoints."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fsdp_trainer.build.resume import find_checkpoint
+from fsdp_trainer.checkpoint.folder import RunFolder, writing
+from fsdp_trainer.checkpoint.format import Checkpoint, Damaged
+from fsdp_trainer.distributed.world import World
+from fsdp_trainer.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class OwnCheckpoints:
+    folder: RunFolder
+    world: World
+    load: Callable[[Checkpoint], None]
+
+    def steps(self) -> list[int]:
+        return self.world.first(lambda: [_step(path.name) for path in self.folder.saved()])
+
+    def restore(self, steps: Sequence[int]) -> None:
+        checkpoint = self._first_intact(steps)
+        self.load(checkpoint)
+
+        def rewind() -> None:
+            with writing(self.folder.path):
+                self.folder.rewind(checkpoint.step)
+
+        self.world.first(rewind)
+
+    def _first_intact(self, steps: Sequence[int]) -> Checkpoint:
+        paths = {_step(path.name): path for path in self.world.first(self.folder.saved)}
+        for step in steps:
+            try:
+                if found := find_checkpoint(self.folder, str(paths[step]), self.world):
+                    return found
+            except Damaged as damage:
+                logger.warning("%s Skipping %s.", damage, paths[step].name)
+        raise UserError("The run diverged, and every checkpoint from before that is damaged.")
+
+
+def _step(name: str) -> int:
+    return int(name.removeprefix("step-"))
