@@ -10,7 +10,8 @@ SEAWEED := .venv/seaweedfs
 
 GPU_PARTS := $(addprefix gpu-,check kernels waits compiled fractus fp8 liger fit streaming backends)
 
-.PHONY: demo test test-slow test-interop test-s3 test-soak gpu $(GPU_PARTS) install lint docs
+.PHONY: demo test test-slow test-install test-interop test-s3 test-soak install lint docs
+.PHONY: gpu $(GPU_PARTS)
 
 demo: $(INSTALLED)
 	$(BIN)/fsdp-trainer train demo

@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING, Any
 from fsdp_trainer.errors import UserError
 
 if TYPE_CHECKING:
-    from fsdp_trainer.api import train
+    from fsdp_trainer.api import load, train
     from fsdp_trainer.config.load import load_recipe
     from fsdp_trainer.config.schema import Config
+    from fsdp_trainer.contracts import LanguageModel
     from fsdp_trainer.loop import Result
 
-__all__ = ["Config", "Result", "UserError", "load_recipe", "train"]
+__all__ = ["Config", "LanguageModel", "Result", "UserError", "load", "load_recipe", "train"]
 
 _MODULES = {
     "Config": "config.schema",
+    "LanguageModel": "contracts",
     "Result": "loop",
+    "load": "api",
     "load_recipe": "config.load",
     "train": "api",
 }

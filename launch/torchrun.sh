@@ -3,6 +3,7 @@
 #
 #   launch/torchrun.sh gpt-124m data.train=tokens out=runs/a --fsdp full_shard
 #   NODES=2 NODE_RANK=0 MASTER_ADDR=node0 launch/torchrun.sh ...     (NODE_RANK=1 on the other)
+#   NODES=1:4 MASTER_ADDR=node0 launch/torchrun.sh ...               (nodes may come and go)
 #
 # With out=FOLDER, the same command resumes from the last checkpoint. docs/launching.md lists
 # the variables.
@@ -12,7 +13,15 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 if ((${RESTARTS:-0})) && [[ -z $resumes ]]; then
     fail "RESTARTS needs out=FOLDER, or each restart would begin a new run."
 fi
-if ((${NODES:-1} > 1)); then
+if [[ ${NODES:-} == *:* ]]; then
+    [[ $resumes && ${MASTER_ADDR:-} ]] ||
+        fail "With NODES=$NODES, give out=FOLDER, and set MASTER_ADDR to a node that will stay."
+    RESTARTS=${RESTARTS:-10}
+    meeting=(--nnodes "$NODES" --rdzv-backend c10d --rdzv-id fsdp-trainer
+        --rdzv-endpoint "$MASTER_ADDR:${MASTER_PORT:-29500}")
+    # Otherwise torchrun publishes the ranks' address only once, and a later node waits for it.
+    export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+elif ((${NODES:-1} > 1)); then
     NODE_RANK=${NODE_RANK:-${SLURM_NODEID:-}}
     [[ $NODE_RANK && ${MASTER_ADDR:-} ]] ||
         fail "With NODES=$NODES, set NODE_RANK (from 0) and MASTER_ADDR (the address of node 0)."

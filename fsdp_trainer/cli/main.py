@@ -16,6 +16,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from fsdp_trainer.config.credentials import scrub_text
+from fsdp_trainer.distributed import tasks
 from fsdp_trainer.errors import UserError
 
 PROGRAM = "fsdp-trainer"
@@ -33,6 +34,7 @@ COMMANDS = {
     "dashboard": "Set up a wandb dashboard for a project's runs.",
     "keys": "Show the meaning and default of a recipe's keys.",
 }
+ON_RANKS = ("train", "eval", "sample", "check")
 # How long other ranks wait for local rank 0 to print an error that they probably share.
 PATIENCE_SECONDS = 10.0
 
@@ -131,6 +133,8 @@ def _dispatch(argv: list[str]) -> int:
     if name not in COMMANDS:
         guess = "".join(f" Did you mean {one}?" for one in get_close_matches(name, COMMANDS, 1))
         raise UserError(f"Unknown command {name}.{guess}\nThe commands: {', '.join(COMMANDS)}.")
+    if name in ON_RANKS:
+        tasks.adopt()
     command = import_module(f"fsdp_trainer.cli.{name}")
     parser = _Parser(prog=f"{PROGRAM} {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)

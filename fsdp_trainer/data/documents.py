@@ -18,8 +18,7 @@ from typing import Any, NamedTuple, Protocol
 
 from fsdp_trainer.data import files
 from fsdp_trainer.data.fields import MissingField
-from fsdp_trainer.data.formats.base import BadRecord, Entry, Reader
-from fsdp_trainer.data.formats.builtin import ListReader
+from fsdp_trainer.data.formats.base import BadRecord, Entry, MemoryReader, Reader
 from fsdp_trainer.data.formats.plain import cut_point
 from fsdp_trainer.data.permutation import Permutation
 from fsdp_trainer.errors import UserError
@@ -134,8 +133,8 @@ class Corpus:
         self._told_of_empty = False
 
     def digest(self) -> str:
-        paths = [one.path for one in self._readers if not isinstance(one, ListReader)]
-        listed = b"".join(one.content() for one in self._readers if isinstance(one, ListReader))
+        paths = [one.path for one in self._readers if not isinstance(one, MemoryReader)]
+        listed = b"".join(one.content() for one in self._readers if isinstance(one, MemoryReader))
         return hashlib.sha256(files.digest(paths).encode() + listed).hexdigest()[:16]
 
     def skip(self, document: Document, error: BadRecord, count: int) -> None:

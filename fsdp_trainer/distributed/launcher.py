@@ -1,6 +1,7 @@
 """The launcher that started this rank. Import this early: a dead parent cannot be identified."""
 
 import os
+import re
 from contextlib import suppress
 
 import psutil
@@ -24,6 +25,21 @@ _LAUNCHERS = _find()
 
 def exists() -> bool:
     return bool(_LAUNCHERS)
+
+
+def _is_elastic() -> bool:
+    """torchrun does not tell its ranks that --nnodes is a range."""
+    with suppress(psutil.Error):
+        if _LAUNCHERS and "TORCHELASTIC_RUN_ID" in os.environ:
+            given = re.search(r"\0--nnodes[=\0]([\d:]+)", "\0".join(_LAUNCHERS[0].cmdline()))
+            return (
+                len(set((given[1] if given else os.environ.get("PET_NNODES", "")).split(":"))) > 1
+            )
+    return False
+
+
+ELASTIC = _is_elastic()
+"""Whether nodes may come and go."""
 
 
 def has_died() -> bool:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import select
 import signal
 import socket
 import sys
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 POLL_SECONDS = 0.25
 ORPHAN_SECONDS = 600.0
 """How long ranks may take to save once their launcher is gone."""
+STORE_SECONDS = 5.0
 _FAILURE = "failure"
 
 _store: Store | None = None
@@ -37,13 +39,26 @@ _ending = threading.Lock()
 _requests: list[StopRequest] = []
 
 
+def _discard_lost_output() -> None:
+    """After a hang-up, a write to the terminal, or to a pipe whose reader it ended, would raise."""
+    streams = select.poll()
+    for descriptor in (1, 2):
+        streams.register(descriptor, select.POLLERR | select.POLLHUP)
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor, _ in streams.poll(0):
+            os.dup2(nowhere.fileno(), descriptor)
+
+
 class StopRequest:
     """While this is entered, a signal asks the loop to stop instead of ending the process."""
 
-    SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+    SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
     def __init__(self) -> None:
         self.made = False
+        self.evicted = False
+        """Whether the request means that this node is going away."""
+        self._hung_up = False
         self._interrupted_at: float | None = None
 
     def is_made(self) -> bool:
@@ -51,6 +66,10 @@ class StopRequest:
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         self.made = True
+        self.evicted |= number in (signal.SIGTERM, signal.SIGHUP)
+        if number == signal.SIGHUP:
+            self._hung_up = True
+            _discard_lost_output()
         if number == signal.SIGINT:
             # A launcher repeats the terminal's Ctrl-C at once; a later one is the user's own.
             if self._interrupted_at is not None and time.monotonic() > self._interrupted_at + 2:
@@ -59,7 +78,12 @@ class StopRequest:
 
     def __enter__(self) -> StopRequest:
         signals = self.SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        self._before = {number: signal.signal(number, self._handle) for number in signals}
+        nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        self._before = {
+            number: signal.signal(number, self._handle)
+            for number in signals
+            if not (nohup and number == signal.SIGHUP)
+        }
         _requests.append(self)
         return self
 
@@ -67,6 +91,13 @@ class StopRequest:
         _requests.remove(self)
         for number, handler in self._before.items():
             signal.signal(number, handler)
+        if self._hung_up:
+            _discard_lost_output()
+
+
+def shared_store() -> Store | None:
+    """None unless we have created a process group of several ranks."""
+    return _store
 
 
 def share_failures(store: Store) -> None:
@@ -94,7 +125,7 @@ def _keep_watch() -> None:
             if not _requests or time.monotonic() > orphaned_at + ORPHAN_SECONDS:
                 _exit(0 if any(r.made for r in _requests) else 1)
             for request in _requests:
-                request.made = True
+                request.made = request.evicted = True
         elif _store is not None and reachable:
             try:
                 if _store.check([_FAILURE]):
@@ -125,6 +156,30 @@ def _follow(posted: bytes) -> NoReturn:
     _exit(failure["status"], failure["message"] if unseen else None)
 
 
+def fail(status: int, message: str) -> NoReturn:
+    """End every rank, from any thread."""
+    assert _store is not None
+    message = scrub_text(message)
+    failure = {"rank": os.environ["RANK"], "node": node_name(), "status": status}
+    mine = json.dumps(failure | {"message": message})
+    with _ending:
+        # A store on a frozen node would block this thread for good.
+        deadline = threading.Timer(STORE_SECONDS, _exit, (status, message))
+        deadline.start()
+        with suppress(RuntimeError):
+            first = _store.compare_set(_FAILURE, "", mine)
+            if first != mine.encode():
+                _follow(first)
+        deadline.cancel()
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, lambda *_: os._exit(status))
+        with suppress(OSError):
+            print(message, file=sys.stderr, flush=True)
+        # Exiting at once would break the others' collectives, and the store if it runs here.
+        time.sleep(6 * POLL_SECONDS)
+        _exit(status)
+
+
 @contextmanager
 def failing_together() -> Iterator[None]:
     """In a process group that we created, an error ends every rank. Otherwise it is raised."""
@@ -133,20 +188,6 @@ def failing_together() -> Iterator[None]:
     except Exception as error:
         if _store is None:
             raise
-        rank = os.environ["RANK"]
         if isinstance(error, UserError):
-            status, message = 2, f"error: {error}"
-        else:
-            status, message = 1, f"error on rank {rank}:\n{traceback.format_exc()}"
-        message = scrub_text(message)
-        mine = json.dumps({"rank": rank, "node": node_name(), "status": status, "message": message})
-        with _ending:
-            with suppress(RuntimeError):
-                first = _store.compare_set(_FAILURE, "", mine)
-                if first != mine.encode():
-                    _follow(first)
-            signal.signal(signal.SIGTERM, lambda *_: os._exit(status))
-            print(message, file=sys.stderr, flush=True)
-            # Exiting at once would break the others' collectives, and the store if it runs here.
-            time.sleep(6 * POLL_SECONDS)
-            _exit(status)
+            fail(2, f"error: {error}")
+        fail(1, f"error on rank {os.environ['RANK']}:\n{traceback.format_exc()}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import socket
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from fsdp_trainer import hardware, host_memory
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.distributed import shutdown
+from fsdp_trainer.distributed import rendezvous, shutdown, tasks, threads
 from fsdp_trainer.distributed.mesh import REPLICATE, SHARD, Mesh
 from fsdp_trainer.errors import UserError
 
@@ -123,7 +124,7 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-def ensure_group(device: torch.device) -> None:
+def ensure_group(device: torch.device, minutes_to_join: float = 0) -> None:
     """Create the default process group. FSDP2 and ZeRO need one even in a single process."""
     if dist.is_initialized():
         return
@@ -132,17 +133,28 @@ def ensure_group(device: torch.device) -> None:
     if world_size() == 1:
         store, rank, size = dist.HashStore(), 0, 1
     else:
-        try:
-            store, rank, size = next(dist.rendezvous("env://"))
-        except ValueError as error:
-            raise UserError(f"WORLD_SIZE is set, but not by a launcher: {error}.") from error
-        # A restarted worker gets the same store, which still holds the last attempt's addresses.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"fsdp-trainer/{attempt}", store)
+        size = world_size()
+        store, rank = rendezvous.meet(size, minutes_to_join)
         shutdown.share_failures(store.clone())  # type: ignore[attr-defined]
     backend = hardware.collective_backend(device)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     atexit.register(_leave)
+
+
+def _set_threads(world: World) -> None:
+    node, own = shutdown.node_name(), threads.own_cores()
+    on_node = [cores for name, cores in world.gather((node, own)) if name == node]
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(threads.share(own, on_node))
+
+
+def _require_one_run(config: Config, world: World) -> None:
+    """Tasks may be meant as separate runs, as in a sweep."""
+    if len(set(world.gather((config.model_dump_json(), *sys.argv[1:])))) > 1:
+        raise UserError(
+            f"The {world.size} tasks are ranks of one run, but their settings or arguments "
+            f"differ. {tasks.ALONE}"
+        )
 
 
 def connect(config: Config) -> World:
@@ -153,10 +165,12 @@ def connect(config: Config) -> World:
     device = hardware.claim_device(config.device, local_rank, config.memory.fraction)
     if world_size() == 1:
         return World(device)
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, hardware.count_cores() // _local_size()))
-    ensure_group(device)
+    ensure_group(device, config.train.hang_minutes)
     host = _host_group(dist.group.WORLD, "loop")
-    return World(
+    world = World(
         device, dist.get_rank(), dist.get_world_size(), _local_size(), host, _node_group(host)
     )
+    _set_threads(world)
+    if tasks.adopted:
+        _require_one_run(config, world)
+    return world

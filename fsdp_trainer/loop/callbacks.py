@@ -10,12 +10,14 @@ import torch
 
 from fsdp_trainer import remote
 from fsdp_trainer.contracts import Shard, Stage
+from fsdp_trainer.distributed import hangs
 from fsdp_trainer.loop import timing
 from fsdp_trainer.loop.batches import own_rows
 from fsdp_trainer.loop.inference import validate
 from fsdp_trainer.loop.meter import Meter
 from fsdp_trainer.loop.run import Run
 from fsdp_trainer.loop.sampling import sample
+from fsdp_trainer.loop.steering import SAVE, STOP
 
 logger = logging.getLogger(__name__)
 
@@ -116,6 +118,10 @@ class Saving(Callback):
         by_tokens = every > 0 and tokens % every < stage.rows * stage.length
         by_time = seconds > 0 and self.run.world.any(monotonic() > self._saved_at + seconds)
         self._due |= _every(config.every, stage.step) or by_tokens or by_time
+        requests = self.run.steering.requests() if self.run.steering else set()
+        self._due |= SAVE in requests
+        if STOP in requests and stage.step < self.run.schedule.last_step:
+            self.run.stop.made = True
         if self._due:
             with self.meter.paused(timing.SAVING):
                 good = self.meter.health.may_save()
@@ -125,8 +131,10 @@ class Saving(Callback):
     def after_training(self) -> None:
         if self.run.final_save and self.run.progress.step != self._saved_step:
             self._save()
-        self.run.saver.wait()
+        with hangs.patient():
+            self.run.saver.wait()
 
+    @hangs.patient()
     def _save(self) -> None:
         run, healthy = self.run, self.meter.health.check()
         with self.meter.paused(timing.SAVING):

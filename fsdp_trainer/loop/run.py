@@ -25,6 +25,7 @@ from fsdp_trainer.contracts import (
 )
 from fsdp_trainer.distributed.shutdown import StopRequest
 from fsdp_trainer.distributed.world import World
+from fsdp_trainer.loop.steering import Steering
 from fsdp_trainer.loop.trend import Trend
 from fsdp_trainer.schedule import Schedule
 
@@ -98,6 +99,8 @@ class Run:
     reading: AbstractContextManager = field(default_factory=threading.Lock)
     """Held while `data` is in use: a slow read may outlast the steps that it was meant for."""
     stop: StopRequest = field(default_factory=StopRequest)
+    steering: Steering | None = None
+    """Also among the sinks."""
 
     def report(self, kind: str, values: Json, step: int | None = None) -> None:
         record = Record(kind, step or self.progress.step, {"tokens": self.progress.tokens, **values})

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fsdp_trainer.config.credentials import scrub, scrub_text
+from fsdp_trainer.private.wandb import release_run_id
 from fsdp_trainer.reporting.text import is_number
 
 if TYPE_CHECKING:
@@ -24,9 +25,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 STATE = "wandb.json"
+START_SECONDS = 30.0
 _VERSION = 1
 _MAX_BINS = 512
-_PERFORMANCE = {"tok_per_s", "mfu", "peak_mem_bytes", "data_wait", "elapsed_s"}
+_PERFORMANCE = {"tok_per_s", "mfu", "peak_mem_bytes", "data_wait", "elapsed_s", "time"}
 
 
 @contextmanager
@@ -37,7 +39,9 @@ def _survived(consequence: str) -> Iterator[None]:
         log.warning("wandb: %s. %s", scrub_text(str(error)).rstrip("."), consequence)
 
 
-def _start(folder: Path, project: str, config: Mapping[str, Any], **options: Any) -> Any:
+def _start(
+    folder: Path, project: str, config: Mapping[str, Any], run_id: str, **options: Any
+) -> Any:
     import wandb
 
     settings = wandb.Settings(
@@ -48,19 +52,26 @@ def _start(folder: Path, project: str, config: Mapping[str, Any], **options: Any
         # Records carry memory and utilisation already.
         x_disable_stats=True,
         quiet=True,
-        init_timeout=30,
-        login_timeout=30,
+        init_timeout=START_SECONDS,
+        login_timeout=START_SECONDS,
         finish_timeout=60,
     )
     options.update(
+        id=run_id,
         project=project,
         dir=folder,
         config=scrub(dict(config)),
         settings=settings,
         reinit="create_new",
     )
-    with _survived("Logging offline instead; upload it later with `wandb sync`."):
-        return wandb.init(**options)
+    wanted = wandb.setup().settings.mode != "disabled"
+    with _survived(f"Logging offline instead; upload it later with `wandb sync`, in {folder}."):
+        run = wandb.init(**options)
+        if run.disabled and wanted:
+            run.finish()
+            raise TimeoutError("nobody answered its request to log in")
+        return run
+    release_run_id(run_id)
     return wandb.init(**options, mode="offline")
 
 
@@ -88,7 +99,7 @@ class WandbSink:
             self._write_state()
             name = folder.resolve().name
             self._run = _start(
-                folder, project, config, id=self._state["id"], name=name, resume="allow"
+                folder, project, config, self._state["id"], name=name, resume="allow"
             )
             self._run.define_metric("*", step_metric="tokens")
             self._working = True
@@ -113,7 +124,7 @@ class WandbSink:
             cells = [record.step, values["prompt"], values["text"]]
             return row | {"samples": wandb.Table(["step", "prompt", "text"], [cells])}
         for key, value in values.items():
-            name = f"{'perf' if key in _PERFORMANCE else record.kind}/{key}"
+            name = f"{'perf' if key.partition('/')[0] in _PERFORMANCE else record.kind}/{key}"
             if isinstance(value, int | float):
                 row[name] = value
             elif isinstance(value, list | tuple) and value and all(map(is_number, value)):
@@ -145,7 +156,7 @@ def log_tables(
     with _survived("The tables were not logged."):
         import wandb
 
-        run = _start(folder, project, config, name=name, job_type="bench")
+        run = _start(folder, project, config, secrets.token_hex(6), name=name, job_type="bench")
         try:
             run.log(
                 {

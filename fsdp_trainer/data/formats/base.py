@@ -91,6 +91,14 @@ class Reader:
         return 0 if files.is_remote(self.path) else os.path.getsize(self.path)
 
 
+class MemoryReader(Reader):
+    """Data that has a name in place of a file."""
+
+    def content(self) -> bytes:
+        """What stands for it in the corpus's digest."""
+        raise NotImplementedError
+
+
 class LineReader(Reader):
     """A file of characters. Offsets count bytes."""
 

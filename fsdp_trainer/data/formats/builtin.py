@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
 from fsdp_trainer.data.chat.pydoc import conversations
-from fsdp_trainer.data.formats.base import Entry, Reader
+from fsdp_trainer.data.formats.base import Entry, MemoryReader
+from fsdp_trainer.data.formats.dataset import DATASET, given
 
 PYDOC, PYDOC_CHAT = "pydoc", "pydoc-chat"
 _PIECE = 1000
 
 
-class ListReader(Reader):
+class ListReader(MemoryReader):
     def __init__(self, name: str, entries: Sequence[Entry]) -> None:
         super().__init__(name, list)
         self.entries = entries
@@ -60,7 +61,8 @@ def pydoc_pieces() -> list[Entry]:
     return pieces
 
 
-BUILT_IN = {
+BUILT_IN: dict[str, Callable[[], MemoryReader]] = {
+    DATASET: given,
     PYDOC: lambda: ListReader(PYDOC, pydoc_pieces()),
     PYDOC_CHAT: lambda: ListReader.of(PYDOC_CHAT, conversations()),
 }
