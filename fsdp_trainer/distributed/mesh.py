@@ -4,52 +4,55 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fsdp_trainer.private.torch import real_tensors
 
-REPLICATE, SHARD = "replicate", "shard"
-"""Ranks along the first hold the same weights, and ranks along the second split them."""
-DATA = (REPLICATE, SHARD)
+REPLICATE, SHARD, EXPERT, CONTEXT = AXES = ("replicate", "shard", "expert", "context")
+"""Along these, ranks hold the same weights, split all weights, split the experts, and split each
+sequence. Neighbouring ranks, which share a node, lie along the last."""
+DATA = (REPLICATE, SHARD, EXPERT)
 """The axes of data parallelism, along which ranks take different rows of a batch."""
+WEIGHTS = (SHARD, EXPERT, CONTEXT)
+"""Together, the ranks along these hold each sharded weight exactly once."""
 
 
 @dataclass(frozen=True)
 class Mesh:
+    """Its methods take neighbouring axes, in the order of `AXES`, and treat them as one."""
+
     device_type: str
     rank: int
     sizes: Mapping[str, int]
-    """Outermost first: neighbouring ranks, which share a node, lie along the last axis."""
+    _grids: dict[tuple[int, int], DeviceMesh] = field(default_factory=dict, compare=False)
 
     def size(self, *axes: str) -> int:
-        return math.prod(self.sizes[axis] for axis in axes)
+        return math.prod(self.sizes.get(axis, 1) for axis in axes)
 
     def index(self, *axes: str) -> int:
         """This rank's place among those that differ from it only along these axes."""
-        names, index = list(self.sizes), 0
-        for axis in axes:
-            stride = self.size(*names[names.index(axis) + 1 :])
-            index = index * self.sizes[axis] + self.rank // stride % self.sizes[axis]
-        return index
+        return self.rank // self._stride(axes) % self.size(*axes)
 
-    def group(self, axis: str) -> ProcessGroup | None:
-        """None if this rank is alone on the axis. The first call for any axis is collective."""
-        return self._grid.get_group(axis) if self.sizes[axis] > 1 else None
+    def group(self, *axes: str) -> ProcessGroup | None:
+        """Those ranks, or None if it is alone. The first call for these axes is collective."""
+        return self.device_mesh(*axes).get_group() if self.size(*axes) > 1 else None
 
-    def device_mesh(self, *axes: str) -> DeviceMesh:
-        """torch's DeviceMesh over these axes. Axes of size 1 are dropped, except the last."""
-        kept = (*(axis for axis in axes[:-1] if self.sizes[axis] > 1), axes[-1])
+    def device_mesh(self, *axes: str, replicated: bool = False) -> DeviceMesh:
+        """torch's form of these axes, with the axes before them as a dimension if `replicated`."""
+        size, inner = self.size(*axes), self._stride(axes)
+        dims = {"outer": self.size(*AXES) // (size * inner), "own": size, "inner": inner}
+        # A dimension of size 1 would cost a group for each rank.
+        dims = {name: length for name, length in dims.items() if length > 1 or name == "own"}
         with real_tensors():
-            return self._grid[kept]
+            if (size, inner) not in self._grids:
+                shape, names = tuple(dims.values()), tuple(dims)
+                grid = init_device_mesh(self.device_type, shape, mesh_dim_names=names)
+                self._grids[size, inner] = grid
+            wanted = ("outer", "own") if replicated and "outer" in dims else ("own",)
+            return self._grids[size, inner][wanted]
 
-    @cached_property
-    def _grid(self) -> DeviceMesh:
-        # An axis of size 1 would cost a group for each rank, but FSDP2 needs one to shard along.
-        axes = tuple(axis for axis, size in self.sizes.items() if size > 1 or axis == SHARD)
-        with real_tensors():
-            shape = tuple(self.sizes[axis] for axis in axes)
-            return init_device_mesh(self.device_type, shape, mesh_dim_names=axes)
+    def _stride(self, axes: tuple[str, ...]) -> int:
+        return self.size(*AXES[AXES.index(axes[-1]) + 1 :])
