@@ -23,6 +23,10 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow $(TESTS)
 
+# As a user installs it, on the oldest and the newest torch.
+test-install:
+	PYTHON=$(PYTHON) .ci/check-install
+
 # Exports in other tools.
 test-interop: $(INTEROP)/.installed
 	INTEROP_TOOLS=$(INTEROP) TRANSFORMERS_4=$(abspath $(INTEROP))/transformers4 \

@@ -16,6 +16,17 @@ from fsdp_trainer.registry import BACKENDS, MODELS, Ability
 
 logger = logging.getLogger(__name__)
 
+EXPERTS, CONTEXT = "backend.expert_parallel", "backend.context_parallel"
+# What no test has with either of those: a key, its values that are refused, and what to set.
+_NOT_WITH_SPLITS = (
+    ("compile", (True,), "false"),
+    ("precision", ("fp8", "fp8_pure"), "bf16"),
+    ("recompute", ("offload",), "full"),
+    ("backend.offload", ("optimizer", "all"), "none"),
+    ("adapter.base", ("nf4",), "full"),
+    ("optim.in_backward", (True,), "false"),
+    ("train.length_growth", (True,), "false"),
+)
 # In this section, when this key has one of these values, these keys (or all others) do nothing.
 _UNUSED = (
     ("adapter", "kind", ("none",), ()),
@@ -53,6 +64,8 @@ FEATURES = (
     Feature("backend.offload", "optimizer", Ability.OFFLOAD_OPTIMIZER),
     Feature("backend.offload", "all", Ability.OFFLOAD_ALL),
     Feature("backend.shard_size", "node", Ability.HYBRID, is_on=lambda c: c.backend.shard_size),
+    Feature(EXPERTS, 2, Ability.SPLITS, is_on=lambda c: c.backend.expert_parallel > 1),
+    Feature(CONTEXT, 2, Ability.SPLITS, is_on=lambda c: c.backend.context_parallel > 1),
     Feature("optim.name", "adamw"),
     Feature("optim.name", "sgd"),
     Feature("optim.name", "adamw8bit", Ability.MATRICES, "optim.name=adamw"),
@@ -67,6 +80,7 @@ FEATURES = (
     Feature("gradient.mode", "mezo", Ability.OWN_STEP),
     Feature("adapter.kind", "lora"),
     Feature("adapter.kind", "dora"),
+    Feature("adapter.base", "nf4", Ability.PACKED),
     Feature("recompute", "selective"),
     Feature("recompute", "full"),
     Feature("recompute", "offload"),
@@ -151,6 +165,33 @@ def _fp8_refusals(config: Config) -> Iterator[str]:
         yield f"{setting} rounds away the small differences that {mode} measures. {remedy}"
 
 
+def _nf4_refusals(config: Config) -> Iterator[str]:
+    if config.adapter.kind == "none":
+        yield "adapter.base=nf4 freezes the weights, so it needs adapters. Set adapter.kind=lora."
+    elif config.adapter.kind == "dora":
+        yield "adapter.base=nf4 keeps no matrix to take DoRA's norms from. Set adapter.kind=lora."
+    if config.gradient.mode != "bp":
+        yield "adapter.base=nf4 is tested only with backpropagation. Set gradient.mode=bp."
+
+
+def _split_refusals(config: Config, world_size: int) -> Iterator[str]:
+    backend = config.backend
+    axis = EXPERTS if backend.expert_parallel > 1 else CONTEXT
+    setting = f"{axis}={config.at(axis)}"
+    if world_size % config.at(axis):
+        yield f"{setting} must divide the number of ranks, {world_size}."
+    if config.data.seq_len % backend.context_parallel:
+        yield f"{CONTEXT}={backend.context_parallel} must divide data.seq_len."
+    untested = [(key, good) for key, bad, good in _NOT_WITH_SPLITS if config.at(key) in bad]
+    untested += [("gradient.mode", "bp")] * (config.gradient.mode != "bp")
+    untested += [("backend.shard_size", "null")] * (backend.shard_size is not None)
+    if axis == EXPERTS:
+        untested += [(CONTEXT, "1")] * (backend.context_parallel > 1)
+        untested += [("adapter.kind", "none")] * (config.adapter.kind != "none")
+    for key, good in untested:
+        yield f"{setting} is not tested with {key}={str(config.at(key)).lower()}. Set {key}={good}."
+
+
 def _card_refusals(config: Config, card: Card) -> Iterator[str]:
     setting = f"precision={config.precision}"
     if config.base_precision.startswith("bf16") and not card.has_bf16:
@@ -173,6 +214,8 @@ def check(config: Config, world_size: int, card: Card | None = None) -> None:
         *_model_refusals(config),
         *_method_refusals(config, world_size),
         *(_fp8_refusals(config) if config.precision != config.base_precision else ()),
+        *(_nf4_refusals(config) if config.adapter.base == "nf4" else ()),
+        *(_split_refusals(config, world_size) if config.backend.splits else ()),
         *(_card_refusals(config, card) if card else ()),
     ]
     if refusals:

@@ -114,6 +114,8 @@ class Stage:
     rows: int
     length: int
     micro_rows: int
+    measured: bool = False
+    """Whether the step's record wants `Update.grad_norms`."""
 
 
 @dataclass(frozen=True)
@@ -209,6 +211,16 @@ class LanguageModel(nn.Module):
         """
         raise UserError(f"{type(self).__name__} does not say that it keeps documents apart.")
 
+    def check_sequence_split(self, ranks: int, length: int) -> None:
+        """Raise UserError unless it computes the same with each row split over these ranks.
+
+        Such a model passes its attention through `distributed.sequences.active_split`.
+        """
+        raise UserError(
+            f"backend.context_parallel: {type(self).__name__} cannot split a sequence, because "
+            "nothing says that its tokens meet only in attention. Set it to 1."
+        )
+
     def begin_step(self, stage: Stage) -> None:
         """Follow the schedule. The setting also holds for evaluation after that step."""
 
@@ -276,6 +288,8 @@ class Update:
     skipped: Tensor
     """True if something was not finite, in which case no weight or state changed."""
     metrics: Mapping[str, Tensor] = field(default_factory=dict)
+    grad_norms: Mapping[str, Tensor] = field(default_factory=dict)
+    """Unlike the rest, this rank's own: the norm of its part of each gradient, in any one scale."""
 
 
 class Optimizer(Protocol):
@@ -389,7 +403,7 @@ class Tokenizer(Protocol):
 
 @dataclass(frozen=True)
 class Record:
-    """Something to report. `kind` is `train`, `eval` or `sample`; all hold `tokens`."""
+    """A `train`, `eval`, `sample`, `rollback` or `diverged` record. All hold `tokens`."""
 
     kind: str
     step: int

@@ -36,6 +36,7 @@ class Ability(Enum):
     FP8 = "torchao's fp8 layers are made for torch's own engines"
     EARLY_GRADIENTS = "its gradients are not final until the backward pass ends"
     PACKED = "it keeps weights in flat buffers of one floating-point type"
+    SPLITS = "it gives each rank whole layers and whole rows"
 
 
 OFFLOADS = {"optimizer": Ability.OFFLOAD_OPTIMIZER, "all": Ability.OFFLOAD_ALL}

@@ -14,7 +14,8 @@ from fsdp_trainer.tensors import (
 def materialise(model, source):
     """Turn a meta model into a plain fp32 one on the CPU. Packed weights stay bytes."""
     replace_parameters(
-        model, lambda old: torch.empty(old.shape, dtype=None if old.is_floating_point() else old.dtype)
+        model,
+        lambda old: torch.empty(old.shape, dtype=None if old.is_floating_point() else old.dtype),
     )
     weights = {**named_parameters(model), **named_buffers(model)}
     fill([whole_shard(name, value) for name, value in weights.items()], source)

@@ -21,7 +21,7 @@ from fsdp_trainer.contracts import (
     TensorSource,
     Update,
 )
-from fsdp_trainer.distributed.mesh import SHARD
+from fsdp_trainer.distributed.mesh import WEIGHTS
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels import transfer
 from fsdp_trainer.tensors import fill, named_buffers, named_parameters, whole_shard
@@ -33,7 +33,7 @@ class NativeBackend:
     def __init__(self, model: LanguageModel, setup: Setup, shards: Mapping[str, Shard]) -> None:
         self.model = model
         self._world, self._clip = setup.world, setup.config.optim.clip
-        self._shards, self._group = shards, setup.world.mesh.group(SHARD)
+        self._shards, self._group = shards, setup.world.mesh.group(*WEIGHTS)
         self._trainable = {n: p for n, p in named_parameters(model).items() if p.requires_grad}
         visited = transfer.update_device(setup.config, setup.world.device)
         self._streams_update = visited is not None

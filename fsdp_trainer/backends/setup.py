@@ -19,7 +19,7 @@ from fsdp_trainer.contracts import (
     ParamGroup,
     Shard,
 )
-from fsdp_trainer.distributed.mesh import DATA, Mesh
+from fsdp_trainer.distributed.mesh import Mesh
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 
@@ -64,7 +64,7 @@ def objective(micro: MicroBatch, output: Output, world: World) -> Tensor:
     so the gradient itself tells every rank to skip the step.
     """
     value = micro.objective(output)
-    return value * (value.detach() * 0 + 1) * world.mesh.size(*DATA)
+    return value * (value.detach() * 0 + 1) * world.size
 
 
 class UsageCheck:

@@ -14,15 +14,17 @@ from fsdp_trainer.contracts import (
     Backend,
     GradientFilter,
     GradientMethod,
+    Json,
     LanguageModel,
     Optimizer,
     Shard,
 )
-from fsdp_trainer.distributed.mesh import REPLICATE, SHARD, Mesh
+from fsdp_trainer.distributed.mesh import REPLICATE, WEIGHTS, Mesh
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.gradients import make_method
 from fsdp_trainer.gradients.balance import Balanced
 from fsdp_trainer.kernels.base import fuse_on_cpu
+from fsdp_trainer.kernels.transfer import update_device
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.optim import make_filter, make_groups, make_optimizer
 from fsdp_trainer.registry import BACKENDS
@@ -59,11 +61,12 @@ def assemble(config: Config, model: LanguageModel, world: World, total_steps: in
     def optimizer(
         shards: Mapping[str, Shard], mesh: Mesh
     ) -> tuple[Optimizer, GradientFilter | None]:
-        group, replicas = mesh.group(SHARD), mesh.group(REPLICATE)
+        device = update_device(config, world.device)
+        places: Json = {"group": mesh.group(*WEIGHTS), "replicas": mesh.group(REPLICATE)}
         made = make_optimizer(
-            config.optim, groups, shards, seed=config.seed, group=group, replicas=replicas
+            config.optim, groups, shards, seed=config.seed, device=device, **places
         )
-        return made, make_filter(config.optim, shards)
+        return made, make_filter(config.optim, shards, device)
 
     make = None if config.gradient.mode == "mezo" else optimizer
     setup = Setup(config, world, groups, make, total_steps, schedule.warmup_steps)

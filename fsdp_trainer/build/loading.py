@@ -151,7 +151,7 @@ class Loaded:
 def load(name: str, overrides: Sequence[str] = ()) -> Loaded:
     opened = open_model(name, overrides)
     config, model = opened.config, opened.model
-    resolve.check_length(model, config)
+    resolve.check_model(model, config)
     world = connect(config)
     if config.precision == "auto" and world.device == hardware.CPU:
         config = config.changed({"precision": "fp32"})

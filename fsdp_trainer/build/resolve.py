@@ -23,6 +23,7 @@ from fsdp_trainer.contracts import DataSource, Json, LanguageModel, Tokenizer
 from fsdp_trainer.data import key_of, load_tokenizer, recorded_tokenizer, require_tokenizer
 from fsdp_trainer.data.formats.builtin import BUILT_IN
 from fsdp_trainer.data.tokenizer import BYTES
+from fsdp_trainer.distributed.experts import check_experts
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.loop.run import Validations
@@ -82,7 +83,7 @@ def resolve(
     config, tokenizer = resolve_model(config, stored.config if stored else None)
     plain = plain_model(config, module)
     require_room(config, plain, world)
-    check_length(plain, config)
+    check_model(plain, config)
 
     can_sample = tokenizer is not None and tokenizer.vocab_size <= plain.vocab_size
     if config.eval.prompt is not None and not can_sample:
@@ -150,8 +151,9 @@ def resolve_compile(config: Config, device: torch.device, flops_per_rank: float)
     if config.compile != "auto":
         return config
     enough = _COMPILE_FLOPS_ON_GPU if hardware.gpu(device) else _COMPILE_FLOPS_ON_CPU
-    allowed = config.gradient.mode != "zbp" and hardware.can_compile(device)
-    return config.changed({"compile": flops_per_rank >= enough and allowed})
+    allowed = config.gradient.mode != "zbp" and not config.backend.splits
+    wanted = allowed and flops_per_rank >= enough
+    return config.changed({"compile": wanted and hardware.can_compile(device)})
 
 
 def resolve_model(config: Config, source: Config | None = None) -> tuple[Config, Tokenizer | None]:
@@ -185,7 +187,12 @@ def warn_of_other_meaning(trained: Config, config: Config) -> None:
             logger.warning("These weights were trained with model.%s=%s.", key, before)
 
 
-def check_length(model: LanguageModel, config: Config) -> None:
+def check_model(model: LanguageModel, config: Config) -> None:
+    """What only the built model can refuse."""
+    if config.backend.expert_parallel > 1:
+        check_experts(model, config.backend.expert_parallel)
+    if config.backend.context_parallel > 1:
+        model.check_sequence_split(config.backend.context_parallel, config.data.seq_len)
     if model.max_length and config.data.seq_len > model.max_length:
         raise UserError(
             f"data.seq_len={config.data.seq_len} is longer than the model's {model.max_length} "

@@ -138,10 +138,9 @@ def _keep_tokenizer(folder: RunFolder, config: Config, tokenizer: Tokenizer | No
 
 def _announce(run: Run, parameters: int) -> None:
     config, world = run.config, run.world
-    offload = f" (offload {config.backend.offload})" if config.backend.offload != "none" else ""
     accumulation = config.accumulation(world.size)
     logger.info(
-        f"Training {parameters:,} parameters with {config.backend.name}{offload} on {world.size} x "
+        f"Training {parameters:,} parameters with {config.backend.label} on {world.size} x "
         f"{world.device.type} in {config.precision}{', compiled' if config.compile else ''}: "
         f"{run.schedule.total_steps:,} steps of {config.train.global_batch} x "
         f"{config.data.seq_len} tokens, in {accumulation} micro-batch(es) on each rank."

@@ -41,18 +41,34 @@ def _backend_name(value: Any) -> str:
 
 class BackendConfig(Section):
     name: Annotated[str, BeforeValidator(_backend_name)] = "auto"
-    """`auto` is `ddp`, which is also one process. It is `fsdp2` with `offload=all`, or on several
-    GPUs unless `ddp` fits and is faster, and `zero2` with `offload=optimizer`."""
+    """`auto` is `ddp`, which is also one process. It is `fsdp2` with `offload=all` or a split, or
+    on several GPUs unless `ddp` fits and is faster, and `zero2` with `offload=optimizer`."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What lives in host memory: optimizer state, or parameters too."""
     reshard: bool = True
     """Whether FSDP2 frees a block's gathered weights between its forward and backward pass."""
     shard_size: Size | Literal["node"] | None = None
     """Hybrid sharding: FSDP2 shards within groups of this many ranks. By default over all."""
+    expert_parallel: Size = 1
+    """Ranks over which each layer's experts are split. Tokens travel to them."""
+    context_parallel: Size = 1
+    """Ranks over which each sequence is split."""
     cpu_adam: bool = True
     """Whether ZeRO with offload uses DeepSpeed's CPU Adam, if it can be built, or torch's."""
     deepspeed: dict[str, Any] = {}
     """DeepSpeed's JSON, as `--deepspeed` reads it."""
+
+    @property
+    def label(self) -> str:
+        """Its name and its mode, for a message."""
+        modes = [f"offload {self.offload}"] * (self.offload != "none")
+        modes += [f"experts over {self.expert_parallel} ranks"] * (self.expert_parallel > 1)
+        modes += [f"sequences over {self.context_parallel} ranks"] * (self.context_parallel > 1)
+        return f"{self.name} ({', '.join(modes)})" if modes else self.name
+
+    @property
+    def splits(self) -> bool:
+        return self.expert_parallel > 1 or self.context_parallel > 1
 
 
 class TrainConfig(Section):
@@ -172,9 +188,13 @@ class Config(Section):
         """That of everything but the products that are fp8."""
         return self.precision.replace("fp8", "bf16")
 
+    def data_ranks(self, world_size: int) -> int:
+        """How many take different rows. Ranks that split the same sequences count as one."""
+        return max(1, world_size // self.backend.context_parallel)
+
     def accumulation(self, world_size: int) -> int:
         """Micro-batches in a step on each rank."""
-        return -(-self.train.global_batch // (world_size * self.train.micro_batch))
+        return -(-self.train.global_batch // (self.data_ranks(world_size) * self.train.micro_batch))
 
     def at(self, key: str) -> Any:
         """The value of a dotted key."""

@@ -24,6 +24,13 @@ Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 """On q, k and v of [rows, heads, length, head size]."""
 
 
+def cannot_split(model: nn.Module, cause: str) -> UserError:
+    return UserError(
+        f"backend.context_parallel: {type(model).__name__} cannot split a sequence, because "
+        f"{cause}. Set it to 1."
+    )
+
+
 def check_heads(heads: int, ranks: int) -> None:
     if heads % ranks:
         raise UserError(f"backend.context_parallel={ranks} must divide the model's {heads} heads.")

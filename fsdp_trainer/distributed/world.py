@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import socket
 import sys
@@ -18,7 +19,7 @@ from torch import Tensor
 from fsdp_trainer import hardware, host_memory
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.distributed import rendezvous, shutdown, tasks, threads
-from fsdp_trainer.distributed.mesh import REPLICATE, SHARD, Mesh
+from fsdp_trainer.distributed.mesh import CONTEXT, EXPERT, REPLICATE, SHARD, Mesh
 from fsdp_trainer.errors import UserError
 
 T = TypeVar("T")
@@ -36,6 +37,8 @@ class World:
     node: dist.ProcessGroup | None = None
     """This node's ranks, on gloo, for the thread that reads data. None if this rank is alone."""
     shard_size: int = 1
+    expert_size: int = 1
+    context_size: int = 1
 
     @property
     def local_rank(self) -> int:
@@ -43,7 +46,8 @@ class World:
 
     @cached_property
     def mesh(self) -> Mesh:
-        sizes = {REPLICATE: self.size // self.shard_size, SHARD: self.shard_size}
+        sizes = {SHARD: self.shard_size, EXPERT: self.expert_size, CONTEXT: self.context_size}
+        sizes[REPLICATE] = self.size // math.prod(sizes.values())
         return Mesh(self.device.type, self.rank, sizes)
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -170,6 +174,7 @@ def connect(config: Config) -> World:
     world = World(
         device, dist.get_rank(), dist.get_world_size(), _local_size(), host, _node_group(host)
     )
+    world = replace(world, context_size=config.backend.context_parallel)
     _set_threads(world)
     if tasks.adopted:
         _require_one_run(config, world)

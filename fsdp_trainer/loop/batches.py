@@ -27,7 +27,7 @@ from fsdp_trainer.contracts import (
     Stage,
     Totals,
 )
-from fsdp_trainer.distributed.mesh import DATA
+from fsdp_trainer.distributed.mesh import CONTEXT, DATA
 from fsdp_trainer.distributed.node import any_on_node, shared_items
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
@@ -68,7 +68,10 @@ def reading_ahead(
 
 
 def fetch(
-    data: DataSource, stages: Iterable[Stage], skips: Mapping[int, int], lock: AbstractContextManager
+    data: DataSource,
+    stages: Iterable[Stage],
+    skips: Mapping[int, int],
+    lock: AbstractContextManager,
 ) -> Iterator[tuple[Stage, Batch, Json, Json]]:
     """Each stage with its batch, and the cursor and metrics after it, until either runs out.
 
@@ -141,7 +144,9 @@ class Pass:
         for micro, real in self._micro_batches():
             if self.world.any(self.stopping()):
                 raise Interrupted
-            hardware.seed(self.world.device, derive_seed(self.seed, micro.first_row))
+            # Each stretch of a split row gets its own dropout.
+            seed = derive_seed(self.seed, micro.first_row) + self.world.mesh.index(CONTEXT)
+            hardware.seed(self.world.device, seed)
             output = work(micro)
             assert output.loss is not None
             loss += output.loss.detach() * micro.loss_weight

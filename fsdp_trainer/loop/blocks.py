@@ -69,7 +69,9 @@ class BlockNorms:
         norms = foreach_norm(moves, 2, torch.float32) if moves else []
         found = _read(dict(zip(shards, norms, strict=True)))
         sizes = {name: math.prod(shard.shape) for name, shard in shards.items()}
-        return {n: found[n] * math.sqrt(size / -(-size // _stride(size))) for n, size in sizes.items()}
+        return {
+            n: found[n] * math.sqrt(size / -(-size // _stride(size))) for n, size in sizes.items()
+        }
 
     def _by_block(self, norms: Mapping[str, float]) -> dict[str, float]:
         """Whole blocks' norms from those of each rank's shards."""

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 from typing import TypeVar
 
-import torch
-
 from fsdp_trainer import hardware
-from fsdp_trainer.contracts import DTYPES, Json, Stage, Totals, Update
-from fsdp_trainer.errors import UserError
+from fsdp_trainer.contracts import (
+    DTYPES,
+    Batch,
+    Json,
+    MicroBatch,
+    Output,
+    Stage,
+    Sweep,
+    Totals,
+    Update,
+)
+from fsdp_trainer.loop import timing
+from fsdp_trainer.loop.blocks import BlockNorms
 from fsdp_trainer.loop.collapse import collapse
+from fsdp_trainer.loop.health import Health
 from fsdp_trainer.loop.run import Run
 
 logger = logging.getLogger(__name__)
@@ -21,87 +31,106 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Skips:
-    """Counts the steps that were skipped for non-finite values."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._counts = torch.zeros(3, dtype=torch.int64, device=run.world.device)
-        self._counts[0] = run.progress.skipped
-
-    def add(self, update: Update) -> None:
-        skipped = update.skipped.to(self._counts.device, non_blocking=True)
-        total, in_a_row, longest = self._counts
-        in_a_row = (in_a_row + 1) * skipped
-        self._counts = torch.stack((total + skipped, in_a_row, longest.maximum(in_a_row)))
-
-    def check(self) -> bool:
-        """Whether the latest step was applied. Raises if the run cannot go on."""
-        config, progress = self._run.config, self._run.progress
-        total, in_a_row, longest = self._counts.tolist()
-        newly_skipped, progress.skipped = total - progress.skipped, total
-        if longest and config.optim.in_backward:
-            raise UserError(
-                f"A gradient was not finite by step {progress.step}, and optim.in_backward had "
-                "already applied it. Nothing was saved; lower optim.lr, and use --resume."
-            )
-        if longest >= config.train.max_skipped:
-            raise UserError(
-                f"{longest} steps in a row had a non-finite loss or gradient by step "
-                f"{progress.step}, which is train.max_skipped or more. The last good checkpoint "
-                "is kept; lower optim.lr or change the precision, and use --resume."
-            )
-        if newly_skipped:
-            message = "Skipped %d step(s) with a non-finite loss or gradient, by step %d."
-            logger.warning(message, newly_skipped, progress.step)
-        return not in_a_row
-
-
 class Meter:
     def __init__(self, run: Run) -> None:
-        self._run = run
+        self._run, self._first_step, log = run, run.progress.step + 1, run.config.log
         self._ceiling = hardware.matmul_ceiling(run.world.device, DTYPES[run.config.precision])
+        self._norms = BlockNorms(run.backend, run.world) if log.every and log.block_norms else None
         self._latest: tuple[Stage, Totals, Update, Json] | None = None
         self._origin = perf_counter() - run.progress.elapsed_s
-        self.skips, self._collapsed = Skips(run), False
+        self._laps, self._collapsed = timing.Laps(run.world), False
+        self.health = Health(run)
         self.loss: float | None = None
         self.val_loss: float | None = None
         self._restart()
 
     def _restart(self) -> None:
-        self._since, self._waited, self._tokens = perf_counter(), 0.0, 0
+        self._since, self._waited, self._tokens, self._steps = perf_counter(), 0.0, 0, 0
 
     def elapsed(self) -> float:
         return perf_counter() - self._origin
+
+    def is_due(self, step: int) -> bool:
+        """A run with no records is still judged now and then."""
+        interval = self._run.config.log.every or self._run.config.train.max_skipped
+        return step in (self._first_step, self._run.schedule.last_step) or step % interval == 0
 
     def waiting_for(self, items: Iterable[T]) -> Iterator[T]:
         began = perf_counter()
         for item in items:
             self._waited += perf_counter() - began
+            self._laps.lap(timing.DATA)
             yield item
+            self._laps.lap(timing.OTHER)
             began = perf_counter()
 
+    def begin_step(self, stage: Stage) -> bool:
+        """Whether the step's record will have each block's norms."""
+        measured = False
+        if self._norms is not None and (measured := self.is_due(stage.step)):
+            self._norms.before_step()
+        self._laps.lap(timing.OTHER)
+        return measured
+
+    def timed(self, sweep: Sweep) -> Sweep:
+        """All that a gradient method does outside its sweeps counts as the optimizer."""
+
+        def timed_sweep(work: Callable[[MicroBatch], Output]) -> Totals:
+            self._laps.lap(timing.OPTIMIZER)
+            totals = sweep(work)
+            self._laps.lap(timing.COMPUTE)
+            return totals
+
+        return timed_sweep
+
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self, activity: str) -> Iterator[None]:
         """Evaluating and saving do not count against tok/s."""
+        self._laps.lap(timing.OTHER)
         hardware.synchronize(self._run.world.device)
         began = perf_counter()
         try:
             yield
         finally:
             self._since += perf_counter() - began
+            self._laps.lap(activity)
 
-    def add(self, stage: Stage, totals: Totals, update: Update, data: Json) -> None:
-        self.skips.add(update)
+    def add(self, stage: Stage, batch: Batch, totals: Totals, update: Update, data: Json) -> None:
+        self._laps.lap(timing.OPTIMIZER)
+        self.health.add(stage, batch, totals, update)
         self._latest = (stage, totals, update, data)
         self._tokens += stage.rows * stage.length
+        self._steps += 1
 
     def log(self) -> None:
-        """Record the latest step, unless that has been done. Raises if the run cannot go on."""
+        """Record the latest step, unless that has been done. Raises if the run has diverged."""
         try:
-            self.skips.check()
+            self.health.check()
         finally:
             self._report()
+
+    def _speed(self, stage: Stage) -> Json:
+        run, world = self._run, self._run.world
+        self._laps.lap(timing.OTHER)
+        hardware.synchronize(world.device)
+        seconds = perf_counter() - self._since
+        peaks = hardware.peak_memory(world.device)
+        return {
+            "tok_per_s": self._tokens / seconds,
+            "mfu": self._tokens / seconds * run.flops_per_token(stage) / self._ceiling / world.size,
+            "peak_mem_bytes": max(world.gather(peaks.get("allocated", peaks["resident"]))),
+            "data_wait": self._waited / seconds,
+            "elapsed_s": self.elapsed(),
+        }
+
+    def _statistics(self, stage: Stage, totals: Totals) -> Json:
+        stats = {key: self._run.world.sum(value.clone()) for key, value in totals.stats.items()}
+        values = self._run.backend.model.summarise(stats) if stats else {}
+        if not self._collapsed and (sign := collapse(values, stage.rows * stage.length)):
+            self._collapsed = True
+            message = "Routing has collapsed at step %d: %s. See docs/moe.md for balancing."
+            logger.warning(message, stage.step, sign)
+        return values
 
     def _report(self) -> None:
         if self._latest is None:
@@ -112,26 +141,12 @@ class Meter:
         values: Json = {"loss": self.loss}
         if totals.aux is not None:
             values["aux_loss"] = float(world.sum(totals.aux.clone()))
-        values |= {"grad_norm": float(update.grad_norm), "lr": stage.lr}
-        hardware.synchronize(world.device)
-        seconds = perf_counter() - self._since
-        peaks = hardware.peak_memory(world.device)
-        values |= {
-            "tok_per_s": self._tokens / seconds,
-            "mfu": self._tokens / seconds * run.flops_per_token(stage) / self._ceiling / world.size,
-            "peak_mem_bytes": max(world.gather(peaks.get("allocated", peaks["resident"]))),
-            "data_wait": self._waited / seconds,
-            "elapsed_s": self.elapsed(),
-            "skipped": run.progress.skipped,
-            "seq_len": stage.length,
-        }
-        stats = {key: world.sum(value.clone()) for key, value in totals.stats.items()}
-        values |= run.backend.model.summarise(stats) if stats else {}
-        if not self._collapsed and (sign := collapse(values, stage.rows * stage.length)):
-            self._collapsed = True
-            message = "Routing has collapsed at step %d: %s. See docs/moe.md for balancing."
-            logger.warning(message, stage.step, sign)
+        values |= {"grad_norm": float(update.grad_norm), "lr": stage.lr, **self._speed(stage)}
+        values |= {"skipped": run.progress.skipped, "seq_len": stage.length}
+        values |= self._statistics(stage, totals) | self._laps.take(self._steps)
         values |= {key: float(value) for key, value in update.metrics.items()}
+        if self._norms is not None and stage.measured:
+            values |= self._norms.after_step(update)
         if run.config.log.every:
             run.report("train", values | data)
         self._restart()

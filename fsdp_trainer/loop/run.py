@@ -103,7 +103,9 @@ class Run:
     """Also among the sinks."""
 
     def report(self, kind: str, values: Json, step: int | None = None) -> None:
-        record = Record(kind, step or self.progress.step, {"tokens": self.progress.tokens, **values})
+        record = Record(
+            kind, step or self.progress.step, {"tokens": self.progress.tokens, **values}
+        )
         for sink in self.sinks:
             sink.write(record)
 

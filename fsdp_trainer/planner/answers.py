@@ -16,7 +16,7 @@ from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import DTYPES, Json
 from fsdp_trainer.costs import KINDS, Phases, Sizes
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.planner import advice, fitting
+from fsdp_trainer.planner import advice, fitting, splitting
 from fsdp_trainer.planner.predicting import (
     count_steps,
     predict,
@@ -60,11 +60,10 @@ def _memory(config: Config, target: Target, size: int | None) -> int:
 
 
 def _heading(config: Config, target: Target, sizes: Sizes) -> str:
-    ranks, offload = target.world_size, config.backend.offload
+    ranks, backend = target.world_size, config.backend.label
     trained = f" ({sizes.trainable:,} trained)" * (sizes.trainable != sizes.total)
     place = (f"{target.card.name} card" if target.card else "CPU rank") + "s" * (ranks > 1)
     compiled = "compiled, " * (config.compile is True)
-    backend = config.backend.name + f" (offload {offload})" * (offload != "none")
     return (
         f"{sizes.total:,} parameters{trained} on {ranks} {place}: {backend}, {config.precision}, "
         f"{config.optim.name}, recompute={config.recompute}, {compiled}"
@@ -108,7 +107,7 @@ def plan(
     memory = _memory(config, target, size)
     budget, choice = int(memory * config.memory.fraction), None
     if size is not None:
-        choice = fitting.fastest(config, target, stated, budget)
+        choice = splitting.fastest(config, target, stated, budget)
         choice = choice or fitting.smallest(config, target, stated, budget)
     if choice is None:
         run = fitting.automatic(config, target, budget)

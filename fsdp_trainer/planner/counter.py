@@ -34,6 +34,8 @@ class Operation:
     """Of its first operand, and the last of its result."""
     waits: int = 0
     sent: float = 0
+    blocks: bool = False
+    """Whether the GPU has nothing else to do until that is sent."""
     bus: int = 0
     pinned: int = 0
     written: set[int] = field(default_factory=set)
@@ -76,7 +78,12 @@ class StepCounter:
         on_gpu = any(hardware.gpu(t.device) for t in (*call.inputs[:2], *call.outputs[:1]))
         waits = call.cost.waits + (on_gpu and _waits(call))
         if call.is_collective:
-            self.operations.append(Operation(self.part, call.name, 1, sent=_sent(call)))
+            blocks = on_gpu and "alltoall" in call.name
+            # Integers that are exchanged are the sizes of the next exchange, which the host reads.
+            waits = int(blocks and not call.inputs[0].is_floating_point())
+            self.operations.append(
+                Operation(self.part, call.name, 1, waits=waits, sent=_sent(call), blocks=blocks)
+            )
         elif call.cost.launches and not waits and self._is_fused(call):
             self._add_fused(call)
             return

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby, product
 from typing import Any
 
+from fsdp_trainer.capabilities import CONTEXT, EXPERTS
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.costs import ACTIVATIONS, TRAINING, Sizes
 from fsdp_trainer.errors import UserError
@@ -22,7 +23,7 @@ from fsdp_trainer.registry import BACKENDS, OFFLOADS
 Changes = dict[str, Any]
 NAME, OFFLOAD, RESHARD = "backend.name", "backend.offload", "backend.reshard"
 MICRO, RECOMPUTE = "train.micro_batch", "recompute"
-KEYS = (MICRO, RECOMPUTE, NAME, OFFLOAD, RESHARD)
+KEYS = (MICRO, RECOMPUTE, NAME, OFFLOAD, RESHARD, EXPERTS, CONTEXT)
 """All that may be changed."""
 RECOMPUTES = ("none", "selective", "full", "offload")
 _TIE = 0.99
@@ -119,6 +120,7 @@ class Estimator:
             fixed = max(0, 2 * one.seconds - two.seconds)
             extra = Work(more * (parts[MIDDLE].seconds - fixed))
             parts = {part: work + extra for part, work in parts.items()}
+        parts = {part: 1 / run.backend.context_parallel * work for part, work in parts.items()}
         traffic = backend.traffic(run, self._sizes, target.world_size)
         return step_speed(run, target, parts | {UPDATE: update}, traffic, self._sizes).seconds
 

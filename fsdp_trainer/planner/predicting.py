@@ -10,7 +10,7 @@ import torch
 
 from fsdp_trainer import hardware
 from fsdp_trainer.build import build_model
-from fsdp_trainer.build.resolve import check_length, resolve_compile, resolve_engine, resolve_model
+from fsdp_trainer.build.resolve import check_model, resolve_compile, resolve_engine, resolve_model
 from fsdp_trainer.build.resume import continued, find_previous_stage
 from fsdp_trainer.build.stored import open_stored
 from fsdp_trainer.config.schema import Config
@@ -85,7 +85,7 @@ def step_flops(config: Config) -> float:
 def resolved(config: Config, target: Target) -> Config:
     """As `train` would. A run of unknown length counts as not compiled, which needs more."""
     device = torch.device(0) if target.installed else hardware.CPU
-    check_length(whole_model(config), config)
+    check_model(whole_model(config), config)
     flops = (count_steps(config) or 0) * step_flops(config) / target.world_size
     with hardware.simulate(None if target.installed else target.card):
         return resolve_compile(resolve_engine(config, target.world_size, device), device, flops)
@@ -94,9 +94,9 @@ def resolved(config: Config, target: Target) -> Config:
 def trace_stand_in(config: Config, target: Target) -> tuple[Config, Trace]:
     """The run that stands in for a resolved one, and its trace."""
     stand_in = BACKENDS[config.backend.name].stand_in(config, target.world_size)
-    rows = micro_rows(config, target)
+    rows, takers = micro_rows(config, target), config.data_ranks(stand_in.ranks)
     count = min(config.accumulation(target.world_size), len(MICRO_BATCHES))
-    shape = {"train.micro_batch": rows, "train.global_batch": rows * count * stand_in.ranks}
+    shape = {"train.micro_batch": rows, "train.global_batch": rows * count * takers}
     plain = {"backend.deepspeed": {}, "train.length_growth": False}
     run = config.changed(plain | stand_in.changes | shape)
     logged = logging.root.manager.disable
@@ -131,7 +131,8 @@ def _process(config: Config, target: Target) -> int:
     alone = target.world_size == 1 and not BACKENDS[config.backend.name].shards_weights
     plain = alone and config.recompute == "none"
     imported = whole_model(config).foreign or config.adapter.kind != "none"
-    if config.optim.name == "adamw8bit" or config.precision != config.base_precision:
+    packs = config.optim.name == "adamw8bit" or config.adapter.base == "nf4"
+    if packs or config.precision != config.base_precision:
         size, plain = size + TORCHAO * (not imported), False
     return size + (COMPILER if config.compile is True else DYNAMO * (not plain and not imported))
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
+from fsdp_trainer.capabilities import CONTEXT, EXPERTS
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.costs import GPUS_A_NODE
 from fsdp_trainer.planner import fitting
-from fsdp_trainer.planner.fitting import CONTEXT, EXPERT, Choice
+from fsdp_trainer.planner.fitting import Choice
 from fsdp_trainer.planner.usage import Target
 
 
@@ -28,9 +29,9 @@ def fastest(
         return min(found, key=lambda choice: choice.plan.speed.seconds, default=None)
 
     best = fitting.fastest(config, target, stated, budget)
-    if config.backend.splits or EXPERT in stated or CONTEXT in stated:
+    if config.backend.splits or EXPERTS in stated or CONTEXT in stated:
         return best
-    for split in list(_splits(config, target, EXPERT))[-1:]:
+    for split in list(_splits(config, target, EXPERTS))[-1:]:
         best = better(best, split)
     for split in _splits(config, target, CONTEXT):
         # It only adds traffic, unless memory is short or some ranks have no row.

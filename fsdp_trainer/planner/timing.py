@@ -42,7 +42,7 @@ class Work:
 
 
 def _roofline(operation: Operation, rates: Rates) -> float:
-    seconds = operation.bytes / rates.bandwidth
+    seconds = operation.bytes / rates.bandwidth + operation.blocks * operation.sent / rates.link
     if operation.flops:
         rate = rates.attention if operation.is_attention else rates.products
         # A few sizes stand for all, since each may have to be timed.
@@ -61,7 +61,7 @@ def work_by_part(operations: Iterable[Operation], rates: Rates) -> dict[str, Wor
 
 
 def own_rows(config: Config, target: Target) -> int:
-    return -(-config.train.global_batch // target.world_size)
+    return -(-config.train.global_batch // config.data_ranks(target.world_size))
 
 
 def micro_rows(config: Config, target: Target) -> int:

@@ -126,6 +126,7 @@ def trace(config: Config, target: Target, gradients: str = "made") -> Trace:
         model = build_model(uncompiled)
     tracer = _Tracer(config, target, model)
     ledger, world = tracer.ledger, World(hardware.CPU, 0, ranks, min(ranks, GPUS_A_NODE))
+    world = replace(world, context_size=config.backend.context_parallel)
     watcher = Watcher(ledger, tracer.counter)
     with hardware.simulate(target.card), fake_ranks(ranks), fake_tensors(), watcher:
         parts = assemble(uncompiled, model, world, 1)

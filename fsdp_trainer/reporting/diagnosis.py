@@ -65,7 +65,9 @@ def _norm_panels(name: str, records: Records) -> list[Panel]:
         having = [r for r in records if any(key.startswith(prefix) for key in r)]
         having = [record for record in having if isinstance(record.get("step"), int)]
         latest = having[-1].items() if having else ()
-        if len(having) > 1 and any(k.startswith(prefix) and is_number(v) and v > 0 for k, v in latest):
+        if len(having) > 1 and any(
+            k.startswith(prefix) and is_number(v) and v > 0 for k, v in latest
+        ):
             panels.append(partial(_norm_panel, f"{title}: {name}", prefix, having))
     return panels
 

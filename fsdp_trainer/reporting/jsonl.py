@@ -98,7 +98,9 @@ class JsonlSink:
 
     def write(self, record: Record) -> None:
         is_rollback = record.kind == "rollback"
-        if record.kind == "sample" or ((record.kind, record.step) in self._kept and not is_rollback):
+        if record.kind == "sample" or (
+            (record.kind, record.step) in self._kept and not is_rollback
+        ):
             return
         row = {"kind": record.kind, "step": record.step, **record.values}
         with self._writing():

@@ -14,7 +14,7 @@ import yaml
 
 from fsdp_trainer.config.credentials import scrub
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.reporting import jsonl
+from fsdp_trainer.reporting import diagnosis, jsonl
 from fsdp_trainer.reporting.charts import Panel, label, picture
 from fsdp_trainer.reporting.document import Block, Heading, Table
 from fsdp_trainer.reporting.text import MISSING, gib, is_number, number, rate
@@ -118,6 +118,10 @@ def _curve(runs: Sequence[LoggedRun], key: str, axes: Any) -> None:
         values = [r[key] if is_number(r[key]) else math.nan for r in records]
         marker = "o" if len(records) < 30 else ""
         lines += axes.plot([r["tokens"] for r in records], values, marker=marker, ms=3, lw=1.2)
+        for dropped in diagnosis.abandoned(run.records):
+            shown = [r for r in dropped if is_number(r.get(key)) and is_number(r.get("tokens"))]
+            points = [r["tokens"] for r in shown], [r[key] for r in shown]
+            axes.plot(*points, ":", color=lines[-1].get_color(), lw=1)
     axes.set(title=_CURVES[key], xlabel="tokens")
     axes.grid(alpha=0.25)
     if len(runs) > 1:
@@ -158,6 +162,8 @@ def describe_runs(runs: Sequence[LoggedRun]) -> list[Block]:
     if len(runs) > 1:
         note += " Ratios are to the first run."
     blocks: list[Block] = [Heading("Runs"), _summary(runs), note]
+    named = [(run.name, run.records) for run in runs]
+    blocks += diagnosis.describe_trouble(named)
     panels: list[Panel] = [
         partial(_curve, runs, key) for key in _CURVES if any(run.values(key) for run in runs)
     ]
@@ -165,9 +171,12 @@ def describe_runs(runs: Sequence[LoggedRun]) -> list[Block]:
         panels.append(partial(_speed_against_memory, runs))
     if panels:
         blocks += [Heading("Curves"), picture("Metrics against tokens", panels)]
+        if any(diagnosis.abandoned(run.records) for run in runs):
+            blocks.append("Dotted lines are the steps that a rollback dropped.")
     panels = [partial(_expert_panel, r.name, loads) for r in runs if (loads := _expert_loads(r))]
     if panels:
         blocks += [Heading("Experts"), picture("The load of each expert over time", panels)]
+    blocks += diagnosis.describe_blocks(named) + diagnosis.describe_time(named)
     if (settings := _settings(runs)).rows:
         blocks += [Heading("Settings" if len(runs) == 1 else "Settings that differ"), settings]
     return blocks

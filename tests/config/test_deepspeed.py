@@ -202,7 +202,9 @@ def test_deepspeeds_field_names_mean_what_they_mean_to_deepspeed(load):
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
     names = ("prefetch_bucket_size", "param_persistence_threshold", "model_persistence_threshold")
-    given = {n: 7 + at for at, n in enumerate((*names, "max_live_parameters", "max_reuse_distance"))}
+    given = {
+        n: 7 + at for at, n in enumerate((*names, "max_live_parameters", "max_reuse_distance"))
+    }
     config = load(zero(**given, gather_16bit_weights_on_model_save=True))
     passed = engine_settings(config, hidden_size=8, **RUN)["zero_optimization"]
     assert DeepSpeedZeroConfig(**passed) == DeepSpeedZeroConfig(stage=3, **given)

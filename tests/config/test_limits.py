@@ -43,7 +43,9 @@ def test_each_limit_is_that_of_a_key_and_names_its_line(key, tmp_path):
     # Twice the limit keeps the sizes that must divide one another doing so.
     others = {"model.d_model": "model.n_heads: 2", "model.n_heads": f"model.d_model: {1 << 20}"}
     path.write_text(f"{key}: {2 * limits.RECIPE[key]}\nmodel.kind: {kind}\n{others.get(key, '')}")
-    assert re.match(rf".*recipe.yaml:1: {key} cannot be .* The limit is", refusal(load_recipe, path))
+    assert re.match(
+        rf".*recipe.yaml:1: {key} cannot be .* The limit is", refusal(load_recipe, path)
+    )
 
 
 def test_a_number_that_means_never_has_no_limit():

@@ -107,7 +107,9 @@ def rollback(step):
 def test_a_rollback_takes_in_the_records_that_it_drops(tmp_path):
     first, second = map(train, range(1, 5)), map(train, (3, 4))
     write(JsonlSink(tmp_path, 0), *first, rollback(3), *second, rollback(2), train(2))
-    found = [(r["kind"], r["step"], [d["step"] for d in r.get("dropped", ())]) for r in lines(tmp_path)]
+    found = [
+        (r["kind"], r["step"], [d["step"] for d in r.get("dropped", ())]) for r in lines(tmp_path)
+    ]
     rollbacks = [("rollback", 2, [3, 4]), ("rollback", 2, [2, 3, 4])]
     assert found == [("train", 1, []), *rollbacks, ("train", 2, [])]
 

@@ -15,7 +15,9 @@ from fsdp_trainer import hardware
 from fsdp_trainer.backends.native import NativeBackend
 from fsdp_trainer.backends.setup import Setup, UsageCheck, place_buffers
 from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, Shard, Stage
-from fsdp_trainer.distributed.mesh import DATA, SHARD, Mesh
+from fsdp_trainer.distributed.experts import split_experts
+from fsdp_trainer.distributed.mesh import EXPERT, SHARD, WEIGHTS, Mesh
+from fsdp_trainer.distributed.sequences import split_sequences
 from fsdp_trainer.distributed.world import ensure_group
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.private.torch import initialise_fsdp, local_tensor
@@ -23,8 +25,9 @@ from fsdp_trainer.tensors import named_parameters, replace_parameters, self_cont
 
 
 def _sharded(setup: Setup) -> Setup:
-    """With the mesh's shard axis at `backend.shard_size`."""
+    """With the mesh's shard and expert axes."""
     world, size = setup.world, setup.config.backend.shard_size
+    experts = setup.config.backend.expert_parallel
     ensure_group(world.device)
     offloads = setup.config.backend.offload == "all" and world.device != hardware.CPU
     if offloads and "cpu" not in torch.distributed.get_backend_config():
@@ -32,15 +35,19 @@ def _sharded(setup: Setup) -> Setup:
             "backend.offload: the process group cannot reduce tensors on the host. Create it "
             f"with backend={hardware.collective_backend(world.device)!r}."
         )
-    shards = world.local_size if size == "node" else size or world.mesh.size(*DATA)
-    return replace(setup, world=replace(world, shard_size=shards))
+    most = world.size // (experts * world.context_size)
+    shards = world.local_size if size == "node" else size or most
+    return replace(setup, world=replace(world, shard_size=shards, expert_size=experts))
 
 
-def _own_rows(name: str, param: Tensor, mesh: Mesh) -> Shard:
-    rows = len(param)
-    first = min(rows, -(-rows // mesh.size(SHARD)) * mesh.index(SHARD))
+def _own_rows(name: str, param: Tensor, mesh: Mesh, is_split: bool) -> Shard:
+    """A split stack of experts is this rank's part of the whole one, sharded in its turn."""
+    rows, axes = len(param), (SHARD,) if is_split else WEIGHTS
+    first = min(rows, -(-rows // mesh.size(*axes)) * mesh.index(*axes))
+    if is_split:
+        first, rows = first + rows * mesh.index(EXPERT), rows * mesh.size(EXPERT)
     start = first * math.prod(param.shape[1:])
-    return Shard(name, tuple(param.shape), start, local_tensor(param).detach())
+    return Shard(name, (rows, *param.shape[1:]), start, local_tensor(param).detach())
 
 
 class FSDP2(NativeBackend):
@@ -51,15 +58,21 @@ class FSDP2(NativeBackend):
         setup = _sharded(setup)
         device, backend, mesh = setup.world.device, setup.config.backend, setup.world.mesh
         replace_parameters(model, lambda old: old.to("meta", setup.storage_dtype(old)))
+        split_sequences(model, mesh)
+        experts = split_experts(model, mesh)
         self._check_usage = UsageCheck(model)
         # Inputs are left alone: rotary angles and carries stay fp32.
         policy = MixedPrecisionPolicy(setup.dtype, torch.float32, cast_forward_inputs=False)
         if setup.config.base_precision == "bf16_pure":
             policy = MixedPrecisionPolicy(cast_forward_inputs=False)
-        options: dict[str, Any] = {"mesh": mesh.device_mesh(*DATA), "mp_policy": policy}
+        options: dict[str, Any] = {"mp_policy": policy}
         if backend.offload == "all":
             # streaming.py pins the shards instead.
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=False)
+        for layer in experts:
+            among = mesh.device_mesh(SHARD)
+            fully_shard(layer, mesh=among, reshard_after_forward=backend.reshard, **options)
+        options["mesh"] = mesh.device_mesh(*WEIGHTS, replicated=True)
         blocks = self_contained(model.blocks(), model)  # The others stay in the root's group.
         for block in blocks:
             fully_shard(block, reshard_after_forward=backend.reshard, **options)
@@ -68,7 +81,7 @@ class FSDP2(NativeBackend):
         for unit in outer:
             fully_shard(unit, reshard_after_forward=False, **options)
         self._root = cast(FSDPModule, model)
-        self._units = cast(list[FSDPModule], [*outer, *blocks])
+        self._units = cast(list[FSDPModule], [*outer, *blocks, *experts])
         self._reshard = backend.reshard
 
         buffers = [(m, k, v) for m in model.modules() for k, v in m.named_buffers(recurse=False)]
@@ -78,7 +91,8 @@ class FSDP2(NativeBackend):
         place_buffers(model, device)
         initialise_fsdp(self._root)
         self._prepare_shards(blocks, setup)
-        shards = {name: _own_rows(name, p, mesh) for name, p in named_parameters(model).items()}
+        split = {param for layer in experts for param in layer.parameters()}
+        shards = {n: _own_rows(n, p, mesh, p in split) for n, p in named_parameters(model).items()}
         super().__init__(model, setup, shards)
 
     def _head_units(self, model: LanguageModel) -> list[nn.Module]:

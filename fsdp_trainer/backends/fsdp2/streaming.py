@@ -88,6 +88,11 @@ class StreamedFSDP2(FSDP2):
             return torch.stack([self._squares[name] for name in grads]).sum()
         return super()._squared_norm(grads)
 
+    def _each_norm(self, grads: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if self._streams_update:
+            return {name: self._squares[name].sqrt() for name in grads}
+        return super()._each_norm(grads)
+
     def _clear_gradients(self) -> None:
         super()._clear_gradients()
         self._begun.clear()

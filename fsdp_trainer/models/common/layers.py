@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from fsdp_trainer.distributed.sequences import active_split
 from fsdp_trainer.kernels.attention import attend
 from fsdp_trainer.kernels.norm import rms_norm
 from fsdp_trainer.models.common.config import LlamaShape
@@ -49,6 +51,8 @@ class Attend(nn.Module):
     """Attention without its projections, as a module so that ZBP can take its place."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, reach: Tensor | None) -> Tensor:
+        if split := active_split(self):
+            return split.attend(partial(attend, reach=split.whole.positions), q, k, v)
         return attend(q, k, v, reach)
 
 

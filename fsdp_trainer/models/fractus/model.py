@@ -19,6 +19,7 @@ from fsdp_trainer.contracts import (
     Shape,
     TensorSource,
 )
+from fsdp_trainer.distributed.sequences import cannot_split
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.common.loads import summarise_loads
 from fsdp_trainer.models.common.remote_code import with_code
@@ -47,6 +48,9 @@ class Fractus(Network, LanguageModel):
 
     def expert_layers(self) -> Sequence[nn.Module]:
         return [block.get_submodule("moe") for block in self.layers]
+
+    def check_sequence_split(self, ranks: int, length: int) -> None:
+        raise cannot_split(self, "its linear attention carries a state along each row")
 
     def features(self, tokens: Tensor, carry: Carry | None = None) -> tuple[Tensor, Output]:
         """What the head reads, [rows, length, d_model], and all output that is not the head's."""

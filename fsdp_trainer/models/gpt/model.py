@@ -19,6 +19,7 @@ from fsdp_trainer.contracts import (
     Shape,
     TensorSource,
 )
+from fsdp_trainer.distributed.sequences import check_heads
 from fsdp_trainer.models.common.config import LlamaShape
 from fsdp_trainer.models.common.layers import (
     Block,
@@ -60,6 +61,9 @@ class GPT(LanguageModel):
 
     def check_isolation(self, length: int = 0) -> None:
         pass
+
+    def check_sequence_split(self, ranks: int, length: int) -> None:
+        check_heads(self.config.n_heads, ranks)
 
     def run_blocks(self, x: Tensor, *context: Tensor | None) -> Tensor:
         for block in self.model.layers:

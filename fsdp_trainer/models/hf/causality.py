@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fsdp_trainer.contracts import Batch
+from fsdp_trainer.distributed.sequences import attach
 from fsdp_trainer.models.common.structure import find_blocks
 from fsdp_trainer.models.hf.configs import decoder_of
-from fsdp_trainer.models.hf.tuning import call, tune
+from fsdp_trainer.models.hf.tuning import CannotSplit, call, tune
 from fsdp_trainer.tensors import replace_parameters
 
 # Two documents of unequal length, so that no pattern in the model lines up with both.
@@ -89,6 +91,36 @@ def isolation_fault(make_blank: Callable[[], Any]) -> str | None:
     ):
         if not (packed - alone).norm() < 1e-4 * alone.norm():
             return "it does not count positions from 0"
+    return None
+
+
+class _NoAttention:
+    """Stands for a `SequenceSplit`. Each token gets a function of its own q, k and v alone."""
+
+    active, whole = True, Batch(torch.cat((_FIRST, _SECOND))[None], None)
+
+    def attend(self, _: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+        return v + q.sum(3, keepdim=True) + k.sum(3, keepdim=True)
+
+
+def split_fault(make_blank: Callable[[], Any]) -> str | None:
+    """Why a row's second stretch, given alone, would differ in more than its attention."""
+    ids, second = torch.cat((_FIRST, _SECOND)), slice(len(_FIRST), None)
+    positions = torch.arange(len(ids))[None]
+
+    def without_attention(given: slice, watched: slice) -> tuple[Tensor, Tensor]:
+        attach(blank := make_blank(), _NoAttention())
+        return _trial(blank, ids[given], watched, positions[:, given])
+
+    try:
+        whole, grad = without_attention(slice(None), second)
+    except CannotSplit:
+        return "its attention is not one that we can run on exchanged heads"
+    if grad[: len(_FIRST)].any():
+        return "its tokens also meet outside attention"
+    if not (without_attention(second, slice(None))[0] - whole).norm() < 1e-4 * whole.norm():
+        return "it does not take a token's place from position_ids"
     return None
 
 

@@ -23,11 +23,17 @@ from fsdp_trainer.contracts import (
     Output,
     TensorSource,
 )
+from fsdp_trainer.distributed.sequences import cannot_split, check_heads
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels.loss import logits_loss
 from fsdp_trainer.models.common.structure import find_blocks, matrix_flops
 from fsdp_trainer.models.common.usage import Usage, trace
-from fsdp_trainer.models.hf.causality import isolation_fault, isolation_limit, sees_ahead
+from fsdp_trainer.models.hf.causality import (
+    isolation_fault,
+    isolation_limit,
+    sees_ahead,
+    split_fault,
+)
 from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.configs import (
     blank_model,
@@ -141,6 +147,22 @@ class HFModel(LanguageModel):
                 f"conversations, because {cause}. For documents, set data.isolate_documents=false."
             )
         self._isolates = True
+
+    @cached_property
+    def _split_fault(self) -> str | None:
+        if self._row_loss is not None:
+            return "its auxiliary loss is taken over whole rows"
+        try:
+            return split_fault(self.blank)
+        except (RuntimeError, ValueError, TypeError, IndexError) as error:
+            return f"a trial on the CPU failed ({summary(error)})"
+
+    def check_sequence_split(self, ranks: int, length: int) -> None:
+        """A stretch always comes with its positions, so the model must isolate documents too."""
+        if cause := self._split_fault or self._isolation_fault(length):
+            raise cannot_split(self.wrapped, cause)
+        self._isolates = True
+        check_heads(self._text.num_attention_heads, ranks)
 
     def _run(self, batch: Batch, **options: Any) -> Any:
         if batch.positions is not None and not is_fake(batch.positions):

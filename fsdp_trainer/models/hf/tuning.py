@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import inspect
 from contextvars import ContextVar
+from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsdp_trainer.contracts import Batch
+from fsdp_trainer.distributed.sequences import active_split
 from fsdp_trainer.kernels.attention import attend, visible
 from fsdp_trainer.models.common.layers import RMSNorm
 from fsdp_trainer.private.transformers import (
@@ -24,8 +25,20 @@ from fsdp_trainer.tensors import to_autocast
 _ATTENTION = "fsdp_trainer"
 _REACH = torch.int32  # No other mask has this type.
 _EXTRAS = ("softcap", "s_aux", "position_bias")
+
+
+class _Rows(NamedTuple):
+    positions: Tensor | None
+    whole_length: int | None = None
+    """If the model is given only a stretch of them."""
+
+
 # transformers hands a mask function no positions.
-_current: ContextVar[Batch | None] = ContextVar("batch", default=None)
+_current: ContextVar[_Rows | None] = ContextVar("rows", default=None)
+
+
+class CannotSplit(NotImplementedError):
+    """This attention would see only the rank's own stretch of each row."""
 
 
 def _is_plain_rms_norm(module: nn.Module) -> bool:
@@ -71,8 +84,11 @@ def _mask(**arguments: Any) -> Tensor | None:
     current = _current.get()
     if current is None:
         return sdpa_mask(**arguments)
-    length, window, reach = arguments["q_length"], arguments.get("local_size"), current.positions
+    length = current.whole_length or arguments["q_length"]
+    window, reach = arguments.get("local_size"), current.positions
     if not arguments.get("allow_is_causal_skip"):
+        if current.whole_length:
+            raise CannotSplit
         mask = sdpa_mask(
             **arguments | {"attention_mask": None, "allow_is_bidirectional_skip": False}
         )
@@ -100,8 +116,13 @@ def _attention(
     causal = getattr(module, "is_causal", True) if causal is None else causal
     is_reach = mask is not None and mask.dtype == _REACH
     ours = is_reach or (mask is None and causal)
+    split = active_split(module)
     if ours and query.shape[2] == key.shape[2] and all(options.get(k) is None for k in _EXTRAS):
-        return attend(query, key, value, mask, scaling, dropout).transpose(1, 2).contiguous(), None
+        attention = partial(attend, reach=mask, scale=scaling, dropout=dropout)
+        out = split.attend(attention, query, key, value) if split else attention(query, key, value)
+        return out.transpose(1, 2).contiguous(), None
+    if split:
+        raise CannotSplit
     if mask is not None and is_reach:
         mask = visible(mask)
     return sdpa_attention_forward(
@@ -140,12 +161,17 @@ def call(model: Any, inputs: Tensor, positions: Tensor | None, **options: Any) -
     if positions is not None:
         options["position_ids"] = positions
     name = attention_name(model.config.get_text_config(decoder=True))
+    rows = _Rows(positions)
+    if split := active_split(model):
+        if name != _ATTENTION:
+            raise CannotSplit
+        rows = _Rows(split.whole.positions, split.whole.inputs.shape[1])
     needs_no_search = name == _ATTENTION or (name == "eager" and positions is None)
     if options["use_cache"] or not needs_no_search:
         return model(input_ids=inputs, **options)
     # Without a padding mask, transformers searches for documents, which waits for the GPU.
     unpadded = torch.ones_like(inputs)
-    token = _current.set(Batch(inputs, None, positions))
+    token = _current.set(rows)
     try:
         return model(input_ids=inputs, attention_mask=unpadded, **options)
     finally:

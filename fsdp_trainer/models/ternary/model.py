@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsdp_trainer.contracts import IGNORE, Batch, Carry, Export, Output, Stage, TensorSource
+from fsdp_trainer.distributed.sequences import cannot_split
 from fsdp_trainer.models.common.layers import Block, plain_linear
 from fsdp_trainer.models.common.remote_code import with_code
 from fsdp_trainer.models.gpt.model import GPT
@@ -58,6 +59,9 @@ class Ternary(GPT):
         )
         self.loops = config.loops[-1]
         self._codes_for: torch.dtype | None = None
+
+    def check_sequence_split(self, ranks: int, length: int) -> None:
+        raise cannot_split(self, "its extra heads read targets that another rank may hold")
 
     def begin_step(self, stage: Stage) -> None:
         self.loops = self.config.loops_at(stage.progress)
