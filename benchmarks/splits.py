@@ -84,7 +84,7 @@ def experts(args):
     return {
         "title": "Expert parallelism",
         "method": (
-            f"{args.blocks} of fractus-1b's 16 blocks at full width, in fp32, on 2 ranks of 2 × 128 "
+            f"{args.blocks} of fractus-1b's 16 blocks at full width, in fp32, on 2 ranks of 2×128 "
             f"tokens. The layouts take turns for {STEPS} steps after one to warm up; speed is the "
             "median ratio, with its range. Bytes are the loopback interface's own count."
         ),

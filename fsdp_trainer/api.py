@@ -65,7 +65,7 @@ def train(
     if reader is not None:
         config = _on_dataset(config)
     with giving(reader):
-        return run_config(config, name, resume, model, reader, callbacks)
+        return run_config(config, name, resume, model, reader, list(callbacks))
 
 
 def load(

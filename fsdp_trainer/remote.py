@@ -235,9 +235,9 @@ def caching() -> Iterator[None]:
         ) from error
 
 
-def working_folder(out: Place) -> Path:
-    """Where a run writes its files: `out` itself, or a staging folder for it."""
-    return cache_folder() / "staging" / out.path if isinstance(out, Url) else out
+def working_folder(where: Place) -> Path:
+    """Where a run writes its files: its folder itself, or a staging folder for it."""
+    return cache_folder() / "staging" / where.path if isinstance(where, Url) else where
 
 
 def copy_of(where: Place) -> Path:

@@ -181,5 +181,7 @@ def _collect_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return d_rows, d_stack, None, None, None, None
 
 
-torch.library.register_autograd(spread_product, _spread_backward, setup_context=_save)
-torch.library.register_autograd(collect_product, _collect_backward, setup_context=_save)
+for _name, _backward in (("spread", _spread_backward), ("collect", _collect_backward)):
+    torch.library.register_autograd(
+        f"fsdp_trainer::{_name}_product", _backward, setup_context=_save
+    )

@@ -117,17 +117,22 @@ class Health:
         return self._trial[1]
 
     def _harm(self) -> float:
-        """By how much that loss has risen. Infinite if it is not finite."""
+        """By how much that loss has risen. Infinite if the forward pass overflows."""
         before = self._reference.loss if self._reference else self._run.progress.trend.best
-        loss = self._tried()
-        return math.inf if not math.isfinite(loss) else 0.0 if before is None else loss - before
+        loss, guessing = self._tried(), math.log(self._run.backend.model.vocab_size)
+        if before is None:
+            return 0.0 if math.isfinite(loss) else math.inf
+        # A norm turns squares that overflow into zeros, and so every logit too.
+        zeroed = abs(loss - guessing) < 1e-5 and abs(before - guessing) > 5e-3
+        return loss - before if math.isfinite(loss) and not zeroed else math.inf
 
     def _damage(self) -> Finding | None:
         run, trend = self._run, self._run.progress.trend
         limit, harm = run.config.train.spike_size or math.inf, self._harm()
         guessing = math.log(run.backend.model.vocab_size)
         # A good step is believed unless they blew up, since a model may differ in eval mode.
-        if harm < limit or (trend.onset is None and self._tried() < guessing + limit):
+        believed = trend.onset is None and harm < math.inf and self._tried() < guessing + limit
+        if harm < limit or believed:
             return None
         text = f"the weights after step {run.progress.step} give a loss of {self._tried():.4g}"
         if self._reference:

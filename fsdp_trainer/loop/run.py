@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -74,7 +74,7 @@ class Progress:
 
     @classmethod
     def stored(cls, values: Json) -> Progress:
-        return cls(**values | {"trend": Trend(**values.get("trend", {}))})
+        return replace(cls(**values), trend=Trend(**values.get("trend", {})))
 
 
 @dataclass

@@ -59,7 +59,8 @@ def what_would_fit(
 
     remedies = []
     if (kept := [key for key in fitting.KEYS if key in stated]) and (size := peak({}, target, ())):
-        remedies.append(f"leaving {', '.join(kept)} to --fit ({size})")
+        named = "the settings" if len(kept) == len(fitting.KEYS) else ", ".join(kept)
+        remedies.append(f"leaving {named} to --fit ({size})")
     if config.backend.name != "auto" and (size := peak({"backend": {}}, target, stated)):
         remedies.append(f"backend.name=auto ({size})")
     for ranks in (target.world_size * times for times in _MORE_CARDS if target.card):

@@ -150,6 +150,7 @@ def trace(config: Config, target: Target, gradients: str = "made") -> Trace:
             tracer.begin(EVALUATING)
             model.eval()
             backend.forward(tracer.micro_batch(world))
-        peaks = ledger.peaks(on_device(config, target))
+        # Loading ends with all weights in place, wherever that is.
+        peaks = ledger.peaks(on_device(config, target)) | {LOADING: ledger.peaks(KINDS)[LOADING]}
     fuse_on_cpu(False)
     return Trace(peaks, work_by_part(tracer.counter.operations, rates_of(target)))

@@ -141,3 +141,8 @@ def collectives_begun(group: ProcessGroup) -> int:
 
 def set_group_timeout(group: ProcessGroup, timeout: timedelta) -> None:
     distributed_c10d._set_pg_timeout(timeout, group)
+
+
+def active_saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The innermost pack and unpack hooks, which a newer pair would hide."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)

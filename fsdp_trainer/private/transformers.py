@@ -50,7 +50,8 @@ def balance_loss(model: Any) -> Callable[..., Tensor] | None:
 
 def router_modules(decoder: Any) -> dict[Any, int]:
     """The modules that give `router_logits`, each with their place in its output."""
-    recorder = getattr(decoder, "can_record_outputs", {}).get("router_logits")
+    tables = (getattr(module, "can_record_outputs", {}) for module in decoder.modules())
+    recorder: Any = next(filter(None, (table.get("router_logits") for table in tables)), None)
     kind, name = getattr(recorder, "target_class", None), getattr(recorder, "layer_name", None)
     return {
         module: recorder.index

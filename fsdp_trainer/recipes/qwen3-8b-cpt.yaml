@@ -3,6 +3,7 @@
 #   fsdp-trainer train qwen3-8b-cpt data.train=TEXT_OR_TOKENS --fit 16GB
 precision: bf16_pure
 recompute: offload
+compile: true # A few steps repay it.
 model:
   kind: hf
   path: Qwen/Qwen3-8B-Base

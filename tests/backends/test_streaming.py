@@ -203,9 +203,11 @@ def test_a_block_keeps_only_the_copy_of_its_input(compiler, frozen, blocks, monk
     """One buffer serves it in every pass, and a frozen block at the bottom has none."""
     kept, expected = two_passes("recompute=full", frozen=frozen)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=compiler))
-    with as_on_a_gpu(), patch.object(offload, "host_buffer", wraps=offload.host_buffer) as made:
+    made = []
+    monkeypatch.setattr(offload, "host_buffer", lambda like: made.append(1) or like.clone())
+    with as_on_a_gpu():
         left, found = two_passes("recompute=offload", f"compile={bool(compiler)}", frozen=frozen)
-    assert (kept, left, made.call_count) == (blocks, 0, blocks)
+    assert (kept, left, len(made)) == (blocks, 0, blocks)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 

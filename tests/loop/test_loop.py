@@ -90,7 +90,9 @@ def test_many_skips_in_a_row_stop_the_run_and_keep_the_last_good_checkpoint(data
     options = ["train.steps=20", "train.max_skipped=3", "checkpoint.every=1", "checkpoint.keep=1"]
     with build.training(load_recipe(runs.tiny(data), [f"out={tmp_path}", *options])) as run:
         run.backend.model.lm_head.register_forward_hook(
-            lambda module, args, loss: loss * (math.nan if run.progress.step >= 2 else 1)
+            lambda head, _, loss: (
+                loss * (math.nan if head.training and run.progress.step > 1 else 1)
+            )
         )
         with pytest.raises(UserError, match="3 steps in a row"):
             loop.train(run)

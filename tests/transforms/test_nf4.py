@@ -25,7 +25,7 @@ from tests.ranks import run_ranks
 from tests.weights import materialise
 
 STEPS, ROWS, LENGTH, RATE = 3, 5, 8, 0.1
-TOKENS = np.random.default_rng(0).integers(VOCAB, size=200, dtype=np.uint16)
+TOKENS = np.random.default_rng(0).integers(VOCAB, size=24 * LENGTH + 1, dtype=np.uint16)
 QLORA = ["adapter.kind=lora", "adapter.base=nf4"]
 # The NF4 levels: normal quantiles, eight above zero and seven below, to four decimals.
 _ABOVE, _BELOW = (torch.special.ndtri(torch.linspace(0.5, 0.9677083, n).double()) for n in (9, 8))
