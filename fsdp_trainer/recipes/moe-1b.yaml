@@ -5,6 +5,7 @@ precision: bf16_pure
 recompute: full
 model:
   kind: hf
+  balance: layers # Pooled over layers, one's idle experts could hide behind another's busy ones.
   config:
     model_type: qwen3_moe
     vocab_size: 50257 # GPT-2's. For a larger tokenizer, set model.config.vocab_size.

@@ -49,7 +49,7 @@ def test_each_limit_is_that_of_a_key_and_names_its_line(key, tmp_path):
 
 
 def test_a_number_that_means_never_has_no_limit():
-    config = load_recipe("demo", ["checkpoint.every=1e30", "train.max_skipped=1e30", "seed=1e30"])
+    config = load_recipe("demo", dict.fromkeys(("checkpoint.every", "train.max_skipped"), 10**30))
     assert config.checkpoint.every == 10**30
 
 

@@ -19,7 +19,7 @@ def gradient_errors():
     weights = {k: v.detach().clone().requires_grad_() for k, v in model.named_parameters()}
     logits, balance, _ = direct.forward(weights, config, batch.inputs)
     loss = F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten())
-    (loss + config.balance_weight * balance).backward()
+    (loss + balance).backward()
     output = model.to(DEVICE)(batch.map(lambda tokens: tokens.to(DEVICE)))
     (output.loss / batch.targets.numel() + output.aux / 2).backward()
     return {

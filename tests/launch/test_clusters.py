@@ -160,6 +160,7 @@ def test_a_pinned_rank_takes_its_own_cores(tmp_path):
 
 def _in_a_terminal(words, terminal):
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
     descriptor = os.open(terminal, os.O_RDWR)  # It becomes the session's terminal.
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)

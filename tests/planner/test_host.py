@@ -33,7 +33,7 @@ def test_offloaded_inputs_move_to_the_host(apart):
     line += " data.seq_len=1024 compile=false"
     full, offload = (apart(planned, f"{line} recompute={mode}") for mode in ("full", "offload"))
     each = 64 * 1024 * 1024 * 4
-    assert offload["host_peak_bytes"] - full["host_peak_bytes"] == 12 * each
+    assert offload["host_peak_bytes"] - sum(full["host"]["training"].values()) == 12 * each
     # One block has its input back, and the next one's is on its way.
     saved = full["device_peak_bytes"] - offload["device_peak_bytes"]
     assert saved == pytest.approx(10 * each, rel=0.05)

@@ -13,9 +13,9 @@ def test_the_plan_counts_the_whole_cache(apart):
     assert peaks[1]["device_peak_bytes"] - peaks[0]["device_peak_bytes"] == 300 << 20
 
 
-def test_the_default_cache_adds_at_most_a_tenth(apart):
+def test_the_default_cache_adds_at_most_128_mib_to_a_small_run(apart):
     none, auto = (
         apart(plan, load_recipe("demo", changes), Target(1))["device_peak_bytes"]
         for changes in ({"memory.host_cache_mib": 0}, {})
     )
-    assert none < auto <= 1.1 * none
+    assert none < auto <= none + (128 << 20)

@@ -1,6 +1,5 @@
 """Predictions against torch's real allocator and arithmetic, and what --fit makes of them."""
 
-import gc
 import io
 import json
 from contextlib import redirect_stderr, redirect_stdout
@@ -45,14 +44,17 @@ def real_and_predicted(recipe, overrides, has_bf16):
 
 
 def real_peak(config):
-    gc.collect()  # Or an earlier run's tensors would be freed during this one, and count as less.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         fsdp_trainer.train(config)
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    held = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        held += event.nbytes()
-        peak = max(peak, held)
+    events = list(profiler.profiler.kineto_results.experimental_event_tree())
+    for event in events:
+        events += event.children
+    live, held, peak = {}, 0, 0
+    for event in sorted(events, key=lambda event: event.start_time_ns):
+        if size := getattr(change := event.extra_fields, "alloc_size", 0):
+            # By address, since an earlier run's tensors may be freed during this one.
+            held += max(0, size) - live.pop(change.ptr, 0)
+            live[change.ptr], peak = max(0, size), max(peak, held)
     return peak
 
 

@@ -99,7 +99,10 @@ def block(w: Weights, h: Tensor, s: Tensor, z: Tensor, config: Any) -> tuple[Ten
             angles = angles[:, -1:].expand_as(angles)
         gates = (4 * (angles[..., None] - h.new_tensor(expert_angles(count))).cos()).softmax(-1)
     load = gates.mean((0, 1)) if config.router == "chunk" else gates.mean(1)
-    balance = count * (load - 1 / count).square().sum(-1).mean()
+    balance = config.balance_weight * count * (load - 1 / count).square().sum(-1).mean()
+    if config.router == "token":
+        common = h.mean(1).square().sum(-1) / h.square().sum(-1).mean(1)
+        balance = balance + config.centring_weight * common.mean()
     top, chosen = gates.topk(config.top_k)
     outputs = experts(w, norm(w, "norm_moe", h, config), chosen, config)
     return h + (outputs * (top / top.sum(-1, keepdim=True))[..., None]).sum(2), s, z, balance
@@ -108,7 +111,7 @@ def block(w: Weights, h: Tensor, s: Tensor, z: Tensor, config: Any) -> tuple[Ten
 def forward(
     weights: Weights, config: Any, tokens: Tensor, carry: State | None = None
 ) -> tuple[Tensor, Tensor, State]:
-    """Logits, the balance loss (a mean over rows, without its weight) and the next carry."""
+    """Logits, the auxiliary loss (a mean over rows) and the next carry."""
     h = F.embedding(tokens, weights["observe.weight"])
     if carry is None:
         z = h.new_zeros(len(h), config.n_heads, config.head_width)
@@ -139,9 +142,8 @@ def train(
     carry = None
     for inputs, targets in batches:
         with torch.autocast(inputs.device.type, autocast, enabled=autocast is not None):
-            logits, balance, carry = forward(weights, config, inputs, carry)
+            logits, aux, carry = forward(weights, config, inputs, carry)
             loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten())
-        aux = config.balance_weight * balance
         (loss + aux).backward()
         grad_norm = torch.nn.utils.clip_grad_norm_(weights.values(), clip)
         optimizer.step()

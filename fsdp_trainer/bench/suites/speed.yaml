@@ -85,15 +85,15 @@ groups:
     recipe: fractus-1b
     steps: 6
     set: {compile: false, model.n_layers: 12, train.global_batch: 2, train.micro_batch: 2}
-    cases: &beside_release
-      ours: {}
-      b657748: {runner: release, revision: b657748}
+    cases:
+      ours: {set: {version: 1}} # The release's first weights and loss, at the same cost.
+      b657748: &release {runner: release, revision: b657748}
 
   gpt-124m:
     note: A quarter of the model (3 blocks, 12,564 words) at 1 × 1,024 tokens a step, compiled.
     recipe: gpt-124m
     set: {model.n_layers: 3, model.vocab_size: 12564}
-    cases: *beside_release
+    cases: {ours: {}, b657748: *release}
 
   ternary-227m:
     note: >
@@ -109,4 +109,4 @@ groups:
       optim.name: adamw
       optim.lr: 3e-4
       optim.unfreeze_stages: 1
-    cases: *beside_release
+    cases: {ours: {}, b657748: *release}

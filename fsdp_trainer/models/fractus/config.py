@@ -41,6 +41,9 @@ class FractusConfig(ModelSection):
     """Factor on the attention state between sequences. The original's is 1: it never forgets."""
     balance_weight: NonNegative = 0.02
     """Weight of the loss that spreads tokens over the experts."""
+    centring_weight: NonNegative = 0.3
+    """Weight of the loss on what a row's tokens have in common, which narrows their routing. It is
+    not used with `router=chunk`."""
     norm_eps: Positive = 1e-5
     """Epsilon of LayerNorm. A run with `init_from` derives it from that model's."""
 

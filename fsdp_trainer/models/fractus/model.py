@@ -34,6 +34,9 @@ _MATRICES = ("weight", "w_qkv", "w_out", "projection", "V1", "U1", "V2", "U2", "
 
 
 class Fractus(Network, LanguageModel):
+    attention_gain = 0.1
+    """Of its first output weights. Attention starts as a mean, the same for a row's tokens."""
+
     def __init__(self, config: FractusConfig) -> None:
         super().__init__()
         assert config.vocab_size is not None
@@ -54,12 +57,14 @@ class Fractus(Network, LanguageModel):
 
     def features(self, tokens: Tensor, carry: Carry | None = None) -> tuple[Tensor, Output]:
         """What the head reads, [rows, length, d_model], and all output that is not the head's."""
-        hidden, carry, load, counts = self.run_blocks(tokens, carry)
+        hidden, carry, load, counts, common = self.run_blocks(tokens, carry)
         if self.config.router == "chunk":
             # The original pools the rows, so its loss depends on which of them share a pass.
             load = load.mean(1, keepdim=True).expand_as(load)
         experts = self.config.n_experts
         aux = self.config.balance_weight * experts * (load - 1 / experts).square().sum()
+        if self.config.router == "token":
+            aux = aux + self.config.centring_weight * common.sum()
         return hidden, Output(None, aux, carry, {"expert_counts": counts.float()})
 
     def forward(self, batch: Batch, carry: Carry | None = None) -> Output:
@@ -92,6 +97,7 @@ class Fractus(Network, LanguageModel):
                     return draw
             if self.is_matrix(name, shape):
                 bound = math.sqrt(2 / sum(shape[-2:]))
+                bound *= self.attention_gain if name.endswith("w_out") else 1
                 return uniform(-bound, bound)
             return constant(float(name.endswith(("weight", "scale1", "scale2"))))
 

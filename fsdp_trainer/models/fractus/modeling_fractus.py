@@ -54,7 +54,7 @@ class FractusForCausalLM(Network, PreTrainedModel, GenerationMixin):
         window, parts = self.config.max_position_embeddings, []
         for start in range(done.shape[1], tokens.shape[1], window):
             memo.update(tokens=tokens[:, :start], carry=carry)
-            hidden, carry, _, _ = self.run_blocks(tokens[:, start : start + window], carry)
+            hidden, carry, *_ = self.run_blocks(tokens[:, start : start + window], carry)
             parts.append(hidden)
         return torch.cat(parts, 1)
 
