@@ -13,6 +13,6 @@ def collapse(values: Json, tokens: int) -> str | None:
     used, effective = values["experts_used"], experts ** values["expert_entropy"]
     if used < experts / 2:
         return f"one layer used only {used} of its {experts} experts"
-    if effective < experts / 4:
+    if effective < experts / 8:
         return f"one layer's load is as uneven as if {effective:.0f} of {experts} experts shared it"
     return None

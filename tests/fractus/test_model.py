@@ -42,11 +42,11 @@ def test_matches_the_direct_form(changes, length):
         logits, balance, theirs = direct.forward(weights, config, batch.inputs, theirs)
         loss = F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten())
         assert_close(output.loss / batch.targets.numel(), loss)
-        assert_close(output.aux / 3, 0.02 * balance, rtol=1e-4, atol=1e-6)
+        assert_close(output.aux / 3, balance, rtol=1e-4, atol=1e-6)
         assert_close(model(batch._replace(targets=None), ours).logits, logits[:, -1], **CLOSE)
         ours = output.carry
     (output.loss / batch.targets.numel() + output.aux / 3).backward()
-    (loss + 0.02 * balance).backward()
+    (loss + balance).backward()
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             assert_close(parameter.grad, weights[name].grad, **CLOSE, msg=name)

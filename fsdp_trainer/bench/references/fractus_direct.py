@@ -101,7 +101,9 @@ def block(w: Weights, h: Tensor, s: Tensor, z: Tensor, config: Any) -> tuple[Ten
     load = gates.mean((0, 1)) if config.router == "chunk" else gates.mean(1)
     balance = config.balance_weight * count * (load - 1 / count).square().sum(-1).mean()
     if config.router == "token":
-        common = h.mean(1).square().sum(-1) / h.square().sum(-1).mean(1)
+        centred = h - h.mean(-1, keepdim=True)
+        unit = centred / (centred.square().mean(-1, keepdim=True) + config.norm_eps).sqrt()
+        common = unit.mean(1).square()
         balance = balance + config.centring_weight * common.mean()
     top, chosen = gates.topk(config.top_k)
     outputs = experts(w, norm(w, "norm_moe", h, config), chosen, config)

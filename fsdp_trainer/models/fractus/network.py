@@ -38,8 +38,8 @@ class FractusBlock(nn.Module):
     def forward(
         self, h: Tensor, s: Tensor, z: Tensor, offsets: Tensor, spread: Tensor, gating: Tensor
     ) -> tuple[Tensor, ...]:
-        """The stream, the next attention state, the routing angles, the chosen experts, and the
-        variance and mean of each row as the router gets it."""
+        """The stream, the next attention state, the routing angles, the chosen experts, and each
+        row's mean direction as the router gets it."""
         assert s.dtype == gating.dtype == torch.float32, "the backend must not cast a block's input"
         attended, s, z = self.attn(self.norm_attn(h), s, z, offsets)
         h = h + attended
@@ -47,9 +47,10 @@ class FractusBlock(nn.Module):
             deciding = self.norm_kur(h if self.by_token else h[:, -1:])
             angles = self.kuramoto(deciding.flatten(0, 1), spread)
             routed = route(angles.unflatten(0, (len(h), -1)), gating, self.top_k)
+            direction = F.layer_norm(h, h.shape[-1:], eps=self.norm_kur.eps).mean(1)
         experts, gates = (t.expand(-1, h.shape[1], -1).flatten(0, 1) for t in routed)
         mixed = self.moe(self.norm_moe(h).flatten(0, 1), experts, gates)
-        return h + mixed.view_as(h), s, z, angles, experts, *torch.var_mean(h, 1, correction=0)
+        return h + mixed.view_as(h), s, z, angles, experts, direction
 
 
 class Features(NamedTuple):
@@ -61,7 +62,7 @@ class Features(NamedTuple):
     counts: Tensor
     """Each expert's tokens, [blocks, experts]."""
     common: Tensor
-    """The share of a row's squared length that lies in its mean, [blocks, rows]."""
+    """The share of a row's normalised tokens that they have in common, [blocks, rows]."""
 
 
 class Network(nn.Module):
@@ -105,7 +106,7 @@ class Network(nn.Module):
         for block, s, z in zip(self.layers, *states, strict=True):
             h, *others = block(h, s, z, offsets, spread, gating)
             results.append(others)
-        s, z, angles, experts, variances, means = zip(*results, strict=True)
+        s, z, angles, experts, directions = zip(*results, strict=True)
         following = {
             "thought": h[:, -1].detach().clone(),
             "s": torch.stack(s, 1).detach().mul_(sizes.state_decay),
@@ -118,6 +119,5 @@ class Network(nn.Module):
         chosen = torch.stack(experts).flatten(1)
         counts = chosen.new_zeros(len(chosen), sizes.n_experts)
         counts.scatter_add_(1, chosen, torch.ones_like(chosen))
-        common = torch.stack(means).square().sum(2)
-        common = common / (common + torch.stack(variances).sum(2) + 1e-12)
+        common = torch.stack(directions).square().mean(2)
         return Features(h, following, load, counts, common)
