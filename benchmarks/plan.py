@@ -1,9 +1,10 @@
-"""Holds `plan` against what was measured, and fills the table of settings in docs/memory.md.
+"""Holds `plan` against what was measured, and fills the tables of predictions in the docs.
 
 python benchmarks/plan.py speed       trains on this CPU, which must be idle, for under 3 minutes
 python benchmarks/plan.py published   torchtitan's rates on H100s
 python benchmarks/plan.py memory      the peaks that the bench suites have stored
 python benchmarks/plan.py settings    what fits 16 GB cards; it takes minutes
+python benchmarks/plan.py large       8B and 14B models on one card, for docs/large-models.md
 """
 
 from __future__ import annotations
@@ -57,6 +58,17 @@ PUBLISHED = {
     "bf16, compiled": (6667, {"precision": "bf16", "compile": True}),
     "fp8, compiled": (8532, {"precision": "fp8", "compile": True}),
 }
+QWEN3_14B = {"hidden_size": 5120, "num_hidden_layers": 40, "num_attention_heads": 40}
+QWEN3_14B |= {"intermediate_size": 17408}
+LARGE = (
+    ("8B", "rtx4080", "qwen3-8b-cpt"),
+    ("8B", "rtx4080", "qwen3-8b-cpt optim.clip=0"),
+    ("8B", "rtx5060ti", "qwen3-8b-cpt"),
+    ("8B", "rtx4080", "qwen3-8b-qlora compile=true"),
+    ("14B", "rtx4080", "qwen3-8b-cpt train.micro_batch=4"),
+    ("14B", "rtx4080", "qwen3-8b-cpt optim.clip=0 train.global_batch=8"),
+    ("14B", "rtx4080", "qwen3-8b-qlora compile=true"),
+)
 FITTED = (
     "gpt-1b",
     "gpt-1b precision=bf16_pure",
@@ -180,8 +192,23 @@ def settings(folder: Path, only: list[str]) -> None:
     PAGE.write_text(_TABLE.sub(lambda _: "\n".join([*lines, ""]), PAGE.read_text()))
 
 
+def large(folder: Path, only: list[str]) -> None:
+    columns = ["Qwen3", "Card", "Recipe", "Device peak", "Host peak", "tok/s", "MFU"]
+    rows = [columns, ["---"] * len(columns)]
+    for size, card, run in LARGE:
+        recipe, *overrides = run.split()
+        shape = {"model.config": QWEN3_14B, "model.pretrained": False} if size == "14B" else {}
+        answer = plan(load_recipe(load_recipe(recipe, overrides), shape), Target(1, CARDS[card]))
+        device = gib(answer["device_peak_bytes"]) + ", too much" * (not answer["fits"])
+        rates = f"{answer['tok_per_s']:,.0f}", f"{answer['mfu']:.0%}"
+        rows.append([size, card, f"`{run}`", device, gib(answer["host_peak_bytes"]), *rates])
+        print(*rows[-1], flush=True)
+    page, table = PAGE.with_name("large-models.md"), "".join(f"| {' | '.join(r)} |\n" for r in rows)
+    page.write_text(_TABLE.sub(lambda _: table, page.read_text()))
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (speed, published, memory, settings)}
+    parts = {part.__name__: part for part in (speed, published, memory, settings, large)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -1,14 +1,9 @@
-"""Trains on English with a stretch of random bytes in it, with and without rollbacks.
+"""Trains on English with a stretch of random bytes in it, with and without rollbacks."""
 
-    python benchmarks/rollback.py [SEED ...]
-
-Each line gives the final validation loss, and its ratio to that of the run on clean data.
-"""
-
+import argparse
 import json
 import pydoc_data.topics
 import random
-import sys
 import tempfile
 from contextlib import redirect_stdout
 from io import StringIO
@@ -17,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import fsdp_trainer
+from fsdp_trainer.bench.tables import save_table
 
 ROWS, LENGTH, STEPS = 16, 32, 1000
 POISONED = range(700, 780)
@@ -49,10 +45,10 @@ def write_data(folder: Path, seed: int) -> None:
     np.save(folder / "poisoned.npy", ids)
 
 
-def compare(seed: int) -> None:
+def compare(seed: int) -> list[list[object]]:
+    rows, losses = [], []
     with tempfile.TemporaryDirectory() as name:
-        folder, losses = Path(name), []
-        write_data(folder, seed)
+        write_data(folder := Path(name), seed)
         for case, settings in CASES.items():
             paths = {"out": case, "data.val": "val.npy", "data.train": settings["data.train"]}
             overrides = settings | {key: str(folder / path) for key, path in paths.items()}
@@ -61,10 +57,27 @@ def compare(seed: int) -> None:
             records = map(json.loads, (result.out / "metrics.jsonl").read_text().splitlines())
             rollbacks = sum(record["kind"] == "rollback" for record in records)
             losses.append(result.val_loss)
-            ratio = losses[-1] / losses[0]
-            print(f"seed {seed}  {case:<20} {losses[-1]:.4f}  {ratio:.4f}  {rollbacks} rollback(s)")
+            gap = f"{losses[-1] / losses[0] - 1:+.1%}"
+            rows.append([seed, case, rollbacks, f"{losses[-1]:.4f}", gap])
+            print(*rows[-1], flush=True)
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", default=Path(__file__).parent / "results/rollback.json")
+    save_table(
+        parser.parse_args().out,
+        title="Rolling back",
+        method=(
+            f"A gpt of width 48 takes {STEPS:,} steps of {ROWS} × {LENGTH} bytes of Python's "
+            f"reference manual. In the poisoned data, {len(POISONED)} steps from step "
+            f"{POISONED[0] + 1} on are random bytes. train.spike_steps is 40."
+        ),
+        columns=["Seed", "Run", "Rollbacks", "Validation loss", "Against clean"],
+        rows=[row for seed in (0, 1) for row in compare(seed)],
+    )
 
 
 if __name__ == "__main__":
-    for word in sys.argv[1:] or ["0"]:
-        compare(int(word))
+    main()

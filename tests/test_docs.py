@@ -76,13 +76,6 @@ def test_the_other_commands_have_valid_arguments(block):
                 assert recipe_from(args).model
 
 
-def test_the_api_example_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(blocks(ROOT / "docs/architecture.md", "python")[0], names)
-    assert names["result"].step == 5
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())

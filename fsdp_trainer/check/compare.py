@@ -23,7 +23,7 @@ from fsdp_trainer.contracts import Batch, Json, Record
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.registry import BACKENDS
 
-FAMILIES = {"gpt": "llama", "qwen3": "qwen3"}
+FAMILIES = {"gpt": "llama", "qwen3": "qwen3", "moe": "qwen3_moe"}
 TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 5e-3}
 """Of loss and gradient norm, relative, at every step."""
 
@@ -46,13 +46,17 @@ class Variant:
 
 
 CASES = (
-    *(Variant(model, optimizer) for model in FAMILIES for optimizer in ("sgd", "adamw")),
+    *(Variant(model, optimizer) for model in ("gpt", "qwen3") for optimizer in ("sgd", "adamw")),
     Variant("gpt", "sgd", "bf16"),
     Variant("qwen3", "adamw", "bf16"),
     Variant("gpt", "sgd", "fp16"),
     Variant("fractus", "sgd"),
     Variant("fractus", "sgd", "bf16"),
 )
+SPLIT = (Variant("moe", "sgd"), Variant("moe", "adamw"))
+SPLIT_LAYOUTS = {
+    f"fsdp2, {key}": {"name": "fsdp2", key: 2} for key in ("expert_parallel", "context_parallel")
+}
 COMPILED = (
     Variant("gpt", "sgd", compiled=True),
     Variant("qwen3", "adamw", "bf16", compiled=True),
@@ -112,7 +116,7 @@ class Comparison:
             return reference.FRACTUS | {"init_from": str(self._folder / "fractus.safetensors")}
         weights = str(self._folder / FAMILIES[name])
         if name != "gpt":
-            return {"kind": "hf", "path": weights}
+            return {"kind": "hf", "path": weights, "balance": "none"}  # As in the plain loop.
         return {
             "init_from": weights,
             "vocab_size": reference.VOCABULARY,

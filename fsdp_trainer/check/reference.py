@@ -22,6 +22,9 @@ RATES = {"sgd": 0.2, "adamw": 3e-3}
 # Widths that a GPU's grouped products take. Five of the experts will get no token.
 FRACTUS = {"kind": "fractus", "vocab_size": VOCABULARY, "d_model": 48, "n_heads": 3}
 FRACTUS |= {"n_experts": 7, "expert_width": 32, "expert_rank": 8}
+# Two ranks divide its heads and its experts.
+_SPLITTABLE = {"num_attention_heads": 6, "num_experts": 6, "num_experts_per_tok": 2}
+_SPLITTABLE |= {"moe_intermediate_size": 24}
 _ANGLE = 0.45
 """Between the first two experts' angles, and far from any other's."""
 
@@ -30,7 +33,7 @@ Curve = list[tuple[float, float]]
 
 
 def make_model(family: str) -> Any:
-    """`llama` or `qwen3`, with tied embeddings and the same weights on every call."""
+    """`llama`, `qwen3` or `qwen3_moe`, with tied embeddings and the same weights on every call."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.for_model(
@@ -46,6 +49,8 @@ def make_model(family: str) -> Any:
         tie_word_embeddings=True,
         initializer_range=0.1,
     )
+    if family == "qwen3_moe":
+        config.update(_SPLITTABLE)
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config)
 
@@ -64,7 +69,7 @@ def make_batches(rows: int) -> list[tuple[Tensor, Tensor]]:
 
 def plain_loop(model: Any, batches: Sequence[tuple[Tensor, Tensor]], optimizer_name: str) -> Curve:
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim == 2], "weight_decay": DECAY},
+        {"params": [p for p in model.parameters() if p.ndim >= 2], "weight_decay": DECAY},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
     ]
     rate = RATES[optimizer_name]

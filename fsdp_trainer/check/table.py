@@ -14,7 +14,16 @@ from tempfile import mkdtemp
 import torch
 
 from fsdp_trainer import hardware
-from fsdp_trainer.check.compare import CASES, COMPILED, TOLERANCES, Comparison, Variant, layouts
+from fsdp_trainer.check.compare import (
+    CASES,
+    COMPILED,
+    SPLIT,
+    SPLIT_LAYOUTS,
+    TOLERANCES,
+    Comparison,
+    Variant,
+    layouts,
+)
 from fsdp_trainer.check.reference import STEPS
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json
@@ -65,6 +74,8 @@ def run_checks(config: Config, overrides: Sequence[str] = ()) -> bool:
     try:
         comparison = Comparison(world, folder.absolute())
         right = table(CASES, layouts(world.size))
+        if world.size % 2 == 0:
+            right &= table(SPLIT, SPLIT_LAYOUTS)
         if on_gpu if config.compile == "auto" else config.compile:
             defaults = {f"{name}, compiled": {"name": name} for name in BACKENDS}
             right &= table(COMPILED, defaults)

@@ -32,6 +32,12 @@ def test_two_ranks_match_plain_pytorch_in_loss_and_gradient_norm(table, layout):
     assert verdict == "ok"
 
 
+@pytest.mark.parametrize("axis", ["expert_parallel", "context_parallel"])
+def test_so_does_each_split(table, axis):
+    *errors, verdict = table[f"fsdp2, {axis}"]
+    assert max(map(float, errors)) <= ALLOWED["fp32"] and verdict == "ok"
+
+
 def test_the_matrix_has_every_offload_mode_that_is_allowed():
     covered = {(layout["name"], layout.get("offload", "none")) for layout in layouts(2).values()}
     modes = [feature for feature in capabilities.FEATURES if feature.key == "backend.offload"]

@@ -181,7 +181,7 @@ def test_a_family_that_cannot_be_balanced_is_announced(caplog):
         ([20] * 8 + [0] * 8, 160, None),
         ([40] * 4 + [0] * 12, 160, "only 4 of its 16"),
         ([4] * 4 + [0] * 12, 16, None),
-        ([9000] * 2 + [1] * 14, 9000, "as if 2 of 16"),
+        ([9000] + [1] * 15, 9000, "as if 1 of 16"),
     ],
 )
 def test_collapse_of_one_layer_is_noticed(worst, tokens, said):

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import time
 
 import numpy as np
@@ -14,6 +15,7 @@ from fsdp_trainer.checkpoint import staging
 from fsdp_trainer.cli.main import main
 from tests import runs
 from tests.export import helpers as pretrained
+from tests.loop import test_divergence as divergence
 from tests.storage import server
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("gate")]
@@ -271,6 +273,15 @@ def test_a_file_of_several_parts_arrives_whole(gate, bucket, tmp_path):
     assert remote.local(url).read_bytes() == contents
 
 
+def test_a_rollback_in_a_bucket_gives_the_run_whose_data_lacks_that_stretch(bucket, tmp_path):
+    poisoned = divergence.write(tmp_path / "poisoned.npy", poisoned=range(14, 17))
+    cut = divergence.write(tmp_path / "cut.npy", without=range(11, 17))
+    divergence.train(poisoned, bucket, *divergence.ROLLING)
+    divergence.train(cut, tmp_path / "cut", *divergence.ROLLING)
+    assert bucket.curve() == runs.curve(tmp_path / "cut").tolist()
+    assert "set-aside/step-00000012/manifest.json" in bucket.names()
+
+
 def test_credentials_reach_nothing_that_is_stored_or_printed(data, bucket, tmp_path, capfd):
     (tmp_path / "tiny.yaml").write_text(json.dumps(runs.tiny((bucket / "a.npy").put(data))))
     train = ["train", str(tmp_path / "tiny.yaml")]
@@ -286,7 +297,7 @@ def test_credentials_reach_nothing_that_is_stored_or_printed(data, bucket, tmp_p
     ):
         assert main(words) == 2
     said = "".join(capfd.readouterr())
-    assert said.count("credential") == 6
+    assert len(re.findall("holds? (a )?credential", said)) == 6
     files = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     for contents in (said.encode(), *files, *bucket.contents().values()):
         assert not any(secret.encode() in contents for secret in server.TRAINER)
