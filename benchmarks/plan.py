@@ -62,6 +62,7 @@ QWEN3_14B = {"hidden_size": 5120, "num_hidden_layers": 40, "num_attention_heads"
 QWEN3_14B |= {"intermediate_size": 17408}
 LARGE = (
     ("8B", "rtx4080", "qwen3-8b-cpt"),
+    ("8B", "rtx4080", "qwen3-8b-cpt train.global_batch=64"),
     ("8B", "rtx4080", "qwen3-8b-cpt optim.clip=0"),
     ("8B", "rtx5060ti", "qwen3-8b-cpt"),
     ("8B", "rtx4080", "qwen3-8b-qlora compile=true"),

@@ -60,6 +60,18 @@ def saved_steps(out):
     return sorted(path.name for path in Path(out, "checkpoints").iterdir())
 
 
+def steps_logged(out):
+    path = out / "metrics.jsonl"
+    return path.read_text().count("\n") if path.exists() else 0
+
+
+def until(condition, seconds=400):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
 def signal_during_third_read(run):
     """That read asks this process to stop after step 2, and then never returns."""
     read, calls = run.data.read, itertools.count(1)

@@ -40,7 +40,7 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
 
-    def save(self, progress: Json, sections: Mapping[str, Sequence[Shard]], prune: bool) -> None:
+    def save(self, progress: Json, sections: Mapping[str, Sequence[Shard]], keep: int) -> None:
         self.wait()
         shards = {
             (section, shard.name): shard
@@ -61,9 +61,9 @@ class Saver:
                 file: {name: data.to(hardware.CPU, copy=True) for name, data in each.items()}
                 for file, each in files.items()
             }
-            self._writing = self._thread.submit(self._write, contents, copies, prune)
+            self._writing = self._thread.submit(self._write, contents, copies, keep)
         else:
-            self._write(contents, files, prune)
+            self._write(contents, files, keep)
 
     def _in_background(self, files: Files) -> bool:
         if self._config.background != "auto":
@@ -73,7 +73,7 @@ class Saver:
         roomy = 2 * size * self._world.local_size < psutil.virtual_memory().available
         return not self._world.any(self._world.device == hardware.CPU or not roomy)
 
-    def _write(self, contents: Json, files: Files, prune: bool) -> None:
+    def _write(self, contents: Json, files: Files, keep: int) -> None:
         step = contents["progress"]["step"]
         draft = self._folder.draft(step)
 
@@ -91,8 +91,7 @@ class Saver:
             with writing(draft, _REMEDY):
                 write_file(draft / MANIFEST, manifest_text({**contents, "files": written}))
                 self._folder.commit(step)
-                if prune:
-                    self._folder.prune(self._config.keep)
+                self._folder.prune(keep)
 
         try:
             receipts = self._world.each(write_mine)

@@ -238,6 +238,7 @@ class StagedFolder(BucketFolder):
             remote.remove(url / name)
 
     def rewind(self, step: int) -> None:
+        self._require_ours()
         for saved, (url, files) in reversed(self._steps().items()):
             if MANIFEST not in files:
                 self._remove(url, list(filter(_TENSOR_FILE.fullmatch, files)))
@@ -264,9 +265,8 @@ class UploadingSaver(Saver):
 
     _folder: StagedFolder
 
-    def save(self, progress: Json, sections: Mapping[str, Sequence[Shard]], prune: bool) -> None:
-        super().save(progress, sections, prune=False)
-        keep = self._config.keep if prune else 0
+    def save(self, progress: Json, sections: Mapping[str, Sequence[Shard]], keep: int) -> None:
+        super().save(progress, sections, keep=0)
         self._writing = self._thread.submit(self._upload, self._writing, progress["step"], keep)
 
     def _upload(self, writing: Future[None] | None, step: int, keep: int) -> None:

@@ -136,7 +136,10 @@ class Saving(Callback):
 
     @hangs.patient()
     def _save(self) -> None:
-        run, healthy = self.run, self.meter.health.check()
+        run, health = self.run, self.meter.health
+        keep = run.config.checkpoint.keep if health.check() else 0
+        if keep == 1 and not health.has_tried():
+            keep = 2  # The last update may have ruined the weights.
         with self.meter.paused(timing.SAVING):
             run.progress.elapsed_s = self.meter.elapsed()
             sections = {
@@ -144,7 +147,7 @@ class Saving(Callback):
                 "optimizer": run.backend.optimizer_state(),
                 "carry": carry_shards(run),
             }
-            run.saver.save(asdict(run.progress), sections, prune=healthy)
+            run.saver.save(asdict(run.progress), sections, keep)
         self._saved_step, self._saved_at, self._due = run.progress.step, monotonic(), False
 
 

@@ -50,7 +50,8 @@ class Health:
         self._count = 0
         self._latest: _Seen | None = None
         self._reference: _Seen | None = None
-        self._trial: tuple[object, float] = (None, math.nan)
+        self._first: _Seen | None = None
+        self._trial: tuple[tuple[int, int], float] = ((-1, 0), math.nan)
         self._bad_validation = False
 
     def add(self, stage: Stage, batch: Batch, totals: Totals, update: Update) -> None:
@@ -60,6 +61,8 @@ class Health:
         loss.copy_(totals.loss)
         skipped.copy_(update.skipped, non_blocking=True)
         self._count += 1
+        if self._latest is None and self._run.progress.trend.onset is not None:
+            self._first = _Seen(stage, batch)
         self._latest = _Seen(stage, batch)
 
     def check(self) -> bool:
@@ -74,6 +77,10 @@ class Health:
             progress.skipped += skips
             message = "Skipped %d step(s) with a non-finite loss or gradient, by step %d."
             logger.warning(message, skips, progress.step)
+        # Weights that were saved among bad steps had passed their trial, so they set the standard.
+        if self._first and not self._reference and math.isfinite(steps[0][0]):
+            self._reference = self._first._replace(loss=steps[0][0])
+        self._first = None
         for step, (loss, skipped) in enumerate(steps, progress.step - len(steps) + 1):
             if finding := trend.add(run.config, step, loss, bool(skipped)):
                 self._judge(finding)
@@ -124,7 +131,10 @@ class Health:
             return 0.0 if math.isfinite(loss) else math.inf
         # A norm turns squares that overflow into zeros, and so every logit too.
         zeroed = abs(loss - guessing) < 1e-5 and abs(before - guessing) > 5e-3
-        return loss - before if math.isfinite(loss) and not zeroed else math.inf
+        if zeroed or not math.isfinite(loss):
+            return math.inf
+        # A loss far above that of guessing varies in proportion, with dropout for one.
+        return (loss - before) / max(1.0, before / guessing)
 
     def _damage(self) -> Finding | None:
         run, trend = self._run, self._run.progress.trend
@@ -143,9 +153,10 @@ class Health:
         run, config = self._run, self._run.config
         wider = "precision=bf16 or fp32" if config.precision == "fp16" else "precision=fp32"
         precision = "" if config.precision == "fp32" else f", or try {wider}"
+        skips = finding.symptom is Symptom.SKIPS and self._latest is not None
         if run.progress.trend.best is None and finding.onset == 1:
             cause = f"No step was ever applied. Check the first weights and the data{precision}."
-        elif finding.symptom is Symptom.SKIPS and self._harm() < (config.train.spike_size or 1):
+        elif skips and self._harm() < (config.train.spike_size or 1):
             cause = (
                 "The weights still give a normal loss, so the likely cause is the data from that "
                 f"step on, or an overflow. Look at that data{precision}."
@@ -158,6 +169,9 @@ class Health:
                 f"data there. Lower optim.lr{clip} or lengthen optim.warmup{precision}."
             )
         return Diverged(finding, cause, can_roll_back)
+
+    def has_tried(self) -> bool:
+        return self._trial[0][0] == self._run.progress.step
 
     def may_save(self) -> bool:
         """For a checkpoint that can wait for a better step."""
@@ -178,12 +192,12 @@ class Health:
     def require_sound(self, complete: bool, hurried: bool) -> None:
         """For the last state. `hurried` trusts a good step, since a launcher may not wait long."""
         good, step, trend = self.check(), self._run.progress.step, self._run.progress.trend
+        if complete and 2 * trend.deficit > step:
+            raise self._diverged(trend.mostly_skipped(step))
         if self._latest is None:
             return
         if complete and trend.best is None and trend.overflows == step:
             logger.warning("No step was applied: fp16's loss scale had not yet come down enough.")
-        if complete and 2 * trend.deficit > step:
-            raise self._diverged(trend.mostly_skipped(step))
         if not (good and hurried) and (damage := self._damage()):
             # A run that had not been paused here might have recovered.
             raise self._diverged(damage, can_roll_back=complete)

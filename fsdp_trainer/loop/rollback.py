@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from fsdp_trainer.contracts import Json
+from fsdp_trainer.distributed import hangs
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.loop.health import Diverged
 from fsdp_trainer.loop.run import Run
@@ -69,6 +70,7 @@ def _what_is_kept(run: Run, saved: Sequence[int], good: Sequence[int]) -> str:
     return f"The last good checkpoint is {path}; {resume} goes on from there."
 
 
+@hangs.patient()
 def recover(run: Run, error: Diverged) -> None:
     """Returns once the run is ready for another attempt, and otherwise raises."""
     finding, allowed, done = error.finding, run.config.train.rollbacks, len(run.progress.rollbacks)

@@ -39,9 +39,8 @@ Validations = Mapping[str, Validation]
 
 
 class CheckpointWriter(Protocol):
-    def save(
-        self, progress: Json, sections: Mapping[str, Sequence[Shard]], prune: bool
-    ) -> None: ...
+    def save(self, progress: Json, sections: Mapping[str, Sequence[Shard]], keep: int) -> None:
+        """Then delete all but the newest `keep`, unless that is 0."""
 
     def poll(self) -> None: ...
 

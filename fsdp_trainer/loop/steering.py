@@ -20,6 +20,7 @@ class Steering:
         self._callbacks, self._world = callbacks, world
         self._requests: set[str] = set()
         self._error: Exception | None = None
+        self.stopped = False
 
     def write(self, record: Record) -> None:
         if self._error is not None:
@@ -40,7 +41,11 @@ class Steering:
     def requests(self) -> set[str]:
         """Those of all ranks since the last call. It is collective."""
         mine, self._requests = self._requests, set()
-        return set().union(*self._world.gather(mine)) if self._world.any(bool(mine)) else set()
+        if not self._world.any(bool(mine)):
+            return set()
+        agreed: set[str] = set().union(*self._world.gather(mine))
+        self.stopped |= STOP in agreed
+        return agreed
 
     def raise_error(self) -> None:
         """On every rank, if a callback raised on any. It is collective."""

@@ -77,7 +77,7 @@ def _attempt(run: Run, meter: Meter) -> str:
             meter.health.require_validation()
         return _ending(run)
     except Interrupted:
-        _stop(run, meter, callbacks)
+        _stop(run, meter, callbacks, hurried=not (run.steering and run.steering.stopped))
         return f"Stopped on request after step {progress.step}; --resume carries on."
     except BadData:
         run.world.any(True)  # Ranks that did read the batch take this as a request to stop.

@@ -20,7 +20,8 @@ from tests.chat.helpers import (
 )
 from tests.ranks import run_ranks
 
-BACKENDS = ("ddp", "fsdp2", "zero3")
+LAYOUTS = {name: f"backend.name={name}" for name in ("ddp", "fsdp2", "zero3")}
+LAYOUTS["split"] = "backend.context_parallel=2"
 RECORDS = numbered(8)
 RATE = 0.05
 
@@ -48,8 +49,8 @@ SIX_STEPS = ("train.epochs=null", "train.steps=6", "train.global_batch=2", "data
 
 
 def _on_two(folder):
-    for backend in BACKENDS:
-        train(folder, backend, f"backend.name={backend}")
+    for name, layout in LAYOUTS.items():
+        train(folder, name, layout)
     train(folder, "six", *SIX_STEPS, "checkpoint.every=2", "checkpoint.keep=3")
 
 
@@ -104,7 +105,7 @@ def reference(folder):
     return curve, loss().item(), sum(counts), model.state_dict()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", LAYOUTS)
 def test_packed_conversations_give_the_loss_and_gradient_of_each_alone(two, reference, backend):
     curve, val_loss, trained, weights = reference
     np.testing.assert_allclose(runs.curve(two / backend), curve, 2e-5)

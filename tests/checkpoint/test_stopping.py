@@ -17,6 +17,7 @@ from fsdp_trainer import UserError
 from fsdp_trainer.checkpoint import folder
 from tests import runs
 from tests.ranks import free_port
+from tests.runs import steps_logged, until
 
 ENDLESS = ("train.steps=100000", "optim.schedule=constant", "compile=false")
 FORKS = multiprocessing.get_context("forkserver")
@@ -26,18 +27,6 @@ FORKS.set_forkserver_preload(["fsdp_trainer.api", "fsdp_trainer.backends.ddp", "
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     return runs.write_tokens(tmp_path_factory.mktemp("data") / "tokens.npy")
-
-
-def _lines(out):
-    path = out / "metrics.jsonl"
-    return path.read_text().count("\n") if path.exists() else 0
-
-
-def _until(condition, seconds=240):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
 
 
 def _resume(data, out, *overrides):
@@ -59,14 +48,14 @@ def test_twenty_kills_change_no_loss(data, tmp_path, background):
     options = (*ENDLESS, "checkpoint.every=1", "checkpoint.keep=1", "model.dropout=0.1")
     options += (f"checkpoint.background={background}",)
     for attempt in range(20):
-        lines = _lines(out)
+        lines = steps_logged(out)
         process = FORKS.Process(target=_resume, args=(data, out, *options))
         process.start()
         try:
             if attempt % 4:  # The others die while starting.
-                _until(lambda: _lines(out) > lines or not process.is_alive())  # noqa: B023
+                until(lambda: steps_logged(out) > lines or not process.is_alive())  # noqa: B023
             if attempt % 4 == 1:
-                _until(lambda: any((out / "checkpoints").glob(".unfinished-*")))
+                until(lambda: any((out / "checkpoints").glob(".unfinished-*")))
             else:
                 time.sleep(chance.uniform(0, 0.15))
         finally:
@@ -75,7 +64,7 @@ def test_twenty_kills_change_no_loss(data, tmp_path, background):
         assert process.exitcode == -signal.SIGKILL
         in_a_save += any((out / "checkpoints").glob(".unfinished-*"))
     assert in_a_save
-    end = f"train.stop_after={_lines(out) + 3}"
+    end = f"train.stop_after={steps_logged(out) + 3}"
     _resume(data, out, *options, end)
     whole = runs.train(data, tmp_path / "whole", *options, end, "checkpoint.every=0").out
     np.testing.assert_array_equal(runs.curve(out), runs.curve(whole))
@@ -89,7 +78,7 @@ def test_a_signal_saves_the_last_whole_step(data, tmp_path, number, monkeypatch)
     process = FORKS.Process(target=_resume, args=(data, out, *ENDLESS))
     process.start()
     try:
-        _until(lambda: _lines(out) >= 2)
+        until(lambda: steps_logged(out) >= 2)
         with pytest.raises(UserError, match="another run is using"):
             _resume(data, out, *ENDLESS)
         os.kill(process.pid, number)
@@ -147,11 +136,11 @@ def test_all_ranks_stop_and_save_together(data, tmp_path, launcher, backend, vic
     out, log = tmp_path / "run", tmp_path / "log"
     words = runs.command(data, out, *ENDLESS, f"backend.name={backend}")
     with _launched(launcher, words, log) as (process, find_ranks):
-        _until(lambda: _lines(out) >= 2 or process.poll() is not None)
+        until(lambda: steps_logged(out) >= 2 or process.poll() is not None)
         assert process.poll() is None, log.read_text()
         ranks = find_ranks()
         (process if victim == "launcher" else ranks[1]).send_signal(number)
-        _until(lambda: all(map(_gone, ranks)))
+        until(lambda: all(map(_gone, ranks)))
         assert victim == "launcher" or process.wait(60) == 0
     assert "Stopped on request" in log.read_text()
     _matches_an_uninterrupted_run(data, out, 1e-4)

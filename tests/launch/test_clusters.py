@@ -23,6 +23,7 @@ from tests import runs
 from tests.launch.test_launchers import LAUNCH, ROOT
 from tests.launch.test_tasks import open_mpi
 from tests.ranks import free_port
+from tests.runs import steps_logged, until
 
 # SGD shows a wrongly scaled gradient.
 SGD = ("optim.name=sgd", "optim.lr=0.1", "optim.schedule=constant", "compile=false")
@@ -34,18 +35,6 @@ FORKS.set_forkserver_preload(["fsdp_trainer.api", "fsdp_trainer.backends.ddp", "
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     return runs.write_tokens(tmp_path_factory.mktemp("data") / "tokens.npy")
-
-
-def steps_logged(out):
-    path = out / "metrics.jsonl"
-    return path.read_text().count("\n") if path.exists() else 0
-
-
-def until(condition, seconds=400):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def assert_as_one_process(data, out, *overrides):

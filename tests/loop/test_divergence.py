@@ -2,8 +2,11 @@
 
 import json
 import math
+import os
 import re
+import signal
 import subprocess
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -109,12 +112,50 @@ def test_a_skipped_last_step_is_no_divergence(tmp_path, caplog):
     assert runs.saved_steps(tmp_path)[-1] == "step-00000024"
 
 
-def test_harder_data_is_no_divergence_while_the_weights_are_sound(tmp_path, caplog):
+def test_a_run_of_mostly_skipped_steps_fails_again_when_it_is_resumed(tmp_path):
+    data = write(tmp_path / "ids.npy", poisoned=range(2, 24))
+    for _ in range(2):
+        assert "22 of 23 steps" in failure(data, tmp_path, *IN_ORDER, resume=True)
+
+
+@pytest.mark.parametrize("by", ["callback", "signal"])
+def test_a_stop_after_a_ruinous_update_keeps_the_good_checkpoint(tmp_path, by):
+    data, saving = write(tmp_path / "ids.npy"), (*BLOWING_UP, "checkpoint.keep=1")
+    runs.train(data, tmp_path, *saving, "train.stop_after=1")
+
+    def stop(record):
+        return "stop" if by == "callback" else os.kill(os.getpid(), signal.SIGUSR1)
+
+    with pytest.raises(UserError, match="diverged") if by == "callback" else nullcontext():
+        runs.train(data, tmp_path, *saving, "optim.lr=1e3", resume=True, callbacks=[stop])
+    assert runs.saved_steps(tmp_path)[0] == "step-00000001"
+
+
+def test_a_high_loss_that_is_higher_without_dropout_is_no_divergence(tmp_path):
+    class Tied(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.dropout = nn.Embedding(runs.VOCABULARY, 128), nn.Dropout(0.1)
+
+        def forward(self, ids):
+            hidden = nn.functional.layer_norm(self.dropout(self.embedding(ids)), [128])
+            return hidden @ self.embedding.weight.T
+
+    torch.manual_seed(0)
+    result = runs.train(write(tmp_path / "ids.npy"), tmp_path, "optim.lr=1e-4", model=Tied())
+    assert result.loss > 50 and runs.saved_steps(tmp_path) == ["step-00000004"]
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_harder_data_is_no_divergence_while_the_weights_are_sound(tmp_path, caplog, paused):
     tokens = np.load(write(tmp_path / "ids.npy"))
     tokens[15 * STEP :] += 50
     np.save(tmp_path / "ids.npy", tokens)
     spikes = ("train.spike_size=1", "train.spike_steps=3", "optim.lr=0.03")
-    result = train(tmp_path / "ids.npy", tmp_path, *IN_ORDER, *spikes, prepare=rates_from(16, 0.0))
+    run, frozen = (tmp_path / "ids.npy", tmp_path, *IN_ORDER, *spikes), rates_from(16, 0.0)
+    if paused:
+        train(*run, "train.stop_after=17", prepare=frozen)
+    result = train(*run, resume=True, prepare=frozen)
     assert result.step == 24 and "From step 16," in caplog.text and "harder" in caplog.text
 
 

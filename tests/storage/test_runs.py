@@ -173,14 +173,15 @@ def test_a_new_run_overwrites_and_deletes_nothing_that_it_finds(data, bucket):
         ).read() == name.encode()
 
 
-def test_the_later_of_two_launches_has_the_run(data, run, expected, new_machine):
+@pytest.mark.parametrize("goes_on", [loop.train, lambda run: run.checkpoints.restore([2])])
+def test_the_later_of_two_launches_has_the_run(data, run, expected, new_machine, goes_on):
     config = fsdp_trainer.load_recipe(runs.tiny(data), [f"out={run}", "optim.lr=1"])
     with pytest.raises(UserError, match="another launch has taken over"):  # noqa: SIM117
         with build.training(config, True) as earlier:
             new_machine()
             runs.train(data, run, resume=True)
             later = run.contents()
-            loop.train(earlier)
+            goes_on(earlier)
     assert run.contents() == later and run.curve() == expected
 
 
