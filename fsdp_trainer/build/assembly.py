@@ -23,8 +23,8 @@ from fsdp_trainer.distributed.mesh import REPLICATE, WEIGHTS, Mesh
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.gradients import make_method
 from fsdp_trainer.gradients.balance import Balanced
+from fsdp_trainer.kernels import transfer
 from fsdp_trainer.kernels.base import fuse_on_cpu
-from fsdp_trainer.kernels.transfer import update_device
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.optim import make_filter, make_groups, make_optimizer
 from fsdp_trainer.registry import BACKENDS
@@ -61,7 +61,7 @@ def assemble(config: Config, model: LanguageModel, world: World, total_steps: in
     def optimizer(
         shards: Mapping[str, Shard], mesh: Mesh
     ) -> tuple[Optimizer, GradientFilter | None]:
-        device = update_device(config, world.device)
+        device = transfer.update_device(config, world.device)
         places: Json = {"group": mesh.group(*WEIGHTS), "replicas": mesh.group(REPLICATE)}
         made = make_optimizer(
             config.optim, groups, shards, seed=config.seed, device=device, **places

@@ -21,7 +21,10 @@ def check_experts(model: LanguageModel, ranks: int) -> None:
     setting = f"backend.expert_parallel={ranks}"
     counts = {len(p) for layer in model.expert_layers() for p in layer.parameters()}
     if not counts:
-        raise UserError(f"{setting}: this model has no stacked experts to split. Set it to 1.")
+        raise UserError(
+            f"{setting}: this model has no stacked experts, or they run on transformers' own code: "
+            "with version=1, model.config.experts_implementation, or a last norm. Set it to 1."
+        )
     if uneven := [count for count in counts if count % ranks]:
         raise UserError(f"{setting} must divide the model's {uneven[0]} experts.")
 

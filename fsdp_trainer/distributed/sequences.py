@@ -72,7 +72,10 @@ class SequenceSplit:
         if own.positions is None:
             positions = torch.arange(own.inputs.shape[1], device=own.inputs.device)
             own = own._replace(positions=positions.expand_as(own.inputs))
-        return own.map(lambda t: t.chunk(self.group.size(), 1)[self.group.rank()].contiguous())
+        return own.map(self.cut)
+
+    def cut(self, rows: Tensor) -> Tensor:
+        return rows.chunk(self.group.size(), 1)[self.group.rank()].contiguous()
 
     def attend(self, attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         ranks = self.group.size()

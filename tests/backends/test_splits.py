@@ -16,6 +16,7 @@ from fsdp_trainer import UserError, build, capabilities, load_recipe
 from fsdp_trainer.build.resolve import check_model
 from fsdp_trainer.models.hf.causality import split_fault
 from tests import runs
+from tests.chat.helpers import write_jsonl
 from tests.ranks import run_ranks
 
 ROWS, LENGTH, STEPS, RATE = 5, 16, 3, 0.1
@@ -26,6 +27,12 @@ FAMILIES = {
     "olmoe": {"num_experts": 8},
     "granitemoe": {"num_local_experts": 8},
 }
+DEEPSEEK = {"n_routed_experts": 8, "n_group": 1, "topk_group": 1}
+DEEPSEEK |= {"first_k_dense_replace": 1, "kv_lora_rank": 8, "q_lora_rank": 8}
+DEEPSEEK |= {"num_key_value_heads": 4}
+GPT_OSS = {"num_local_experts": 8, "head_dim": 8}
+TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %}a:{% endif %}"
 SIZES = {"vocab_size": runs.VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 16}
 SIZES |= {"moe_intermediate_size": 16, "num_experts_per_tok": 2, "initializer_range": 0.1}
@@ -85,7 +92,15 @@ def cases(folder):
     for axis, mode in product((EXPERTS, CONTEXT), ("selective", "full")):
         found[f"{mode}-{axis}"] = (axis, mixtral | {"recompute": mode})
     balanced = {**mixtral, "model.config.router_aux_loss_coef": 0.5}
-    return found | {f"balanced-{axis}": (axis, balanced) for axis in (EXPERTS, CONTEXT)}
+    chats = {"data.train": folder / "chats.jsonl", "data.chat_template": folder / "chat.jinja"}
+    chats |= {"data.tokenizer": "bytes", "model.vocab_size": 300}
+    sampled = SAMPLES | {"data.tokenizer": "bytes", "eval.prompt": "a", "eval.sample_tokens": 2}
+    deepseek = {"model.path": folder / "deepseek_v3", **sampled}
+    for axis in (EXPERTS, CONTEXT):
+        found[f"balanced-{axis}"] = (axis, balanced)
+        found[f"chats-{axis}"] = (axis, balanced | chats)
+        found[f"router-bias-{axis}"] = (axis, deepseek)
+    return found | {"expert-biases": (EXPERTS, {"model.path": folder / "gpt_oss"})}
 
 
 def split_runs(folder, world_size, sizes, names):
@@ -104,9 +119,12 @@ def split_runs(folder, world_size, sizes, names):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("splits")
     runs.write_tokens(folder / "ids.npy")
-    for family, own in FAMILIES.items():
+    (folder / "chat.jinja").write_text(TEMPLATE)
+    chats = [{"prompt": "x" * (1 + n % 9), "completion": "yz"} for n in range(60)]
+    write_jsonl(folder / "chats.jsonl", chats)
+    for family, own in (FAMILIES | {"deepseek_v3": DEEPSEEK, "gpt_oss": GPT_OSS}).items():
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, **SIZES, **own)
+        config = transformers.AutoConfig.for_model(family, **SIZES | own)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / family)
     for name, (_, settings) in cases(folder).items():
         fsdp_trainer.train(recipe(folder, name), settings | {"checkpoint.every": 1})
@@ -119,6 +137,8 @@ def assert_like_one_process(folder, name, size, world_size):
     np.testing.assert_allclose(runs.curve(split), runs.curve(alone), allowed, err_msg=name)
     ours, expected = ([r["val_loss"] for r in runs.records(run, "eval")] for run in (split, alone))
     assert ours == pytest.approx(expected, allowed)
+    ours, expected = ([r["text"] for r in runs.records(run, "sample")] for run in (split, alone))
+    assert ours == expected
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -159,8 +159,9 @@ def final_state(folder, out, *overrides):
 )
 def test_an_update_on_the_gpu_brings_back_every_bit(settings, folder, tmp_path):
     expected = final_state(folder, tmp_path / "plain", "backend.name=fsdp2", *settings.split())
-    with as_on_a_gpu():
+    with as_on_a_gpu(), patch.object(base, "fetched", wraps=base.fetched) as fetched:
         found = final_state(folder, tmp_path / "streamed", *OFFLOADED, *settings.split())
+    assert fetched.called
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
+from fsdp_trainer.contracts import IGNORE, Batch
 from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.model import HFModel
 from tests import runs
@@ -105,6 +107,29 @@ def test_a_skipped_step_and_frozen_experts_leave_the_bias(home):
         model.load_balancer().update(stats, torch.tensor(skipped))
         assert bias.tolist() == pytest.approx(wanted)
     assert model.requires_grad_(False).load_balancer() is None
+
+
+def test_padding_is_not_counted_but_a_prompt_is(home):
+    theirs = reopen(home / "mixtral/base", experts_implementation="eager")
+    ours = HFModel(HFConfig(fused_loss=False), lambda: reopen(home / "mixtral/base"))
+    ids = ROWS[:2]
+    real = torch.arange(ids.shape[1]) < torch.tensor([[5], [9]])
+    targets = ids.masked_fill(~real, IGNORE)
+    targets[:, :3] = IGNORE
+    output = ours(Batch(ids, targets))
+    wanted = WEIGHT * theirs(ids, attention_mask=real, output_router_logits=True).aux_loss
+    gates = (model.model.layers[0].mlp.gate.weight for model in (ours.wrapped, theirs))
+    results = zip((output.aux / 2, wanted), gates, strict=True)
+    torch.testing.assert_close(*((aux, torch.autograd.grad(aux, gate)) for aux, gate in results))
+    assert set(output.stats["expert_counts"].sum(1).tolist()) == {14 * theirs.num_experts_per_tok}
+
+
+def test_a_bias_that_is_a_parameter_is_said_to_stay(caplog):
+    sizes = {"vocab_size": 8, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
+    config = transformers.Ernie4_5_MoeConfig(**sizes, num_key_value_heads=1, moe_num_experts=8)
+    config.update({"intermediate_size": 8, "moe_intermediate_size": 8})
+    HFModel(HFConfig(), lambda: transformers.Ernie4_5_MoeForCausalLM(config)).load_balancer()
+    assert "router bias that is not updated" in caplog.text
 
 
 def test_a_collapse_is_announced_once(home, caplog):

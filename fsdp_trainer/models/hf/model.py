@@ -23,7 +23,7 @@ from fsdp_trainer.contracts import (
     Output,
     TensorSource,
 )
-from fsdp_trainer.distributed.sequences import cannot_split, check_heads
+from fsdp_trainer.distributed.sequences import active_split, cannot_split, check_heads
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels.loss import logits_loss
 from fsdp_trainer.models.common.structure import find_blocks, matrix_flops
@@ -47,7 +47,7 @@ from fsdp_trainer.models.hf.experts import find_experts, runs_grouped, use_group
 from fsdp_trainer.models.hf.files import summary
 from fsdp_trainer.models.hf.head import FusedHead
 from fsdp_trainer.models.hf.init import random_weights
-from fsdp_trainer.models.hf.routers import Routers, row_loss
+from fsdp_trainer.models.hf.routers import Routers, row_loss, unpadded
 from fsdp_trainer.models.hf.saved_config import config_alone
 from fsdp_trainer.models.hf.tuning import call, tune
 from fsdp_trainer.models.hf.weights import Pretrained, saved_tensors
@@ -202,12 +202,18 @@ class HFModel(LanguageModel):
         output = self._run(batch)
         return logits_loss(output.logits, targets), output
 
+    def _unpadded(self, batch: Batch) -> Tensor:
+        split = active_split(self)
+        targets = (split.whole if split else batch).targets
+        assert targets is not None
+        return split.cut(unpadded(targets)) if split else unpadded(targets)
+
     def forward(self, batch: Batch, carry: Carry | None = None) -> Output:
         if batch.targets is None:
             return Output(None, logits=self._next_logits(batch))
         with self._routers.recording() as seen:
             loss, output = self._loss(batch, batch.targets)
-        result = self._routers.output(loss, seen, len(batch.inputs))
+        result = self._routers.output(loss, seen, self._unpadded(batch)) if seen else Output(loss)
         if self._row_loss is None:
             return result
         return result._replace(aux=self._row_loss(output.router_logits, len(batch.inputs)))
@@ -216,12 +222,12 @@ class HFModel(LanguageModel):
         return [layer for layer in find_experts(decoder_of(self.wrapped)) if runs_grouped(layer)]
 
     def load_balancer(self) -> LoadBalancer | None:
-        if self._routers.has_loss or self._routers.has_bias:
-            return self._routers
-        if self._routers.cannot_balance and self._row_loss is None:
-            message = "%s has no auxiliary loss or router bias that balances its experts here."
-            log.warning(message, type(self.wrapped).__name__)
-        return None
+        name = type(self.wrapped).__name__
+        if self._routers.has_fixed_bias:
+            log.warning("%s has a form of router bias that is not updated here.", name)
+        elif self._routers.cannot_balance and self._row_loss is None:
+            log.warning("%s has no auxiliary loss or router bias to balance its experts.", name)
+        return self._routers if self._routers.has_loss or self._routers.has_bias else None
 
     def summarise(self, stats: Mapping[str, Tensor]) -> Json:
         return self._routers.summarise(stats)

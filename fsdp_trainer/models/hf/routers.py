@@ -2,7 +2,7 @@
 
 The auxiliary loss is E * sum(f * p) over the E experts, where f is the share of tokens that choose
 an expert and p its mean probability. f has no gradient. Once it is known for the global batch, the
-loss is a sum over tokens, which micro-batches and ranks can split.
+loss is a sum over tokens, which micro-batches and ranks can split. Padding is never counted.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_trainer.contracts import Json, Output
+from fsdp_trainer.contracts import IGNORE, Json, Output
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.common.loads import summarise_loads
 from fsdp_trainer.models.hf.configs import decoder_of
@@ -41,23 +41,24 @@ def _note_logits(router: Any, args: Any, output: Any) -> None:
         router.routing_log.append(output[router.logits_index] if is_tuple else output)
 
 
-def _count(chosen: Tensor, experts: int) -> Tensor:
-    """[layers, experts], from [layers, choices]. `bincount` would wait for the GPU."""
-    counts = chosen.new_zeros(len(chosen), experts)
-    return counts.scatter_add_(1, chosen, counts.new_ones(()).expand_as(chosen))
+def unpadded(targets: Tensor) -> Tensor:
+    """True up to each row's last target."""
+    return (targets != IGNORE).flip(1).cumsum(1).flip(1) > 0
 
 
-def _count_top(logits: Tensor, top_k: int) -> Tensor:
-    """From [layers, tokens, experts]."""
-    return _count(logits.detach().topk(top_k, sorted=False).indices.flatten(1), logits.shape[2])
+def _count_top(logits: Tensor, real: Tensor, top_k: int) -> Tensor:
+    """[layers, experts], from [layers, tokens, experts]. `bincount` would wait for the GPU."""
+    chosen = logits.detach().topk(top_k, sorted=False).indices
+    counts = chosen.new_zeros(len(logits), logits.shape[2])
+    return counts.scatter_add_(1, chosen.flatten(1), real.expand_as(chosen).flatten(1))
 
 
-def _loss(logits: Tensor, counts: Tensor, top_k: int, pooled: bool) -> Tensor:
+def _loss(logits: Tensor, real: Tensor, counts: Tensor, top_k: int, pooled: bool) -> Tensor:
     """These tokens' share of the loss of all the tokens that were counted."""
-    mass = logits.softmax(2, dtype=torch.float32).sum(1)
+    mass = (logits.softmax(2, dtype=torch.float32) * real).sum(1)
     if pooled:
         mass, counts = mass.sum(0, keepdim=True), counts.sum(0, keepdim=True)
-    tokens = counts.sum(1, keepdim=True) / top_k
+    tokens = (counts.sum(1, keepdim=True) / top_k).clamp(min=1)
     return (counts / tokens.square() * mass).sum() * (counts.shape[1] / len(counts))
 
 
@@ -66,7 +67,8 @@ def _has_usual_loss(model: Any) -> bool:
     if (theirs := balance_loss(model)) is None:
         return False
     logits = torch.randn(2, 7, 4, generator=torch.Generator().manual_seed(0), device="cpu")
-    ours = _loss(logits, _count_top(logits, 2), 2, pooled=True)
+    real = logits.new_ones(7, 1, dtype=torch.int64)
+    ours = _loss(logits, real, _count_top(logits, real, 2), 2, pooled=True)
     try:
         return bool(torch.isclose(theirs(logits.unbind(), 4, 2), ours))
     except (RuntimeError, ValueError, TypeError, IndexError):
@@ -114,6 +116,8 @@ class Routers:
                 "form, or its weight is 0. Set model.balance=auto."
             )
         is_mixture = bool(self._layers or routers)
+        names = (name.rpartition(".")[2] for name in decoder.state_dict())
+        self.has_fixed_bias = wanted and not self._biases and any(n in _BIASES for n in names)
         self.cannot_balance = wanted and is_mixture and not (self.has_loss or self._biases)
         # Experts outside the interface are counted by their routers, if of the usual kind.
         counts_logits = not self._layers and (usual or balance_loss(model) is None)
@@ -150,29 +154,28 @@ class Routers:
         finally:
             self._step, self.only_counting = None, False
 
-    def output(self, loss: Tensor, seen: Seen, rows: int) -> Output:
-        """Outside a step, the auxiliary loss is that of these rows alone."""
-        stats, aux = None, None
+    def output(self, loss: Tensor, seen: Seen, real: Tensor) -> Output:
+        """`real` is `unpadded`. Outside a step, the auxiliary loss is that of these rows alone."""
+        stats, aux, rows, real = None, None, len(real), real.long().reshape(-1, 1)
         if self._routers:
             logits = torch.stack([t.flatten(0, -2) for m in self._routers for t in seen[m]])
             # As in transformers, by the logits: a router's jitter or bias may choose otherwise.
-            counts = _count_top(logits, self._top_k)
+            counts = _count_top(logits, real, self._top_k)
             stats = {_LOADS: counts}
         if self.has_loss:
             if self._step is not None:
                 rows, counts = self._step[0], self._step[1](counts)
-            aux = rows * self._weight * _loss(logits, counts, self._top_k, self._pooled)
+            aux = rows * self._weight * _loss(logits, real, counts, self._top_k, self._pooled)
         if self._layers:
-            stats = {_LOADS: self._loads(seen, loss.device)}
+            stats = {_LOADS: self._loads(seen, real)}
         return Output(loss, aux, stats=stats)
 
-    def _loads(self, seen: Seen, device: torch.device) -> Tensor:
+    def _loads(self, seen: Seen, real: Tensor) -> Tensor:
         """[layers, experts]. A layer may have fewer experts than others, or run more than once."""
-        loads = torch.zeros(len(self._layers), max(self._sizes), dtype=torch.int64, device=device)
-        one = loads.new_ones(())
+        loads = real.new_zeros(len(self._layers), max(self._sizes))
         for load, layer in zip(loads, self._layers, strict=True):
             for chosen in seen[layer]:
-                load.scatter_add_(0, chosen.flatten().long(), one.expand(chosen.numel()))
+                load.scatter_add_(0, chosen.flatten().long(), real.expand_as(chosen).flatten())
         return loads
 
     def summarise(self, stats: Mapping[str, Tensor]) -> Json:
