@@ -1,7 +1,10 @@
 import os
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
+
+MODULES = TemporaryDirectory()
 
 # Set before anything imports torch or wandb; subprocesses inherit them.
 os.environ.update(
@@ -10,6 +13,7 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_MODULES_CACHE=MODULES.name,
 )
 
 

@@ -32,4 +32,4 @@ def require_room(config: Config, model: LanguageModel, world: World) -> None:
             f"model: its {sum(p.numel() for p in params):,} parameters take at least "
             f"{needed / 2**30:,.0f} GiB to train, and this run's devices and hosts have "
             f"{memory / 2**30:,.0f} GiB in all. Check the model's sizes, or ask `plan`."
-        )
+        ) from MemoryError()

@@ -52,7 +52,7 @@ def make_model(family: str) -> Any:
     if family == "qwen3_moe":
         config.update(_SPLITTABLE)
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(config)
+    return AutoModelForCausalLM.from_config(config, experts_implementation="eager")
 
 
 def make_batches(rows: int) -> list[tuple[Tensor, Tensor]]:

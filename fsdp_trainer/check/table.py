@@ -47,6 +47,8 @@ def run_checks(config: Config, overrides: Sequence[str] = ()) -> bool:
         f"Largest relative difference from plain PyTorch in loss or gradient norm, {STEPS} steps."
     )
     logging.getLogger("fsdp_trainer").setLevel(logging.WARNING)
+    # It would warn of the experts that the reference leaves idle on purpose.
+    logging.getLogger("fsdp_trainer.loop.meter").setLevel(logging.ERROR)
     # On several nodes, the working folder is the likeliest to be shared.
     parent = None if world.local_size == world.size else "."
     folder = Path(world.first(lambda: mkdtemp(prefix="fsdp-trainer-check-", dir=parent)))

@@ -36,7 +36,8 @@ def _forward_cost(x: Tensor, *_: Any) -> Cost:
 def _backward_cost(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor, trained: bool) -> Cost:
     if hardware.gpu(x.device):
         return Cost(1 + trained, (3 + 2 * trained) * x.nbytes)
-    return Cost(6 + 3 * trained, (6 + 6 * trained) * x.nbytes)
+    casts = (2 + trained) * (x.dtype != torch.float32)
+    return Cost(6 + 3 * trained + casts, (6 + 6 * trained) * x.nbytes)
 
 
 @operator(fake=_new_outputs, cost=_forward_cost)

@@ -94,6 +94,7 @@ def _gathered_weights_alive(data, out):
             lambda layer, *_: gathered.append(StorageWeakRef(layer.weight.untyped_storage()))
         )
         model.lm_head.register_forward_hook(lambda *_: alive.append(not gathered[-1].expired()))
+        run.final_save = False
         loop.train(run)
     return alive
 

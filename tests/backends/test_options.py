@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 from fsdp_trainer import UserError
 from fsdp_trainer.check.compare import Comparison, Variant
@@ -80,8 +79,4 @@ def test_a_bad_gradient_in_the_backward_pass_stops_without_saving(two, tmp_path)
     huge = ("optim.name=sgd", "optim.lr=1e30", "log.every=0", "checkpoint.every=1")
     with pytest.raises(UserError, match="in_backward had already applied it"):
         runs.train(two[1], tmp_path, *EARLY, "optim.in_backward=true", *huge)
-    newest = tmp_path / "checkpoints" / runs.saved_steps(tmp_path)[-1]
-    from safetensors.torch import load_file
-
-    weights = load_file(newest / "weights-00000.safetensors")
-    assert all(torch.isfinite(weight).all() for weight in weights.values())
+    assert runs.saved_steps(tmp_path) == []  # Already the first update ruins the weights.

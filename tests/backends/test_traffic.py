@@ -31,6 +31,7 @@ def train_counting_casts(folder, name, *overrides):
     settings = ["precision=bf16", "train.micro_batch=1", "optim.name=sgd", f"out={folder / name}"]
     config = load_recipe(runs.tiny(folder / "ids.npy"), [*settings, *overrides])
     with build.training(config) as run:
+        run.final_save = False
         with Casts(run.backend.model.blocks()[0].mlp.up_proj.weight) as casts:
             loop.train(run)
         return casts.count / config.train.steps

@@ -70,8 +70,7 @@ def test_a_release_and_this_tree_take_turns(tmp_path, monkeypatch):
 
 
 def test_running_out_of_memory_is_a_result(tmp_path):
-    # No machine has the addresses for this embedding.
-    huge = {"data": "text", "set": {"model.vocab_size": 2**50}}
+    huge = {"data": "text", "set": {"model.vocab_size": 2**24, "model.d_model": 2**20}}
     assert main(suite(tmp_path, capped={"cap_gib": 0.02, "ranks": 2}, huge=huge)) == 0
     cases = measured(read_results(tmp_path / "out" / "mine.json"))
     assert [one.status for one in cases.values()] == ["out of memory"] * 2

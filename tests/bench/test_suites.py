@@ -14,6 +14,7 @@ def test_a_packaged_suite_is_valid_and_compares_equal_work(name):
         if case.runner != "ours":
             theirs = case.config()
             ours = suite.cases[reference.rpartition("/")[0] + "/ours"].config()
+            getattr(theirs.model, "config", {}).pop("experts_implementation", None)
             assert (theirs.model, theirs.data, theirs.optim) == (ours.model, ours.data, ours.optim)
             assert theirs.train.global_batch == ours.train.global_batch
 

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -99,7 +100,9 @@ def streamed_step(overrides, ranks):
         config = small("qwen3-8b-cpt", folder)
         # An embedding of 1 MiB, from which we pin memory ourselves.
         untied = {"tie_word_embeddings": False, "vocab_size": 4096, "num_hidden_layers": 3}
-        config = config.changed({"model.config": untied, "model.pretrained": False} | overrides)
+        file = Path(config.model.path)  # An override of its size would train the embedding.
+        file.write_text(json.dumps(json.loads(file.read_text()) | untied))
+        config = config.changed({"model.pretrained": False} | overrides)
         return take_step(config, "rtx4080", ranks)
 
 

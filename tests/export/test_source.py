@@ -204,8 +204,7 @@ class OwnModel(LlamaForCausalLM):
 """
 
 
-def test_a_models_own_code_comes_along(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+def test_a_models_own_code_comes_along(tmp_path, capsys):
     base, trust = tmp_path / "base", "model.trust_remote_code=true"
     save(base)
     (base / "own.py").write_text(_OWN_CODE)
@@ -221,8 +220,7 @@ def test_a_models_own_code_comes_along(tmp_path, monkeypatch, capsys):
     assert loss == pytest.approx(evaluate(capsys, run, tmp_path, trust), 1e-5)
 
 
-def test_an_adapter_runs_file_does_not_grant_trust(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+def test_an_adapter_runs_file_does_not_grant_trust(tmp_path):
     save(base := tmp_path / "base")
     run = train(tmp_path, {"model.trust_remote_code": True, "adapter.kind": "lora"}).out
     (base / "unwanted.py").write_text("raise SystemExit('The code ran.')")

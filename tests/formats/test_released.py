@@ -74,8 +74,9 @@ def test_a_run_resumes_to_the_numbers_that_it_would_have_had(home, name):
     for stop in ("3", "null"):
         result = fsdp_trainer.train(run, [f"train.stop_after={stop}"], resume=True)
     assert result.step == 5
-    # CPUs round bf16 products differently.
-    tolerance = 5e-3 if "bf16" in fsdp_trainer.load_recipe(run).precision else 2e-4
+    # CPUs round bf16 products differently, and Muon's are bf16 at any precision.
+    config = fsdp_trainer.load_recipe(run)
+    tolerance = 5e-3 if "bf16" in config.precision or config.optim.name == "muon" else 2e-4
     expected = numbers(run.with_suffix(".jsonl"))
     np.testing.assert_allclose(numbers(run / "metrics.jsonl"), expected, tolerance)
 

@@ -3,6 +3,7 @@
 import functools
 import logging
 import statistics
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -13,15 +14,22 @@ from fsdp_trainer.models.fractus.config import FractusConfig
 from fsdp_trainer.models.fractus.growth import continue_from
 from fsdp_trainer.models.fractus.inheritance import inherit
 from fsdp_trainer.models.fractus.legacy import read_legacy
+from fsdp_trainer.models.fractus.model import Fractus
 from fsdp_trainer.tensors import InMemory, read_whole
 from tests.fractus.common import build, disturb, lanes, leak, small, train
 
 EVERYTHING = {"d_model": 80, "n_heads": 5, "n_layers": 3, "expert_width": 40, "expert_rank": 12}
 
 
+def with_full_attention(config):
+    """A fresh model's attention is too weak for a mistake in it to show."""
+    with patch.object(Fractus, "attention_gain", 1):
+        return disturb(build(config))
+
+
 @functools.cache
 def trained(router):
-    model = disturb(build(small(router=router)))
+    model = with_full_attention(small(router=router, centring_weight=0))
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3, fused=True)
     list(train(model, lanes(250 if router == "token" else 40, rows=16), optimizer))
     return model
@@ -68,7 +76,7 @@ def test_growth_keeps_the_loss(router, changes):
 
 
 def test_dense_experts_grow():
-    model = disturb(build(small(expert_rank=0)))
+    model = with_full_attention(small(expert_rank=0))
     grown = grow(model, **EVERYTHING | {"expert_rank": 0})
     assert held_out_loss(grown) == pytest.approx(held_out_loss(model), rel=5e-5)
 
@@ -82,7 +90,7 @@ def test_more_experts_nearly_keep_the_loss(count, bound):
 
 
 def test_many_more_experts_keep_each_token_s_blend():
-    model = disturb(build(small(n_layers=1, n_experts=16)))
+    model = with_full_attention(small(n_layers=1, n_experts=16))
     batch = next(lanes(1, rows=64, length=4))._replace(targets=None)
     before, after = (m(batch).logits for m in (model, grow(model, n_experts=128)))
     # Copying the nearest expert alone gives 0.2.

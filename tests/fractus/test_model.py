@@ -70,10 +70,11 @@ def test_only_the_original_router_leaks_the_future():
 def test_learns_real_text_with_its_experts_in_use():
     model = build(FractusConfig(vocab_size=VOCABULARY, n_experts=128))
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, fused=True)
-    records = list(train(model, lanes(35, rows=8, length=128), optimizer))
+    records = list(train(model, lanes(130, rows=8, length=128), optimizer))
     assert records[0]["loss"] == pytest.approx(math.log(VOCABULARY), abs=0.1)
     assert records[-1]["loss"] < 0.8 * records[0]["loss"]
-    assert min(records[0]["experts_used"], records[-1]["experts_used"]) >= 0.9 * 128
+    used = [record["experts_used"] for record in records]
+    assert min(used[0], sum(used[-10:]) / 10) >= 0.9 * 128 and min(used) >= 0.75 * 128
     assert sum(records[-1]["expert_histogram"]) == 8 * 128 * 2 * 2
 
 

@@ -38,7 +38,8 @@ class Dispatches(TorchDispatchMode):
             with self:
                 return func.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
         out, name = func(*args, **kwargs), func.overloadpacket.__name__
-        if func.is_view or "empty" in name or name in _FREE:
+        converts = name == "to" and out is not args[0]
+        if (func.is_view and not converts) or "empty" in name or name in _FREE:
             return out
         read = _tensors((args, [value for key, value in kwargs.items() if key != "out"]))
         written = _tensors(out)

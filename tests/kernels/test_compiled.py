@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fsdp_trainer.kernels.loss import LogitMap, head_loss
+from fsdp_trainer.kernels.nf4 import dequantise_nf4, level_pairs, quantise_nf4
 from tests.kernels.forms import COMPILED, as_on_a_gpu
 from tests.optim.harness import NAMES, SHAPES, Run
 
@@ -55,6 +56,7 @@ def test_no_size_step_or_rate_compiles_again():
         for tokens, vocabulary in [(9, 16), (32, 32), (70, 104)]:
             hidden, weight = torch.randn(tokens, 8), torch.randn(vocabulary, 8, requires_grad=True)
             head_loss(hidden, weight, torch.arange(tokens) % 7, shape=LogitMap(tokens / 9))
+            dequantise_nf4(quantise_nf4(torch.randn(tokens, 64)), level_pairs(), hidden)
         checked = {kernel.fused.source: len(kernel._verdicts) for kernel in COMPILED.values()}
     assert graphs == checked
 

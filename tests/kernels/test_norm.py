@@ -45,7 +45,8 @@ def test_the_fakes_match_the_operators(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_declared_costs_are_the_counted_ones(dtype):
+def test_the_declared_costs_are_the_counted_ones(dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # It has 70 kB of its own.
     x, weight = torch.randn(64, 512).to(dtype), torch.ones(512, dtype=dtype)
     scale = norm.rms_norm_forward(x, weight, 1e-6)[1]
     for operator, arguments in [
@@ -54,9 +55,6 @@ def test_the_declared_costs_are_the_counted_ones(dtype):
         (norm.rms_norm_backward, (x, x, weight, scale, False)),
     ]:
         declared, counted = COSTS[operator.name()](*arguments), count_plain(operator, arguments)
-        # The count takes `to` for a view. The forward pass widens, and narrows if it must.
-        copies = (1 + (dtype != torch.float32)) * (operator is norm.rms_norm_forward)
-        assert declared.launches == counted.launches + copies
-        copied = copies * (x.nbytes + 4 * x.numel())
-        assert declared.bytes == pytest.approx(counted.bytes + copied, rel=0.03)
+        assert declared.launches == counted.launches
+        assert declared.bytes == pytest.approx(counted.bytes, rel=0.03)
         assert declared.scratch == pytest.approx(counted.scratch, abs=4096)

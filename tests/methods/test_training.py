@@ -216,7 +216,8 @@ def test_a_resume_across_every_kind_of_stage_is_exact(folder, ranks, backend):
 
 @pytest.mark.parametrize("backend", capabilities.BACKENDS)
 def test_weights_are_quantised_once_a_step(ranks, backend):
-    assert ranks[0]["ternary", backend]["quantised"] == STEPS * 3 * 7
+    """And once more, when the last weights are tried before they are saved."""
+    assert ranks[0]["ternary", backend]["quantised"] == (STEPS + 1) * 3 * 7
 
 
 @pytest.mark.parametrize("backend", ["ddp", "fsdp2"])

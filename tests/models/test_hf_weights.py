@@ -195,10 +195,7 @@ class OwnModel(LlamaForCausalLM):
 """
 
 
-def test_a_folders_own_code_runs_only_on_request(tmp_path, monkeypatch):
-    from transformers import dynamic_module_utils
-
-    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+def test_a_folders_own_code_runs_only_on_request(tmp_path):
     theirs, file = _saved(tmp_path / "own", "llama"), tmp_path / "own" / "config.json"
     code = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     file.with_name("own.py").write_text(_OWN_CODE)

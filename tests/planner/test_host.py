@@ -34,9 +34,10 @@ def test_offloaded_inputs_move_to_the_host(apart):
     full, offload = (apart(planned, f"{line} recompute={mode}") for mode in ("full", "offload"))
     each = 64 * 1024 * 1024 * 4
     assert offload["host_peak_bytes"] - sum(full["host"]["training"].values()) == 12 * each
-    # One block has its input back, and the next one's is on its way.
-    saved = full["device_peak_bytes"] - offload["device_peak_bytes"]
-    assert saved == pytest.approx(10 * each, rel=0.05)
+    # The peak moves to the first block, which has its input back, and nearly all gradients exist.
+    before, after = (answer["device"]["training"]["activations"] for answer in (full, offload))
+    assert before - after == pytest.approx(11 * each, rel=0.01)
+    assert offload["device_peak_bytes"] < full["device_peak_bytes"] - 9 * each
 
 
 @pytest.mark.parametrize(
