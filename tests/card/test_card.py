@@ -99,10 +99,11 @@ def streamed_step(overrides, ranks):
     with tempfile.TemporaryDirectory() as folder:
         config = small("qwen3-8b-cpt", folder)
         # An embedding of 1 MiB, from which we pin memory ourselves.
-        untied = {"tie_word_embeddings": False, "vocab_size": 4096, "num_hidden_layers": 3}
+        untied = {"tie_word_embeddings": False, "vocab_size": 4096}
         file = Path(config.model.path)  # An override of its size would train the embedding.
         file.write_text(json.dumps(json.loads(file.read_text()) | untied))
-        config = config.changed({"model.pretrained": False} | overrides)
+        deeper = {"model.config": {"num_hidden_layers": 3}, "model.pretrained": False}
+        config = config.changed(deeper | overrides)
         return take_step(config, "rtx4080", ranks)
 
 
