@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from fsdp_trainer.build.loading import Opened, open_model
-from fsdp_trainer.build.stored import stored_source, trusts
+from fsdp_trainer.build.stored import open_stored, stored_source, trusts
 from fsdp_trainer.checkpoint.export import cast, new_folder, write_json, write_model
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Export, Json
@@ -60,6 +60,13 @@ def _recipe(config: Config) -> Json:
     }
 
 
+def _write_generation_config(folder: Path, opened: Opened) -> None:
+    """That of a module that was passed to `train`, which has no files to copy."""
+    checkpoint = opened.stored.checkpoint
+    if checkpoint and (settings := checkpoint.manifest.get("generation_config")):
+        write_json(folder / "generation_config.json", settings)
+
+
 def _write_adapter(folder: Path, opened: Opened, dtype: torch.dtype | None) -> None:
     checkpoint = opened.stored.checkpoint
     if checkpoint is None or (run := checkpoint.config).adapter.kind == "none":
@@ -75,6 +82,11 @@ def _write_adapter(folder: Path, opened: Opened, dtype: torch.dtype | None) -> N
             "slightly different results. The merged export gives the run's own."
         )
     base = run.model.init_from or getattr(run.model, "path", None)
+    if base and run.model.init_from and open_stored(base).checkpoint:
+        logger.warning(
+            "peft cannot open the base, %s. Export it, and load the adapter on that.", base
+        )
+        base = None
     config, tensors = for_peft(opened.model, run.adapter, checkpoint.section("weights"), base)
     write_json(folder / "adapter_config.json", config)
     write_tensors(folder / "adapter_model.safetensors", {n: cast(n, t, dtype) for n, t in tensors})
@@ -95,5 +107,6 @@ def export(
             _write_adapter(folder, opened, dtype)
         else:
             write_model(folder, _contents(opened, packed), _recipe(opened.config), dtype)
+            _write_generation_config(folder, opened)
         if opened.tokenizer is not None:
             write_tokenizer(folder, opened.tokenizer, trusts(opened.config.model))

@@ -107,16 +107,18 @@ class Loaded:
     tokenizer: Tokenizer | None
     stored: Stored
 
-    def evaluate(self) -> tuple[float, int]:
-        """The mean loss on the validation data, and its number of targets."""
+    def losses(self) -> tuple[dict[str, float], int]:
+        """As an `eval` record names them, and the validation data's number of targets."""
         config = self.config
         validation = validation_data(config, self.backend.model, self.tokenizer)
         if not validation:
             raise UserError("There is no validation data. Give some with data.val=PATH.")
         with tuned_cpu(config, self.world.device):
-            losses, targets = validate(
-                self.backend, self.world, validation, config, config.eval.tokens
-            )
+            return validate(self.backend, self.world, validation, config, config.eval.tokens)
+
+    def evaluate(self) -> tuple[float, int]:
+        """The mean loss on the validation data, and its number of targets."""
+        losses, targets = self.losses()
         return losses["val_loss"], targets
 
     def _stop_ids(self) -> list[int]:

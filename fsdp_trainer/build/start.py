@@ -28,7 +28,9 @@ from fsdp_trainer.build.stored import (
     base_digest,
     check_fit,
     keep_source,
+    run_folder_of,
     starting_weights,
+    trusts,
     with_base,
 )
 from fsdp_trainer.checkpoint.folder import RunFolder, write_file, writing
@@ -38,6 +40,7 @@ from fsdp_trainer.config.load import dump_recipe
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Backend, Json, LanguageModel, Stage, TensorSource, Tokenizer
 from fsdp_trainer.data import require_data
+from fsdp_trainer.data.tokenizer import apply_chat_settings, chat_settings, load_tokenizer
 from fsdp_trainer.distributed.world import World, connect
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.loop.batches import own_rows
@@ -99,8 +102,18 @@ def _go_back(run: Run, resolved: Resolved, checkpoint: Checkpoint) -> None:
     _restore(run, checkpoint)
 
 
+def _inherit_chat_settings(run: Run, previous: Checkpoint) -> None:
+    """A stage on text sets no template or stop tokens, but its model still needs them."""
+    data, before, own = run.config.data, previous.config.data, chat_settings(run.tokenizer)
+    same = (data.tokenizer, data.chat_template) == (before.tokenizer, before.chat_template)
+    if same and not (own and own[1]) and (kept := run_folder_of(previous).tokenizer).is_dir():
+        earlier = load_tokenizer(str(kept), trusts(run.config.model))
+        apply_chat_settings(run.tokenizer, chat_settings(earlier))
+
+
 def _begin_stage(run: Run, previous: Checkpoint, identity: Json) -> None:
     _load_optimizer(run.backend, previous)
+    _inherit_chat_settings(run, previous)
     logger.info("Starting from the weights and optimizer state of %s.", previous.folder)
     if (identity["data"], run.config.seed) == (previous.manifest["data"], previous.config.seed):
         logger.warning("This run reads that run's data from the start. Change seed to reshuffle.")
@@ -147,12 +160,14 @@ def _announce(run: Run, parameters: int) -> None:
     )
 
 
-def _identity(resolved: Resolved) -> Json:
+def _identity(resolved: Resolved, module: nn.Module | None) -> Json:
     """The part of a checkpoint's manifest that is the same at every step."""
+    generation = getattr(getattr(module, "generation_config", None), "to_json_string", None)
     return {
         "config": resolved.config.model_dump(mode="json"),
         "requested_model": resolved.requested_model,
         "hf_config": MODELS[resolved.config.model.kind].describe(resolved.plain),
+        "generation_config": json.loads(generation()) if generation else None,
         "data": json.loads(json.dumps(resolved.data.fingerprint())),
         "total_steps": resolved.steps,
     }
@@ -224,7 +239,7 @@ def training(
         if choose and (resumed is None or resumed.config.version > 1):
             config = choose(config)
         resolved = resolve(config, world, folder.place, resumed, previous, module)
-        identity = _identity(resolved)
+        identity = _identity(resolved, module)
         if resumed is not None:
             require_same_data(resumed, identity)
             require_same_model(resumed, identity)

@@ -117,7 +117,7 @@ def _open_weights(path: remote.Place) -> Checkpoint:
     return checkpoint
 
 
-def _run_folder(checkpoint: Checkpoint) -> RunFolder:
+def run_folder_of(checkpoint: Checkpoint) -> RunFolder:
     folder = run_folder(checkpoint.folder.resolve().parent.parent)
     folder.fetch()
     return folder
@@ -137,7 +137,7 @@ def relocated(saved: ModelSection, given: ModelSection) -> Json:
 
 def from_checkpoint(checkpoint: Checkpoint, moved: Json | None = None) -> Stored:
     """`moved` is what `relocated` gave."""
-    manifest, folder = checkpoint.manifest, _run_folder(checkpoint)
+    manifest, folder = checkpoint.manifest, run_folder_of(checkpoint)
     if moved:
         stated = manifest["config"] | {"model": manifest["config"]["model"] | moved}
         checkpoint = replace(checkpoint, manifest=manifest | {"config": stated})
@@ -186,7 +186,7 @@ def _new_source(config: Config, trusted: bool, stored: Stored | None = None) -> 
 
 def _run_source(checkpoint: Checkpoint, trusted: bool) -> SourceFiles | None:
     """The run's own copy, or else the original."""
-    section, kept = checkpoint.config.model, _run_folder(checkpoint).source
+    section, kept = checkpoint.config.model, run_folder_of(checkpoint).source
     if MODELS[section.kind].has_source and kept.is_dir():
         return MODELS[section.kind].open_source(_with_trust(section, trusted), kept)
     return _new_source(checkpoint.config, trusted)
@@ -200,7 +200,7 @@ def keep_source(
         return
     trusted, draft = trusts(config.model), folder.path / ".source.tmp"
     try:
-        if earlier is not None and _run_folder(earlier).source.is_dir():
+        if earlier is not None and run_folder_of(earlier).source.is_dir():
             source = _run_source(earlier, trusted)
         else:
             source = _new_source(config, trusted, stored)

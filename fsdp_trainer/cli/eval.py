@@ -22,14 +22,19 @@ def run(args: argparse.Namespace) -> None:
 
     with shutdown.failing_together():
         loaded = build.load(args.model, overrides_from(args))
-        loss, tokens = loaded.evaluate()
+        losses, tokens = loaded.losses()
     if loaded.world.rank != 0:
         return
+    loss = losses.pop("val_loss")
+    sources = {name.removeprefix("val_"): value for name, value in losses.items()}
     perplexity = math.inf if loss > 700 else math.exp(loss)
     if args.json:
-        print(json.dumps(strict({"loss": loss, "perplexity": perplexity, "tokens": tokens})))
+        result = {"loss": loss, "perplexity": perplexity, "tokens": tokens}
+        print(json.dumps(strict(result | sources)))
     else:
         precision = loaded.config.precision
         print(
             f"loss {loss:.4f}  perplexity {perplexity:.2f}  over {tokens:,} tokens in {precision}"
         )
+        for name, value in sources.items():
+            print(f"{name} {value:.4f}")

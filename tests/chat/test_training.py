@@ -131,12 +131,15 @@ def test_an_export_has_the_template_that_was_used_and_stops_at_its_end_of_turn(f
     assert reply(folder / "other-export", "q") == "<think>\n\n</think>\n\nyes<|im_end|>"
 
 
-def test_the_next_stage_keeps_the_template(folder):
+@pytest.mark.parametrize("data", ["chats.jsonl", "text.jsonl"])
+def test_the_next_stage_keeps_the_template_and_the_stop_token(folder, tmp_path, data):
+    write_jsonl(folder / "text.jsonl", [{"text": "Some words. " * 50}])
     brief = ("train.epochs=null", "train.steps=1", "train.global_batch=1", "eval.every=0")
-    train(folder, "first", *brief, f"data.chat_template={TEMPLATES / 'qwen3.jinja'}")
-    train(folder, "second", *brief, f"train.continue_from={folder / 'first'}")
-    saved = AutoTokenizer.from_pretrained(folder / "second/tokenizer")
-    assert saved.chat_template == (TEMPLATES / "qwen3.jinja").read_text()
+    first = train(folder, tmp_path / "1", *brief, f"data.chat_template={TEMPLATES / 'qwen3.jinja'}")
+    stage = (f"train.continue_from={first.out}", f"data.train={folder / data}", "data.val=null")
+    model, tokenizer = fsdp_trainer.load(train(folder, tmp_path / "2", *brief, *stage).out)
+    assert tokenizer.chat_template == (TEMPLATES / "qwen3.jinja").read_text()
+    assert tokenizer.convert_tokens_to_ids("<|im_end|>") in model.generation_config.eos_token_id
 
 
 def test_a_run_on_bytes_keeps_its_template(folder):

@@ -4,12 +4,15 @@ import gzip
 import json
 import logging
 import re
+from contextlib import redirect_stdout
+from io import StringIO
 
 import numpy as np
 import pytest
 
 import fsdp_trainer
 from fsdp_trainer.build.loading import load
+from fsdp_trainer.cli.main import main
 from fsdp_trainer.data.mixing import MixedRows
 from fsdp_trainer.data.rows import Row
 from fsdp_trainer.errors import UserError
@@ -125,6 +128,9 @@ def test_a_run_reports_on_each_source(tmp_path, mix, caplog, monkeypatch):
     assert (last["tokens/ids"], last["tokens/text"], last["tokens"]) == (64, 256, 320)
 
     monkeypatch.chdir("run")
+    with redirect_stdout(printed := StringIO()):
+        assert main(["eval", ".", "--json"]) == 0
+    assert json.loads(printed.getvalue())["loss/ids"] == pytest.approx(scores["val_loss/ids"], 1e-5)
     for name, alone in (("ids", f"data.val={tmp_path}/v.npy"), ("text", "data.holdout=0.1")):
         loss, _ = load(".", [f"data.train={tmp_path}/b.jsonl", alone]).evaluate()
         assert scores[f"val_loss/{name}"] == pytest.approx(loss, 1e-5)

@@ -286,3 +286,19 @@ def test_an_adapter_on_a_gpt_opens_on_that_gpts_export(tmp_path, capsys):
     run = train(tmp_path, gpt | adapter | _from(base)).out
     adapted = PeftModel.from_pretrained(reopen(base), export(run, "--adapter"))
     assert loss_of(adapted) == pytest.approx(evaluate(capsys, run, tmp_path), 1e-5)
+
+
+def test_a_module_that_was_passed_to_train_keeps_its_generation_config(tmp_path):
+    model = save(tmp_path / "base")
+    model.generation_config.update(eos_token_id=[0, 9], do_sample=True, temperature=0.6)
+    run = train(tmp_path, {"model.kind": None, "model.path": None}, model=model).out
+    settings = reopen(export(run)).generation_config
+    assert (settings.eos_token_id, settings.temperature) == ([0, 9], 0.6)
+
+
+def test_an_adapter_on_a_run_names_no_base_that_peft_cannot_open(tmp_path, caplog):
+    save(tmp_path / "base")
+    first = train(tmp_path, out="first").out
+    run = train(tmp_path, {"model.init_from": str(first), "adapter.kind": "lora"}).out
+    config = config_of(export(run, "--adapter"), "adapter_config.json")
+    assert config["base_model_name_or_path"] is None and f"{first}. Export it" in caplog.text
