@@ -44,6 +44,7 @@ def describe_trouble(runs: Runs) -> list[Block]:
 
 def _norm_panel(title: str, prefix: str, records: Records, axes: Any) -> None:
     from matplotlib.colors import LogNorm
+    from matplotlib.ticker import LogFormatter
 
     keys = [key for key in records[-1] if key.startswith(prefix)]
     grid = [
@@ -52,7 +53,9 @@ def _norm_panel(title: str, prefix: str, records: Records, axes: Any) -> None:
     ]
     steps = [record["step"] for record in records]
     mesh = axes.pcolormesh(steps, range(len(keys)), grid, norm=LogNorm(), shading="nearest")
-    axes.figure.colorbar(mesh)
+    # The default labels need math mode, which is off.
+    scale = axes.figure.colorbar(mesh, format=LogFormatter()).ax.yaxis
+    scale.set_minor_formatter(LogFormatter())
     named = sorted({*range(0, len(keys) - 1, -(-len(keys) // 14)), len(keys) - 1})
     axes.set_yticks(named, [label(keys[at].removeprefix(prefix)) for at in named])
     axes.set(title=title, xlabel="step")

@@ -86,3 +86,16 @@ def test_mistakes_name_the_file(tmp_path, capsys):
         assert name in message and cause in message
     assert main(["report", make_run(tmp_path / "a", 1, 1), "--out", str(tmp_path / "r.pdf")]) == 2
     assert ".html or .md" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("high", [0.5, 500])
+def test_a_scale_of_norms_has_plain_numbers(high):
+    from matplotlib.figure import Figure
+
+    from fsdp_trainer.reporting.diagnosis import _norm_panel
+
+    records = [{"step": 1, "grad_norm/block_0": 0.1}, {"step": 2, "grad_norm/block_0": high}]
+    _norm_panel("", "grad_norm/", records, (figure := Figure()).subplots())
+    figure.draw_without_rendering()
+    labels = [text.get_text() for text in figure.axes[1].get_yticklabels(which="both")]
+    assert len([float(text.replace("−", "-")) for text in labels if text]) > 2
