@@ -136,10 +136,13 @@ def context(_):
 def plans(_):
     large = {"model.config": QWEN3_30B, "data.seq_len": 4096, "train.global_batch": 64}
     long = {"data.seq_len": 32768, "train.global_batch": 2}
+    split, lone = large | {"backend.expert_parallel": 8}, long | {"train.global_batch": 1}
     rows = []
     for name, recipe, settings, ranks, card, size in (
         ("Qwen3-30B-A3B, 64 × 4,096", "moe-1b", large, 8, "h100", 80),
+        ("The same, given expert_parallel=8", "moe-1b", split, 8, "h100", 80),
         ("Qwen3-1.7B, 2 × 32,768", "qwen3-1.7b-cpt", long, 2, "rtx4080", 16),
+        ("Qwen3-1.7B, 1 × 32,768", "qwen3-1.7b-cpt", lone, 2, "rtx4080", 16),
     ):
         config = load_recipe(recipe, settings | {"train.micro_batch": 1})
         found = plan(config, choose_target(config, ranks, size * GIB, card), size * GIB)
@@ -150,9 +153,9 @@ def plans(_):
     return {
         "title": "Predicted layouts for experts and long rows",
         "method": (
-            "Predicted, not measured: what plan --fit chooses, in bf16_pure. The first has "
-            "moe-1b's AdamW and the second qwen3-1.7b-cpt's Adafactor. NeMo Automodel publishes "
-            "28% of peak for the first model on 8 H100s."
+            "Predicted, not measured: what plan --fit chooses, in bf16_pure. The MoE has "
+            "moe-1b's AdamW, and Qwen3-1.7B its recipe's Adafactor. NeMo Automodel publishes "
+            "28% of peak for that MoE on 8 H100s."
         ),
         "columns": ["Run", "Cards", "Settings", "Peak", "tok/s", "MFU"],
         "rows": rows,
