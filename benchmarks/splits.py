@@ -50,7 +50,7 @@ def timed_step(run, step):
         return perf_counter(), psutil.net_io_counters(pernic=True)["lo"].bytes_sent
 
     stage = run.schedule.stage(step)
-    batch = run.data.read(stage.rows, stage.length)
+    batch = run.world.first(lambda: run.data.read(stage.rows, stage.length))
     before = now()
     sweep = Pass(run.world, batch, stage.micro_rows, run.carry, step)
     totals, _ = run.method.step(run.backend, stage, sweep)
