@@ -23,7 +23,7 @@ from fsdp_trainer.planner.answers import choose_target, plan
 from fsdp_trainer.planner.usage import GIB, gib
 
 RESULTS = Path(__file__).parent / "results"
-BLOCKS, STEPS, LENGTH = 4, 5, 16384
+BLOCKS, STEPS, LENGTH = 10, 5, 16384
 COMMON = {"device": "cpu", "precision": "fp32", "compile": False, "backend.name": "fsdp2"}
 COMMON |= {"data.train": "pydoc", "data.tokenizer": "bytes", "eval.every": 0, "eval.prompt": None}
 COMMON |= {"train.epochs": None, "train.tokens": None, "data.repeat": True}
@@ -84,8 +84,9 @@ def experts(args):
     return {
         "title": "Expert parallelism",
         "method": (
-            f"{args.blocks} of fractus-1b's 16 blocks at full width, in fp32, on 2 ranks of 2×128 "
-            f"tokens. The layouts take turns for {STEPS} steps after one to warm up; speed is the "
+            f"{args.blocks} of fractus-1b's 16 blocks, so that both layouts fit in memory, at full "
+            "width, in fp32, on 2 ranks of 2×128 tokens. "
+            f"The layouts take turns for {STEPS} steps after one to warm up; speed is the "
             "median ratio, with its range. Bytes are the loopback interface's own count."
         ),
         "columns": ["Layout", "tok/s", "Speed", "Sent by a rank in a step", "Share", "Last loss"],
