@@ -1,41 +1,44 @@
-"""The demo's validation loss in fp8 and in bf16. It fails if they are more than 3% apart."""
+"""The demo's validation loss in fp8 and in bf16. It fails if their means are over 3% apart."""
 
 import argparse
 import sys
 import tempfile
 from pathlib import Path
+from statistics import fmean
 
 import fsdp_trainer
 from fsdp_trainer.bench.tables import save_table
 
-ALLOWED = 0.03
+ALLOWED, SEEDS = 0.03, range(5)
+
+
+def validation_loss(overrides, seed, precision):
+    with tempfile.TemporaryDirectory() as folder:
+        settings = [*overrides, f"seed={seed}", f"precision={precision}", f"out={folder}"]
+        return fsdp_trainer.train("demo", settings).val_loss
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*", help="key=value, for both runs")
+    parser.add_argument("overrides", nargs="*", help="key=value, for all runs")
     parser.add_argument("--out", default=Path(__file__).parent / "results/fp8.json")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        bf16, fp8 = (
-            fsdp_trainer.train(
-                "demo", [*args.overrides, f"precision={name}", f"out={folder}/{name}"]
-            )
-            for name in ("bf16", "fp8")
-        )
-    gap = fp8.val_loss / bf16.val_loss - 1
-    print(f"Validation loss: {bf16.val_loss:.4f} in bf16, {fp8.val_loss:.4f} in fp8 ({gap:+.2%}).")
+    pairs = {s: [validation_loss(args.overrides, s, p) for p in ("bf16", "fp8")] for s in SEEDS}
+    pairs["mean"] = bf16, fp8 = list(map(fmean, zip(*pairs.values(), strict=True)))
+    rows = [[seed, f"{a:.4f}", f"{b:.4f}", f"{b / a - 1:+.2%}"] for seed, (a, b) in pairs.items()]
+    print(*rows, sep="\n")
     save_table(
         args.out,
         title="fp8 against bf16",
         method=(
-            f"The demo's {fp8.step} steps, once in each precision, from the same weights and on "
-            "the same batches. A CPU emulates fp8's products. Both are validated in bf16."
+            "The demo in each precision, from the same weights and on the same batches. Any change "
+            "of rounding moves its result by several percent, so one seed says little. A CPU "
+            "emulates fp8's products. Both are validated in bf16."
         ),
-        columns=["Validation loss in bf16", "In fp8", "Difference"],
-        rows=[[f"{bf16.val_loss:.4f}", f"{fp8.val_loss:.4f}", f"{gap:+.2%}"]],
+        columns=["Seed", "Validation loss in bf16", "In fp8", "Difference"],
+        rows=rows,
     )
-    if not abs(gap) <= ALLOWED:
+    if not abs(fp8 / bf16 - 1) <= ALLOWED:
         sys.exit(f"They are more than {ALLOWED:.0%} apart.")
 
 

@@ -1,5 +1,7 @@
 """fp8 beside bf16."""
 
+from statistics import fmean
+
 import pytest
 
 import fsdp_trainer
@@ -11,8 +13,10 @@ pytestmark = pytest.mark.gpu
 
 def validation_loss(precision, out):
     shorter = ["train.steps=10", "train.global_batch=2", "eval.tokens=512"] if TOY else []
-    settings = [f"device={DEVICE}", f"precision={precision}", f"out={out}", *shorter]
-    return fsdp_trainer.train("demo", settings).val_loss
+    settings = [f"device={DEVICE}", f"precision={precision}", *shorter]
+    seeds = range(1 if TOY else 5)  # Any change of rounding moves one run by several percent.
+    runs = ([*settings, f"seed={seed}", f"out={out}-{seed}"] for seed in seeds)
+    return fmean(fsdp_trainer.train("demo", run).val_loss for run in runs)
 
 
 def test_the_demo_ends_within_3_percent_of_bf16(apart, tmp_path):
