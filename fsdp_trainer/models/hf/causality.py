@@ -52,6 +52,7 @@ def _trial(
         return pool[: old.numel()].view(old.shape)
 
     tune(blank)
+    blank.set_experts_implementation("eager")  # transformers' default refuses some widths.
     replace_parameters(blank.requires_grad_(False).eval(), stand_in)
     embedded = []
 
