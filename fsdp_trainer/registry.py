@@ -35,7 +35,7 @@ class Ability(Enum):
     OWN_STEP = "DeepSpeed runs the step itself, on fp32 master weights"
     FP8 = "torchao's fp8 layers are made for torch's own engines"
     EARLY_GRADIENTS = "its gradients are not final until the backward pass ends"
-    PACKED = "it keeps weights in flat buffers of one floating-point type"
+    PACKED = "ZeRO, and FSDP2 before torch 2.13, shard only floating-point weights"
     SPLITS = "it gives each rank whole layers and whole rows"
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.torch_version import TorchVersion
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fsdp_trainer
@@ -155,6 +156,7 @@ def finished(folder, kind):
 
 
 @pytest.mark.parametrize("case", [*QUICK, *map(slow, SLOW)])
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 refuses NF4 there")
 def test_two_ranks_and_then_one_on_another_backend_match_peft(folder, case):
     on_two_ranks(folder, tuple(QUICK if case in QUICK else SLOW))
     config = recipe(folder, case)
@@ -322,7 +324,7 @@ def test_nor_does_the_compiler_keep_one(folder, case, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("overrides", "named"),
     [
-        ("backend.name=zero2", "one floating-point type"),
+        ("backend.name=zero2", "only floating-point weights"),
         ("adapter.kind=none", "needs adapters"),
         ("adapter.kind=dora", "DoRA's norms"),
         ("precision=fp8", "adapters exist to avoid"),
@@ -334,6 +336,14 @@ def test_what_is_not_tested_is_refused(overrides, named):
     config = load_recipe(runs.tiny("x"), [*QLORA, "backend.name=ddp"])
     with pytest.raises(UserError, match=named):
         capabilities.check(load_recipe(config, overrides.split()), 1)
+
+
+def test_older_torch_gets_ddp_since_its_fsdp2_cannot_shard_bytes(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.11.0+cu130"))
+    config = load_recipe(runs.tiny("x"), [*QLORA, "backend.name=fsdp2"])
+    assert capabilities.automatic_backends(config, 2, on_gpu=True) == ["ddp"]
+    with pytest.raises(UserError, match=r"before torch 2\.13.*Use backend.name=ddp"):
+        capabilities.check(config, 2)
 
 
 def test_a_model_with_nothing_to_quantise_is_refused():

@@ -30,6 +30,14 @@ class FSDP2Kind(BackendKind):
 
         return (StreamedFSDP2 if setup.config.backend.offload == "all" else FSDP2)(model, setup)
 
+    def can(self, ability: Ability, world_size: int) -> bool:
+        if ability is not Ability.PACKED:
+            return ability in self.abilities
+        import torch
+
+        # Older torch asks a parameter of bytes for a gradient: pytorch/pytorch#177844.
+        return torch.__version__ >= "2.13"
+
     def layouts(self, world_size: int) -> dict[str, Json]:
         group = max(size for size in range(1, max(2, world_size)) if world_size % size == 0)
         return super().layouts(world_size) | {
