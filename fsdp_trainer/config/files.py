@@ -184,8 +184,9 @@ def read_json(path: Path) -> dict[str, Any]:
             found[key] = value
         return found
 
+    text = _read_text(path)
     try:
-        tree = hjson.loads(_read_text(path), object_pairs_hook=unique)
+        tree = hjson.loads(text, object_pairs_hook=unique)
     except hjson.HjsonDecodeError as error:
         raise UserError(
             f"{path}:{error.lineno}: not valid JSON: {error.msg} (column {error.colno})."
@@ -198,6 +199,8 @@ def read_json(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}: holds a number that is too long to read.") from None
     if not isinstance(tree, dict):
         raise UserError(f"{path}: expected one JSON object, {{...}}.")
+    if not tree and "{" not in text:
+        raise UserError(f"{path}: is empty. Expected one JSON object, {{...}}.")
     check_limits(tree, str(path))
     return tree
 

@@ -72,6 +72,8 @@ BAD_JSON = {
     "broken": (b'{\n"a": 1,\n"b" 2}', ":3: not valid JSON"),
     "twice": (b'{"a": 1, "a": 2}', "a is given twice"),
     "list": (b"[]", "one JSON object"),
+    "empty": (b"", "is empty"),
+    "only-a-comment": (b"// stage 3\n", "is empty"),
     "deep": (b'{"a":' * 100_000, "levels deep"),
     "long-number": (b'{"a": ' + b"1" * 10_000 + b"}", "too long"),
 }
