@@ -158,7 +158,7 @@ def memory(folder: Path, only: list[str]) -> None:
                     answer = plan(config, choose_target(config, run.case.ranks))
                     errors.append(answer["device_peak_bytes"] / run.peak_less_idle - 1)
         if errors:
-            rows.append([path.stem, len(errors), f"{min(errors):+.1%}", f"{max(errors):+.1%}"])
+            rows.append([path.stem, str(len(errors)), f"{min(errors):+.1%}", f"{max(errors):+.1%}"])
     method = (
         "Every run of our loop with 100M parameters or more in the other results, but for those "
         "with a host cache of a fixed size. On a CPU, measured is the fullest rank's peak resident "
