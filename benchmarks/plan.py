@@ -151,9 +151,10 @@ def memory(folder: Path, only: list[str]) -> None:
             continue
         for run in measured(results).values():
             if run.status == "ok" and run.case.runner == "ours" and run.runs[0]["params"] >= 1e8:
-                config = Config.model_validate(
-                    run.config | {"device": "cuda" if run.on_gpu else "cpu"}
-                )
+                # A result that names no host cache was measured without one.
+                settings = {"memory": {"host_cache_mib": 0} | run.config["memory"]}
+                settings["device"] = "cuda" if run.on_gpu else "cpu"
+                config = Config.model_validate(run.config | settings)
                 if config.memory.host_cache_mib in (0, "auto"):
                     answer = plan(config, choose_target(config, run.case.ranks))
                     errors.append(answer["device_peak_bytes"] / run.peak_less_idle - 1)

@@ -17,6 +17,7 @@ from fsdp_trainer.kernels import cross_entropy
 from fsdp_trainer.kernels.base import COSTS
 from fsdp_trainer.kernels.compiled import _adapted
 from fsdp_trainer.kernels.loss import head_loss
+from fsdp_trainer.kernels.nf4 import ROW
 from fsdp_trainer.kernels.updates import muon, pieces
 from fsdp_trainer.optim import make_optimizer
 from fsdp_trainer.tensors import whole_shard
@@ -91,7 +92,8 @@ def test_a_fused_form_costs_what_inductor_counts(case):
     assert cost.bytes * 0.97 <= counts.bytes <= cost.bytes * 1.05 + TABLES.get(name, 0)
     assert counts.scratch <= cost.scratch <= counts.scratch + 4096
     # The code serves every size that 32 bits can index, and every block of 8-bit moments.
-    assert {guard.rhs for guard in guards} <= {2**31 - 1, 256}
+    widths = {ROW, 2} if name == "dequantise_nf4" else set()  # NF4's format fixes these.
+    assert {guard.rhs for guard in guards} <= {2**31 - 1, 256} | widths
 
 
 @pytest.mark.parametrize("shape", [(96, 40), (40, 96), (3, 64, 64)])

@@ -27,7 +27,8 @@ from tests.runs import steps_logged, until
 
 # SGD shows a wrongly scaled gradient.
 SGD = ("optim.name=sgd", "optim.lr=0.1", "optim.schedule=constant", "compile=false")
-ENDLESS = (*SGD, "train.steps=1000000")
+# These take as many steps as the machine allows. At a higher rate, rounding errors would grow.
+ENDLESS = (*SGD, "optim.lr=0.003", "train.steps=1000000")
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["fsdp_trainer.api", "fsdp_trainer.backends.ddp", "torch._dynamo"])
 
