@@ -61,7 +61,7 @@ def quantise_nf4(weights: Tensor) -> Tensor:
 
 def _fused(packed: Tensor, pairs: Tensor, like: Tensor) -> Tensor:
     # With these sizes known, the kernel's indices divide by constants.
-    packed, pairs = packed.expand(-1, ROW), pairs.expand(256, 2)
+    packed, pairs = packed.unflatten(1, [ROW]), pairs.unflatten(1, [2])
     # The compiler would copy the scales to view their two bytes as one number.
     low, high = packed[:, -2:-1].int(), packed[:, -1:].int()
     scales = (high << 24 | low << 16).view(torch.float32)
