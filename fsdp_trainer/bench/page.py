@@ -49,7 +49,7 @@ def _settings(one: Measured) -> str:
     config, case = one.config, one.case
     backend, train = config["backend"], config["train"]
     runner = RUNNERS[case.runner]
-    cache = config["memory"].get("host_cache_mib", 0)
+    cache = one.host_cache_mib
     parts = [
         runner.label,
         case.revision,

@@ -68,6 +68,12 @@ class Measured:
         self.reason: str = bad[0]["reason"] if bad else ""
 
     @property
+    def host_cache_mib(self) -> int | str:
+        """A result that names no host cache was measured without one."""
+        size: int | str = self.config["memory"].get("host_cache_mib", 0)
+        return size
+
+    @property
     def step_tokens(self) -> float:
         """For conversations, the trained tokens of a mean step."""
         if self.case.data == "chat":
