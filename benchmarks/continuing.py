@@ -74,7 +74,8 @@ def main():
         title="Continuing SmolLM2-135M on real text",
         method=(
             f"train --fit 16GB takes {config['train']['steps']} AdamW steps of {ROWS} × {LENGTH} "
-            "tokens of Python's reference manual, compiled and with the fused kernels. "
+            "tokens of Python's reference manual, compiled. A CPU runs the plain forms of the "
+            "fused loss and update. "
             "transformers then scores the original and the export on "
             f"{HELD_OUT_ROWS * LENGTH:,} held-out tokens."
         ),

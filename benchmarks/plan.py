@@ -151,10 +151,9 @@ def memory(folder: Path, only: list[str]) -> None:
             continue
         for run in measured(results).values():
             if run.status == "ok" and run.case.runner == "ours" and run.runs[0]["params"] >= 1e8:
-                # A result that names no host cache was measured without one.
-                settings = {"memory": {"host_cache_mib": 0} | run.config["memory"]}
-                settings["device"] = "cuda" if run.on_gpu else "cpu"
-                config = Config.model_validate(run.config | settings)
+                memory = run.config["memory"] | {"host_cache_mib": run.host_cache_mib}
+                device = "cuda" if run.on_gpu else "cpu"
+                config = Config.model_validate(run.config | {"memory": memory, "device": device})
                 if config.memory.host_cache_mib in (0, "auto"):
                     answer = plan(config, choose_target(config, run.case.ranks))
                     errors.append(answer["device_peak_bytes"] / run.peak_less_idle - 1)
@@ -166,7 +165,7 @@ def memory(folder: Path, only: list[str]) -> None:
         "memory less its idle process; on a GPU, the allocator's reserved peak."
     )
     columns = ("Suite", "Runs", "Lowest error", "Highest error")
-    report(folder / "plan.json", "Predicted and measured memory", method, columns, rows)
+    report(folder / "plan_memory.json", "Predicted and measured memory", method, columns, rows)
 
 
 def settings(folder: Path, only: list[str]) -> None:
