@@ -4,7 +4,26 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fsdp_trainer.config.base import BelowOne, Count, Positive, Section, Size
+from fsdp_trainer.config.base import BelowOne, Count, Fraction, Positive, Section, Size
+
+
+class ColumnsConfig(Section):
+    prompt: str | None = None
+    """Your name for the field `prompt`, such as `question`; `a.b` names a nested one."""
+    completion: str | None = None
+    """Your name for the field `completion`, such as `answer`."""
+    messages: str | None = None
+    """Your name for the list of messages."""
+    system: str | None = None
+    """Your name for the field that holds the system prompt."""
+    chosen: str | None = None
+    """Your name for a preference record's better answer. Such records are refused."""
+    rejected: str | None = None
+    """Your name for its worse answer."""
+
+    def named(self) -> dict[str, str]:
+        """The user's name for each field that has one."""
+        return {field: name for field, name in self.model_dump().items() if name}
 
 
 class SourceConfig(Section):
@@ -56,6 +75,7 @@ class DataConfig(Section):
     mixtures and `pydoc` do, and other text ends the run."""
     text_column: str = "text"
     """The column or field that holds the text; `doc.text` names a nested one."""
+    columns: ColumnsConfig = ColumnsConfig()
     token_type: Literal["auto", "uint8", "uint16", "uint32", "int64"] = "auto"
     """The integers of a `.bin` file with no header. `auto` is uint16, unless they look wider."""
     isolate_documents: bool = False
@@ -64,6 +84,8 @@ class DataConfig(Section):
     """Whether each document of text begins with BOS. `auto`: if the tokenizer adds one."""
     bad_records: Count = 0
     """How many unreadable records the run may skip. Each is reported. A resume may raise it."""
+    max_left_out: Fraction = 0.05
+    """The share of a source's records that may be left out as empty or too long."""
     train_on: Literal["assistant", "all"] = "assistant"
     """Which tokens of a conversation are trained on."""
     chat_template: str | None = None
