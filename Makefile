@@ -1,7 +1,7 @@
 PYTHON ?= python3
-# The version that the tests run on. For another build, such as ROCm's, pass what pytorch.org
-# lists after `pip install`: make demo TORCH="torch --index-url URL"
-TORCH ?= torch==2.13.0
+# The build for this machine's GPU, or with none the version that the tests run on. For another,
+# pass what pytorch.org lists after `pip install`: make demo TORCH="torch --index-url URL"
+TORCH ?= $(or $(shell $(PYTHON) -m fsdp_trainer.drivers),torch==2.13.0)
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
@@ -23,7 +23,7 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow $(TESTS)
 
-# As a user installs it, on the oldest and the newest torch.
+# As a user installs it, with the oldest and the newest of every library.
 test-install:
 	PYTHON=$(PYTHON) .ci/check-install
 
@@ -75,11 +75,13 @@ docs: $(INSTALLED)
 	$(BIN)/fsdp-trainer keys --markdown > docs/keys.md
 	$(BIN)/python benchmarks/make_docs.py
 
-# torch goes first, or pip would take the newest release for the other packages' sake.
+# torch goes first, or pip would take PyPI's build for the other packages' sake. A build for a GPU
+# brings its own Triton; the tests of one for CPUs need Triton's interpreter.
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"Python 3.11 or newer is needed. Name one: make PYTHON=python3.12 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip show --quiet torch 2>/dev/null || $(BIN)/pip install $(TORCH)
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install "triton; sys_platform == 'linux'"
 	$(BIN)/pip install --editable ".[dev]"
 	touch $@

@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.distributed import rendezvous, shutdown
-from fsdp_trainer.private.torch import collectives_begun, process_groups, set_group_timeout
+from fsdp_trainer.private.torch import collectives_begun, process_groups
 
 PATIENT_MINUTES = 25.0
 """The least limit while a rank starts or saves, when it may move files for all the others."""
@@ -96,7 +96,8 @@ class _Watchdog:
             if group.group_name not in self._extended:
                 self._extended.add(group.group_name)
                 least = PATIENT_MINUTES if dist.get_backend(group) == "gloo" else _NCCL_MINUTES
-                set_group_timeout(group, timedelta(minutes=max(self._minutes, least) + 5))
+                with suppress(RuntimeError):  # A backend such as MPI has no timeout to set.
+                    group.set_timeout(timedelta(minutes=max(self._minutes, least) + 5))
 
     def watch(self) -> None:
         counts: dict[str, int] = {}

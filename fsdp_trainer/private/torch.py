@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from datetime import timedelta
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -22,6 +21,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+# What `torch.nn.attention.varlen.varlen_attn` calls.
+VARLEN_ATTENTION = torch.ops.aten._flash_attention_forward.default
+VARLEN_ATTENTION_BACKWARD = torch.ops.aten._flash_attention_backward.default
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 GPU_RMS_NORM = torch.ops.aten._fused_rms_norm.default
 GPU_RMS_NORM_BACKWARD = torch.ops.aten._fused_rms_norm_backward.default
@@ -137,10 +139,6 @@ def process_groups() -> list[ProcessGroup]:
 def collectives_begun(group: ProcessGroup) -> int:
     """By this rank, whether or not they have ended."""
     return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
-
-
-def set_group_timeout(group: ProcessGroup, timeout: timedelta) -> None:
-    distributed_c10d._set_pg_timeout(timeout, group)
 
 
 def active_saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
