@@ -3,6 +3,7 @@
 sources.py    a path or a name -> files
 formats/      a file -> entries
 documents.py  entries -> documents, held out and shuffled
+account.py    the records that are left out, counted
 tokens.py     documents or token files -> spans of tokens
 packing.py    spans -> rows (chat/ takes conversations from documents to rows)
 mixing.py     rows of several sources -> rows
@@ -11,6 +12,7 @@ loader.py     rows -> batches
 pipeline.py joins the stages of one source, and opening.py those of a config.
 """
 
+from fsdp_trainer.data.account import left_out
 from fsdp_trainer.data.opening import (
     needs_positions,
     open_training,
@@ -25,6 +27,7 @@ from fsdp_trainer.data.tokenizer import load_tokenizer
 
 __all__ = [
     "key_of",
+    "left_out",
     "load_tokenizer",
     "needs_positions",
     "open_training",

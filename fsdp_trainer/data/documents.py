@@ -11,12 +11,15 @@ import hashlib
 import logging
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import astuple
 from itertools import accumulate, islice
 from typing import Any, NamedTuple, Protocol
 
 from fsdp_trainer.data import files
+from fsdp_trainer.data.account import Tally
 from fsdp_trainer.data.fields import MissingField
 from fsdp_trainer.data.formats.base import BadRecord, Entry, MemoryReader, Reader
 from fsdp_trainer.data.formats.plain import cut_point
@@ -33,6 +36,8 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 _LEAST_TAIL = 1 / 32  # Shorter held-out scraps of running text would have no context.
 
 SAMPLE = 1 << 20
+SURVEY = 16 << 20
+_SURVEYED_SEGMENTS = 256
 _LOOKED_AT = 1000  # Records that must all lack the field, for its name to count as wrong.
 _LOCATED_BY_LINE = 20  # Counting lines reads the file again, so later ones go by offset.
 
@@ -68,6 +73,8 @@ class Document(NamedTuple):
     after: Place
     reader: Reader
     start: int
+    passed: Mapping[str, int] | None = None
+    """The records that were passed over to reach it, by the fields of a `Tally`."""
 
     def where(self) -> str:
         return self.reader.where(self.start)
@@ -90,6 +97,37 @@ class Chunk(NamedTuple):
     documents: list[Document]
     bad: int
     """Records skipped in this epoch, up to the end of the chunk's window."""
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.position.window, self.position.chunk
+
+    def tally(self) -> Tally:
+        """Its records, with those that were passed over between them."""
+        counts = Counter(records=sum(document.ends for document in self.documents))
+        for document in self.documents:
+            if document.passed:
+                counts.update(document.passed)
+        return Tally(**counts)
+
+
+class Survey(NamedTuple):
+    tally: Tally
+    contents: list[Any]
+    """Of the records that are not left out."""
+    whole: bool
+    """Whether that is all of the corpus."""
+
+    def thinned(self, size: Callable[[Any], int]) -> Survey:
+        """A random part that is quick to tokenise."""
+        order, contents, budget = Permutation(len(self.contents), "survey"), [], 4 * SAMPLE
+        while len(contents) < min(len(self.contents), _LOOKED_AT) and budget > 0:
+            contents.append(self.contents[order[len(contents)]])
+            budget -= min(size(contents[-1]), SAMPLE // 16)  # One huge record is no sample.
+        if len(contents) == len(self.contents):
+            return self
+        share = len(contents) / len(self.contents)
+        return Survey(Tally(*(round(n * share) for n in astuple(self.tally))), contents, False)
 
 
 def entries(reader: Reader, segment: int = 0, offset: int = 0) -> Iterator[Entry]:
@@ -130,7 +168,6 @@ class Corpus:
         self._holdout, self._held, self._bad_records = holdout, held, bad_records
         self._has_field: dict[str, bool] = {}
         self._reported: set[object] = set()
-        self._told_of_empty = False
 
     def digest(self) -> str:
         paths = [one.path for one in self._readers if not isinstance(one, MemoryReader)]
@@ -163,25 +200,23 @@ class Corpus:
                     return True
         return False
 
-    def _content(self, reader: Reader, entry: Entry) -> Any:
+    def _content(self, reader: Reader, entry: Entry, passed: Counter[str]) -> Any:
+        """None for a record that is left out, which is counted in `passed`."""
         if isinstance(entry.value, BadRecord):
             raise entry.value
         try:
             content = None if entry.value is None else self.parser.parse(entry.value)
-        except MissingField as error:
+        except MissingField:
             if reader.path not in self._has_field:
-                self._has_field[reader.path] = found = self._is_field_in(reader)
-                if found:
-                    place = files.retrying(reader.path, reader.where, entry.start)
-                    logger.warning("%s: %s. All such records are skipped.", place, error.cause)
+                self._has_field[reader.path] = self._is_field_in(reader)
             if not self._has_field[reader.path]:
                 raise
+            passed.update(records=1, no_text=1)
             return None
         if content is None and reader.running_text:
             return entry.value or None  # White space is part of running text.
-        if content is None and not self._told_of_empty:
-            logger.info("%s has records with no text; all such are skipped.", reader.path)
-            self._told_of_empty = True
+        if content is None:
+            passed.update(records=1, empty=1)
         return content
 
     def _our_side(self, document: Document, segment: int, index: int) -> Document | None:
@@ -204,6 +239,7 @@ class Corpus:
     def documents(self, start: Place, order: Permutation | None = None) -> Iterator[Document]:
         """One behind the reading, so that the last can count the bad records that follow it."""
         bad, waiting = start.bad, None
+        passed: Counter[str] = Counter()
         for turn in range(start.segment, self.segments):
             segment = turn if order is None else order[turn]
             reader, within = self._segment(segment)
@@ -212,7 +248,7 @@ class Corpus:
                 after = Place(turn, entry.after, index + 1, bad)
                 document = Document(None, entry.begins, entry.ends, after, reader, entry.start)
                 try:
-                    if (content := self._content(reader, entry)) is None:
+                    if (content := self._content(reader, entry, passed)) is None:
                         continue
                 except BadRecord as error:
                     bad += 1
@@ -221,12 +257,42 @@ class Corpus:
                 document = document._replace(content=content)
                 ours = self._our_side(document, segment, index) if self._holdout else document
                 index += 1
-                if ours is not None:
-                    if waiting is not None:
-                        yield waiting
-                    waiting = ours
+                if ours is None:
+                    passed["records"] += entry.ends
+                    continue
+                if waiting is not None:
+                    yield waiting
+                waiting = ours
+                if passed:
+                    waiting, passed = ours._replace(passed=passed), Counter()
         if waiting is not None:
-            yield waiting._replace(after=waiting.after._replace(bad=bad))
+            passed.update(waiting.passed)
+            yield waiting._replace(after=waiting.after._replace(bad=bad), passed=passed)
+
+    def survey(self) -> Survey:
+        """Records from all over the corpus, on both sides of the holdout."""
+        remote = any(map(files.is_remote, self.paths))
+        segments = files.spread(range(self.segments), 2 if remote else _SURVEYED_SEGMENTS)
+        budget, whole = SAMPLE if remote else SURVEY, len(segments) == self.segments
+        counts: Counter[str] = Counter()
+        contents = []
+        for turn, segment in enumerate(segments):
+            reader, within = self._segment(segment)
+            spared = budget - budget // (len(segments) - turn)  # For the segments after this.
+            if reader.running_text:
+                counts["records"] += not within
+                continue
+            for entry in entries(reader, within):
+                if budget <= spared:
+                    whole = False
+                    break
+                budget -= _OVERHEAD
+                with suppress(BadRecord):  # These have a count of their own, as they are read.
+                    if (content := self._content(reader, entry, counts)) is not None:
+                        contents.append(content)
+                        counts["records"] += entry.ends
+                        budget -= self.parser.size(content)
+        return Survey(Tally(**counts), contents, whole)
 
     def is_empty(self) -> bool:
         """This also finds a wrong column or encoding before the model is built."""
@@ -276,7 +342,7 @@ def _bounded(documents: Iterable[Document]) -> Iterator[Document]:
         while isinstance(text, str) and len(text) - start > 2 * CHUNK:
             stop = cut_point(text, start + CHUNK, min(CHUNK, 1024))
             yield document._replace(content=text[start:stop], ends=False)
-            document, start = document._replace(begins=False), stop
+            document, start = document._replace(begins=False, passed=None), stop
         yield document._replace(content=text[start:]) if start else document
 
 

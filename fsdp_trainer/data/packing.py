@@ -9,13 +9,14 @@ from __future__ import annotations
 import itertools
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from fsdp_trainer.contracts import Json
+from fsdp_trainer.data.account import Account, Tally
 from fsdp_trainer.data.documents import Position
 from fsdp_trainer.data.permutation import Permutation
 from fsdp_trainer.data.rows import Order, Row
@@ -36,6 +37,8 @@ class Round(NamedTuple):
     tokens: Tokens
     position: Position = Position()
     bad: int = 0
+    tallies: Sequence[tuple[tuple[int, int], Tally]] = ()
+    """Of the chunks that were read for it, each with its place."""
     number: int = 0
     epoch: int = 0
 
@@ -48,16 +51,18 @@ def _row(span: np.ndarray, length: int, isolate: bool) -> Row:
 def _cut(stream: TextStream, size: int, start: Position, key: object = None) -> Iterator[Round]:
     """`size` inputs each, and one more token as the last target. The last round is shorter."""
     parts: list[np.ndarray] = []
-    held, at = 0, start.token
+    held, at, tallies = 0, start.token, []
     for chunk, ids in stream.encoded(start, key):
+        tallies.append((chunk.place, chunk.tally()))
         while held + len(ids) - at > size:
             stop = at + size - held
-            yield Round(TextTokens(np.concatenate([*parts, ids[at : stop + 1]])), start, chunk.bad)
-            start, parts, held, at = chunk.position._replace(token=stop), [], 0, stop
+            tokens = TextTokens(np.concatenate([*parts, ids[at : stop + 1]]))
+            yield Round(tokens, start, chunk.bad, tallies)
+            start, parts, held, at, tallies = chunk.position._replace(token=stop), [], 0, stop, []
         parts.append(ids[at:])
         held, at = held + len(ids) - at, 0
     if parts:
-        yield Round(TextTokens(np.concatenate(parts)), start, chunk.bad)
+        yield Round(TextTokens(np.concatenate(parts)), start, chunk.bad, tallies)
 
 
 def _rounds(data: Tokens | TextStream, order: Order, rows: int, cursor: Json) -> Iterator[Round]:
@@ -83,20 +88,25 @@ class PackedRows:
 
     def __init__(self, data: Tokens | TextStream, order: Order, isolate: bool) -> None:
         self._data, self._order, self._isolate = data, order, isolate
+        opened = data.account if isinstance(data, TextStream) else Account
+        self._account = opened(order.key, order.max_left_out)
         self.seek({"epoch": 0, "round": 0, "position": Position(), "used": 0, "lanes": None})
 
     def cursor(self) -> Json:
-        return {**self._cursor, "position": list(self._cursor["position"])}
+        position = list(self._cursor["position"])
+        return {**self._cursor, "position": position, "account": self._account.state()}
 
     def seek(self, cursor: Json) -> None:
         self._cursor = {"bad": 0, **cursor}  # Version 1 has no count of bad records.
+        self._account.restore(cursor.get("account"))
         self._rounds: Iterator[Round] | None = None
         self._tokens: Tokens | None = None
         self._shuffle: Permutation | None = None
         self._capacity = 0
 
     def metrics(self) -> Json:
-        return {"bad_records": self._cursor["bad"]} if self._cursor["bad"] else {}
+        bad = {"bad_records": self._cursor["bad"]} if self._cursor["bad"] else {}
+        return bad | self._account.tally.counts()
 
     @cached_property
     def _count(self) -> int:
@@ -130,6 +140,8 @@ class PackedRows:
                 self._rounds = Prefetcher(self._rounds, depth=2)
         if (new := next(self._rounds, None)) is None:
             return False
+        for place, tally in new.tallies:
+            self._account.add(new.epoch, place, tally)
         lane = len(new.tokens) // lanes
         inputs = min(lane, len(new.tokens) - 1 - (lanes - 1) * lane)
         self._capacity = max(inputs, 0) // order.seq_len

@@ -178,9 +178,8 @@ class Pipeline:
         if repeat is None:
             repeat = not isinstance(data, Stream) or config.train in BUILT_IN
         shuffle = config.shuffle and not self.lanes
-        order = Order(
-            config.seq_len, seed if shuffle else None, self.lanes, repeat, self.key("train")
-        )
+        key, limit = self.key("train"), config.max_left_out
+        order = Order(config.seq_len, seed if shuffle else None, self.lanes, repeat, key, limit)
 
         def fingerprint() -> Json:
             facts: Json = {"holdout": holdout, "seq_len": config.seq_len, "shuffle": shuffle}

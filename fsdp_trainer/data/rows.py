@@ -31,6 +31,7 @@ class Order:
     repeat: bool
     key: str = "data.train"
     """The source's name in messages."""
+    max_left_out: float = 1.0
 
 
 class RowSource(Protocol):

@@ -17,6 +17,7 @@ from typing import Protocol
 import numpy as np
 
 from fsdp_trainer.contracts import IGNORE, Tokenizer
+from fsdp_trainer.data.account import Account
 from fsdp_trainer.data.documents import Chunk, Corpus, Document, Position, chunks
 from fsdp_trainer.data.files import is_remote, retrying, spread, suffix
 from fsdp_trainer.data.formats.arrow import read_shards
@@ -100,6 +101,13 @@ class TextStream:
                     yield chunk, future.result()
             for chunk, future in waiting:
                 yield chunk, future.result()
+
+    def account(self, key: str, limit: float) -> Account:
+        """A new one, unless a survey shows that too many records are left out."""
+        account, survey = Account(key, limit), self.corpus.survey()
+        account.judge(survey.tally, survey.whole)
+        account.expect(survey.tally.records, survey.whole)
+        return account
 
     def count(self) -> int:
         return sum(len(ids) for _, ids in self.encoded(Position()))

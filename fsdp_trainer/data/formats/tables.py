@@ -74,8 +74,6 @@ class CsvReader(LineReader):
         return next((split for split in above if len(split.names) > 1), above[0] if above else None)
 
     def _value(self, row: list[str], names: list[str]) -> Any:
-        if not _filled(row) or row == names:
-            return None
         if any(names[len(row) :]) or any(row[len(names) :]):
             return BadRecord(f"has {len(row)} fields, but the header has {len(names)}", _QUOTE)
         if undecodable("".join(row)) is not None:
@@ -105,7 +103,7 @@ class CsvReader(LineReader):
                     lines(), delimiter=delimiter, skipinitialspace=spaced, strict=True
                 )
                 for row in rows:
-                    if row:
+                    if _filled(row) and row != header.names:
                         yield Entry(self._value(row, header.names), start, after)
                     start = after
                 return
