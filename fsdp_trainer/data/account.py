@@ -86,7 +86,7 @@ class Account:
             return
         total = self.tally + tally
         if total.left_out > round(self._limit * max(total.records, self._least), 6):
-            raise self._refusal(total, "so far ")
+            raise self._refusal(total, "so far, ")
         self.tally, self._counted = total, list(place)
 
     def _refusal(self, tally: Tally, when: str) -> UserError:
@@ -99,7 +99,7 @@ class Account:
             remedies.append("A conversation needs an answer to train on.")
         share = math.ceil(100 * tally.left_out / tally.records) / 100
         return UserError(
-            f"{self._key}: {when}the records left out are {tally}. That is more than "
+            f"{self._key}: {when}it leaves out {tally}. That is more than "
             f"data.max_left_out={self._limit:g}.\n{' '.join(remedies)} To go on without them, set "
             f"data.max_left_out (--max-left-out) to {share:g} or more, which a resume allows."
         )

@@ -206,9 +206,12 @@ class Corpus:
             raise entry.value
         try:
             content = None if entry.value is None else self.parser.parse(entry.value)
-        except MissingField:
+        except MissingField as error:
             if reader.path not in self._has_field:
-                self._has_field[reader.path] = self._is_field_in(reader)
+                self._has_field[reader.path] = found = self._is_field_in(reader)
+                if found:
+                    place = files.retrying(reader.path, reader.where, entry.start)
+                    logger.info("%s: %s. Such records are left out.", place, error.cause)
             if not self._has_field[reader.path]:
                 raise
             passed.update(records=1, no_text=1)

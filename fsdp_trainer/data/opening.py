@@ -50,11 +50,13 @@ def open_training(
     lanes: bool,
     epochs: float | None,
     hold_out: bool,
-    version: int = 2,
+    version: int = 3,
     isolates: Callable[[], bool] = lambda: True,
 ) -> TrainingLoader:
     """With `epochs` the data repeats, since the loop decides the length of the run."""
     require_data(config)
+    if version < 3:
+        config = config.model_copy(update={"max_left_out": 1.0})
     if config.mix and lanes:
         raise UserError(
             "data.mix: each row of a recurrent model continues one stream of text, so sources "

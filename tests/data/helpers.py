@@ -19,7 +19,7 @@ def training(
     lanes=False,
     epochs=None,
     hold_out=True,
-    version=2,
+    version=3,
     **keys,
 ):
     config = DataConfig(**{"train": path and str(path), "seq_len": 8, "shuffle": False, **keys})

@@ -100,7 +100,7 @@ def test_a_nested_field_can_be_named(tmp_path, name, column):
     records.insert(4, dict.fromkeys(records[0]))
     write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, records)))
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
-    assert texts_of(tmp_path / name, text_column=column) == DOCS[:9]
+    assert texts_of(tmp_path / name, text_column=column, max_left_out=0.1) == DOCS[:9]
     with pytest.raises(UserError, match="no column `story`; its columns are 'text'"):
         training(tmp_path / name, text_column="doc.story")
 
