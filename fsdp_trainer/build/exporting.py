@@ -87,9 +87,11 @@ def _write_adapter(folder: Path, opened: Opened, dtype: torch.dtype | None) -> N
             "peft cannot open the base, %s. Export it, and load the adapter on that.", base
         )
         base = None
-    config, tensors = for_peft(opened.model, run.adapter, checkpoint.section("weights"), base)
+    saved = checkpoint.section("weights")
+    config, tensors = for_peft(opened.model, run.adapter, saved, opened.weights, base)
     write_json(folder / "adapter_config.json", config)
-    write_tensors(folder / "adapter_model.safetensors", {n: cast(n, t, dtype) for n, t in tensors})
+    tensors = {name: cast(name, tensor, dtype) for name, tensor in tensors.items()}
+    write_tensors(folder / "adapter_model.safetensors", tensors)
 
 
 def export(

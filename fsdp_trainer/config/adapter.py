@@ -1,8 +1,10 @@
 """The `adapter` section."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from fsdp_trainer.config.base import BelowOne, Positive, Section, Size
+from pydantic import model_validator
+
+from fsdp_trainer.config.base import BelowOne, Count, Positive, Section, Size
 
 
 class AdapterConfig(Section):
@@ -13,8 +15,22 @@ class AdapterConfig(Section):
     rank: Size = 64
     """Rank of each adapter."""
     alpha: Positive = 128.0
-    """The update is scaled by alpha / rank."""
+    """The update is scaled by alpha / rank. Unless it is set, it is twice the rank."""
     dropout: BelowOne = 0.0
     """Dropout on an adapter's input."""
     targets: tuple[str, ...] = ()
     """Names of the layers to adapt, such as q_proj. By default every linear layer in a block."""
+    tokens: Literal["auto"] | tuple[Count, ...] = "auto"
+    """Ids whose rows of the embedding and head are trained too. `auto` takes added tokens, and
+    special tokens of the data or its chat template that the base model never learnt."""
+
+    @model_validator(mode="after")
+    def _scale_by_two(self) -> Self:
+        if "alpha" not in self.model_fields_set:
+            vars(self)["alpha"] = 2.0 * self.rank  # It stays unset, and so follows a later rank.
+        return self
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        """Empty until a run has resolved `auto`."""
+        return () if self.tokens == "auto" else tuple(sorted(set(self.tokens)))

@@ -7,12 +7,15 @@ from typing import Any
 A, B, MAGNITUDE = (f".lora_{part}.default.weight" for part in ("A", "B", "magnitude_vector"))
 """What peft appends to a layer's name for each of its adapter's weights."""
 
+ROWS = ".token_adapter.trainable_tokens_delta"
+"""The trained rows of an embedding or head: whole, despite the name."""
+
 _IN_FILES = {A: ".lora_A.weight", B: ".lora_B.weight", MAGNITUDE: ".lora_magnitude_vector"}
 
 
 def saved_key(layer: str, part: str) -> str:
     """An adapter weight's name in adapter_model.safetensors."""
-    return f"base_model.model.{layer}{_IN_FILES[part]}"
+    return f"base_model.model.{layer}{_IN_FILES.get(part, part)}"
 
 
 def keep_input_dtype(layer: Any) -> None:

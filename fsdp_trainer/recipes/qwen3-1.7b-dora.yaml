@@ -8,7 +8,6 @@ model:
 adapter:
   kind: dora
   rank: 64
-  alpha: 128
   dropout: 0.05
   targets: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
 data:

@@ -9,7 +9,6 @@ adapter:
   kind: lora
   base: nf4
   rank: 16
-  alpha: 32
 data:
   seq_len: 2048
 train:

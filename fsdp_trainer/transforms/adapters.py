@@ -4,8 +4,9 @@ tensor at a time, because the model is sharded before it has any."""
 from __future__ import annotations
 
 import inspect
+import logging
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from fsdp_trainer.config.adapter import AdapterConfig
 from fsdp_trainer.contracts import Json, LanguageModel, Shape, TensorSource
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.private.peft import MAGNITUDE, A, B, keep_input_dtype, saved_key
+from fsdp_trainer.private.peft import MAGNITUDE, ROWS, A, B, keep_input_dtype, saved_key
 from fsdp_trainer.tensors import (
     Computed,
     Draw,
@@ -29,9 +30,20 @@ from fsdp_trainer.tensors import (
     uniform,
 )
 from fsdp_trainer.transforms.dora import install_dora, is_transposed
+from fsdp_trainer.transforms.token_rows import (
+    OFFSETS,
+    WithOffsets,
+    add_token_rows,
+    read_rows,
+    token_tables,
+)
+
+logger = logging.getLogger(__name__)
 
 # By exact class: a subclass may quantise or route, and merging would then change its function.
 _LINEAR = {"Linear", "FalconLinear", "Conv1D"}
+# What the parts of a stack of experts are called in model files and in other trainers' recipes.
+_STACKED = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
 
 
 def linear_layers(model: LanguageModel) -> dict[str, nn.Module]:
@@ -90,6 +102,28 @@ def _targets(model: LanguageModel, config: AdapterConfig, version: int) -> dict[
     return {path: layers[path] for path in usable}
 
 
+def check_stacked_targets(model: LanguageModel, config: AdapterConfig) -> None:
+    """Refuse a target that names stacked experts, which have no adapters."""
+    stacks = [
+        path.rpartition(".")
+        for path, value in model.named_parameters()
+        if value.ndim == 3 and "experts" in path
+    ]
+    paths = [
+        f"{owner}.{name}" for owner, _, key in stacks for name in (key, *_STACKED.get(key, ()))
+    ]
+    paths += [owner for owner, _, _ in stacks]
+    if named := [name for name in config.targets if any(p.endswith(f".{name}") for p in paths)]:
+        others = {".".join(path.split(".")[-2:]) for path in linear_layers(model)}
+        raise UserError(
+            f"adapter.targets: {named[0]} names this model's stacked experts, which cannot be "
+            "adapted. Set adapter.kind=none to train them, or name other layers: "
+            f"{', '.join(sorted(others))}."
+        )
+    if stacks and not config.targets:
+        logger.info("The stacked experts stay frozen, and the blocks' linear layers are adapted.")
+
+
 def _peft_config(config: AdapterConfig, layers: dict[str, nn.Module], **others: Any) -> Any:
     from peft import LoraConfig
 
@@ -104,7 +138,7 @@ def _peft_config(config: AdapterConfig, layers: dict[str, nn.Module], **others: 
 
 
 def add_adapters(model: LanguageModel, config: AdapterConfig, version: int = 2) -> None:
-    """In place, on the meta device. All else is frozen, except a grown embedding and head."""
+    """In place, on the meta device. All else is frozen, but for the rows of some tokens."""
     if config.kind == "none":
         return
     from peft import inject_adapter_in_model
@@ -115,6 +149,8 @@ def add_adapters(model: LanguageModel, config: AdapterConfig, version: int = 2) 
         in_blocks = {value for block in model.blocks() for value in block.parameters()}
         for value in set(model.parameters()) - in_blocks:
             value.requires_grad_(value.shape[:1] == (model.vocab_size,))
+    elif config.token_ids:
+        add_token_rows(model, config.token_ids)
     # peft sees the blocks alone, so that it draws no conclusions from a model's config.
     blocks, chosen = nn.ModuleList(model.blocks()), set(layers.values())
     pattern = "|".join(re.escape(path) for path, m in blocks.named_modules() if m in chosen)
@@ -145,8 +181,9 @@ def adapter_weights(
     """`base`, and weights for the model's adapters that leave its function unchanged."""
     if config.kind == "none":
         return base
-    layers = _adapted(model, named_parameters(model))
-    factors: dict[str, Shape] = {}
+    params = named_parameters(model)
+    layers = _adapted(model, params)
+    factors = {name: tuple(p.shape) for name, p in params.items() if name.endswith(OFFSETS)}
     magnitudes: dict[str, Shape] = {}
     for name, layer in layers.items():
         outputs, inputs = base.shapes[f"{name}.weight"][:: -1 if is_transposed(layer) else 1]
@@ -180,26 +217,56 @@ def merged(model: LanguageModel, config: AdapterConfig, weights: TensorSource) -
         return matrix.T if is_transposed(layers[name]) else matrix
 
     changed = {f"{name}.weight": weights.shapes[f"{name}.weight"] for name in layers}
-    source = Layered(Computed(changed, merge), weights)
-    source.shapes = {n: s for n, s in weights.shapes.items() if not n.endswith((A, B, MAGNITUDE))}
+    source = Layered(Computed(changed, merge), WithOffsets(weights, config.token_ids))
+    folded = (A, B, MAGNITUDE, OFFSETS)
+    source.shapes = {n: s for n, s in weights.shapes.items() if not n.endswith(folded)}
     return source
 
 
+def _trained_tables(model: LanguageModel, weights: TensorSource) -> list[str]:
+    tables = {
+        n: owners for n, owners in token_tables(model).items() if n + OFFSETS in weights.shapes
+    }
+    for name, (layer, *_) in tables.items():
+        is_plain = type(layer).forward is nn.Embedding.forward or hasattr(layer, "embed_scale")
+        if isinstance(layer, nn.Embedding) and not is_plain:
+            raise UserError(
+                f"--adapter: peft would leave out what {name} does to its trained rows. "
+                "Leave the flag out to export the merged model."
+            )
+    return list(tables)
+
+
 def for_peft(
-    model: LanguageModel, config: AdapterConfig, weights: TensorSource, base: str | None
-) -> tuple[Json, Iterator[tuple[str, Tensor]]]:
-    """The contents of adapter_config.json and of adapter_model.safetensors."""
+    model: LanguageModel,
+    config: AdapterConfig,
+    weights: TensorSource,
+    whole: TensorSource,
+    base: str | None,
+) -> tuple[Json, dict[str, Tensor]]:
+    """The contents of adapter_config.json and of adapter_model.safetensors.
+
+    `weights` are the adapters', and `whole` those of the merged model.
+    """
     layers = _adapted(model, weights.shapes)
     # Short names, unless peft would match them with other modules or with stacked experts too.
     short = {name.rpartition(".")[2] for name in layers}
     selected = {stored_name(p) for p, _ in model.named_modules() if p.rpartition(".")[2] in short}
     has_stacks = any(value.ndim > 2 for value in model.parameters())
     targets = sorted(short if selected == layers.keys() and not has_stacks else layers)
-    lora = _peft_config(config, layers, task_type="CAUSAL_LM", base_model_name_or_path=base)
-    tensors = (
-        (saved_key(name, part), read_whole(weights, name + part))
+    tables, ids = _trained_tables(model, weights), list(config.token_ids)
+    lora = _peft_config(
+        config,
+        layers,
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=base,
+        trainable_token_indices=dict.fromkeys(tables, ids) or None,
+    )
+    tensors = {
+        saved_key(name, part): read_whole(weights, name + part)
         for name in layers
         for part in (A, B, MAGNITUDE)
         if name + part in weights.shapes
-    )
+    }
+    tensors |= {saved_key(name, ROWS): read_rows(whole, f"{name}.weight", ids) for name in tables}
     return {**lora.to_dict(), "target_modules": targets, "inference_mode": True}, tensors
