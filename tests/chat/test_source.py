@@ -111,13 +111,13 @@ def test_a_cursor_from_any_row_gives_the_same_rows_and_counts(source, tmp_path, 
     records[20] = {"messages": 3}
     records[30] = {"prompt": "long " * 50, "completion": "a"}
     path = write_jsonl(tmp_path / "a.jsonl", records)
-    keys = {"shuffle": shuffle, "repeat": True, "bad_records": 2}
+    keys = {"shuffle": shuffle, "repeat": True, "bad_records": 2, "max_left_out": 0.1}
     data, resumed = source(path, **keys), source(path, **keys)
     cursors, expected = [], []
     for _ in range(24):
         cursors.append(json.dumps(data.cursor()))
         expected += rows(data, 1)
-    assert max(map(len, cursors)) < 300
+    assert max(map(len, cursors)) < 400
     for at in range(21):
         resumed.seek(json.loads(cursors[at]))
         assert resumed.read(3, LENGTH).inputs.tolist() == [row[0] for row in expected[at : at + 3]]
@@ -133,7 +133,7 @@ def test_skipped_conversations_padding_and_trained_tokens_are_reported(source, t
         {"messages": []},
         {"messages": None},
     ]
-    data = source(write_jsonl(tmp_path / "a.jsonl", records))
+    data = source(write_jsonl(tmp_path / "a.jsonl", records), max_left_out=0.8)
     rows(data)
     counts = {"too_long": 1, "nothing_to_train": 3, "trained_tokens": 3, "padding_tokens": 120}
     assert data.metrics() == counts
@@ -146,7 +146,8 @@ def test_skipped_conversations_padding_and_trained_tokens_are_reported(source, t
 
 
 def test_data_with_no_usable_conversation_says_why(source, tmp_path):
-    data = source(write_jsonl(tmp_path / "a.jsonl", numbered(3)), seq_len=4, repeat=True)
+    path = write_jsonl(tmp_path / "a.jsonl", numbered(3))
+    data = source(path, seq_len=4, repeat=True, max_left_out=1)
     with pytest.raises(UserError, match="no conversation to train on. Skipped 3 too long"):
         data.read(1, 4)
 
@@ -240,7 +241,7 @@ def test_named_messages_may_be_nested_null_or_json_text(source, tmp_path):
     nested = [{"doc": {"turns": chat}} for chat in [*chats, None]]
     pq.write_table(pa.Table.from_pylist(nested), tmp_path / "b.parquet")
     for path in (write_jsonl(tmp_path / "b.jsonl", nested), tmp_path / "b.parquet"):
-        assert rows(source(path, text_column="doc.turns")) == expected
+        assert rows(source(path, text_column="doc.turns", max_left_out=0.1)) == expected
     with (tmp_path / "c.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("text", "messages"), *(("x", json.dumps(c)) for c in chats)])
     assert rows(source(tmp_path / "c.csv", text_column="messages")) == expected

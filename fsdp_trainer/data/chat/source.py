@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from fsdp_trainer.config.data import DataConfig
 from fsdp_trainer.contracts import IGNORE, Json, Tokenizer
+from fsdp_trainer.data.account import Account, Tally
 from fsdp_trainer.data.chat.encoder import ChatEncoder, Example
 from fsdp_trainer.data.chat.packing import Counts, pack
 from fsdp_trainer.data.chat.records import BadConversation
@@ -45,6 +46,13 @@ class PackedRound(NamedTuple):
     counts: Counts
     """Of the epoch so far, as is `bad`."""
     bad: int
+    tally: Tally
+    """Of this round alone."""
+
+
+def _left_out(counts: Counts) -> Tally:
+    longest = counts.longest if counts.too_long else 0
+    return Tally(nothing_to_train=counts.untrained, too_long=counts.too_long, longest=longest)
 
 
 class ConversationStream:
@@ -62,6 +70,7 @@ class ConversationStream:
         pretrained = tokenizer.pretrained  # type: ignore[attr-defined]
         self.encoder = ChatEncoder(pretrained, config.chat_template, config.train_on)
         self._vocab_size, self._most_bad, self._key = vocab_size, config.bad_records, key
+        self._length = config.seq_len
         self._reported: set[str] = set()
 
     def _examples(self, chunk: Chunk, refused: int) -> list[Example]:
@@ -86,6 +95,15 @@ class ConversationStream:
             )
         return examples
 
+    def account(self, key: str, limit: float) -> Account:
+        """A new one, unless a sample shows that too many conversations are left out."""
+        account, survey = Account(key, limit), self.corpus.survey()
+        sample = survey.thinned(self.corpus.parser.size)
+        examples = [one for one in self.encoder.encode(sample.contents) if isinstance(one, Example)]
+        account.judge(sample.tally + _left_out(pack(examples, self._length)[1]), sample.whole)
+        account.expect(survey.tally.records, survey.whole)
+        return account
+
     def _report(self, counts: Counts, part: str = "") -> None:
         if (line := f"{self._key}{part}: {counts.summary()}") not in self._reported:
             self._reported.add(line)
@@ -96,17 +114,19 @@ class ConversationStream:
     ) -> Iterator[PackedRound]:
         """The rest of one epoch, shuffled if there is a `key`, in rounds of about `rows`."""
         examples: list[Example] = []
-        tokens, refused = 0, start.refused
+        tokens, refused, tally = 0, start.refused, Tally()
         every = itertools.chain(chunks(self.corpus, start.position, key), [None])
         for chunk, following in itertools.pairwise(every):
             assert chunk is not None
             encoded = self._examples(chunk, refused)
             examples += encoded
+            tally += chunk.tally()
             refused += len(chunk.documents) - len(encoded)
             tokens += sum(min(len(one.ids), length) for one in encoded)
             if following and tokens < length * (rows or ROUND_ROWS):
                 continue
             packed, counts = pack(examples, length, self.alone)
+            tally += _left_out(counts)
             counts += start.counts
             if not (following or counts.packed):
                 raise UserError(
@@ -115,8 +135,9 @@ class ConversationStream:
                 )
             if report and (not following or start.counts == Counts()):
                 self._report(counts, ", so far" if following else "")
-            yield PackedRound(start, packed, counts, chunk.bad + refused)
+            yield PackedRound(start, packed, counts, chunk.bad + refused, tally)
             if following:
+                tally = Tally()
                 start, examples, tokens = RoundStart(following.position, refused, counts), [], 0
 
     def require_one_that_fits(self, length: int) -> None:
@@ -162,6 +183,7 @@ class ConversationRows:
                 "A shorter data.seq_len wastes less on padding."
             )
         self._stream, self._order = stream, order
+        self._account = stream.account(order.key, order.max_left_out)
         self.seek({"epoch": 0, "used": 0, "metrics": {}, **self._stored(RoundStart())})
 
     @staticmethod
@@ -170,10 +192,11 @@ class ConversationRows:
         return {"position": list(start.position), "refused": start.refused, "counts": counts}
 
     def cursor(self) -> Json:
-        return {**self._cursor, "metrics": self.metrics()}
+        return {**self._cursor, "metrics": self.metrics(), "account": self._account.state()}
 
     def seek(self, cursor: Json) -> None:
         self._cursor = dict(cursor)
+        self._account.restore(cursor.get("account"))
         self._metrics: Counter[str] = Counter(cursor["metrics"])
         self._rounds: Iterator[tuple[int, PackedRound]] | None = None
         self._rows: Sequence[Row] | None = None
@@ -185,7 +208,11 @@ class ConversationRows:
     def _count(self) -> int:
         """Rows in the first epoch. Another order packs into very nearly as many."""
         once = replace(self._order, repeat=False)
-        return sum(len(one.rows) for _, one in _epochs(self._stream, once, 0, RoundStart()))
+        rows, tally = 0, Tally()
+        for _, one in _epochs(self._stream, once, 0, RoundStart()):
+            rows, tally = rows + len(one.rows), tally + one.tally
+        self._account.judge(tally)
+        return rows
 
     def tokens_per_epoch(self) -> int:
         return self._count * self._order.seq_len
@@ -206,15 +233,15 @@ class ConversationRows:
         if (found := next(self._rounds, None)) is None:
             return False
         epoch, new = found
+        position = new.start.position
+        self._account.add(epoch, (position.window, position.chunk), new.tally)
         if epoch == 1 and not cursor["epoch"]:
             logger.info("%s has been read once, and now starts over.", self._order.key)
         used = cursor["used"] if self._rows is None else 0
         cursor.update(self._stored(new.start), epoch=epoch, used=used)
         self._rows = new.rows
         # A union keeps the larger count, so a record counts once however many epochs skip it.
-        self._metrics |= Counter(
-            bad_records=new.bad, too_long=new.counts.too_long, nothing_to_train=new.counts.untrained
-        )
+        self._metrics |= Counter(bad_records=new.bad, **self._account.tally.counts())
         return True
 
     def take(self, count: int) -> list[Row]:
