@@ -89,8 +89,7 @@ def resolve(
     if config.eval.prompt is not None and not can_sample:
         logger.info("No samples will be shown: there is no tokenizer that fits the model.")
         config = config.changed({"eval.prompt": None})
-    if not config.eval.every:
-        # Or `eval` would score trained-on data.
+    if not config.eval.every and config.version < 3:  # Those versions then trained on all of it.
         holdouts = [key_of(name, "holdout") for name in ("", *config.data.mix)]
         config = config.changed(dict.fromkeys(holdouts, 0))
     if tokenizer is None:

@@ -170,6 +170,8 @@ def same_run(config: Config, checkpoint: Checkpoint) -> Config:
     saved = checkpoint.config
     if config.train.continue_from:
         config = _unstated(config, saved)
+    if "alpha" not in config.adapter.model_fields_set:  # Its default has changed.
+        config = config.changed({"adapter.alpha": saved.adapter.alpha})
     changed = [
         f"{key} was {before} and is now {now}"
         for key, before, now in _changes(config, checkpoint)
@@ -194,7 +196,7 @@ def _require_unchanged(
 ) -> None:
     keys = [key for key in old if key in new and key != "auto_map"]  # That holds a path.
     if changed := [prefix + key for key in keys if old[key] != new[key]]:
-        if any(key.endswith(".holdout") for key in changed):
+        if checkpoint.config.version < 3 and any(key.endswith(".holdout") for key in changed):
             changed.append("which is 0 when eval.every=0")
         raise UserError(
             f"Cannot resume {checkpoint.folder}: the {what} has changed "

@@ -18,13 +18,13 @@ import torch
 from torch import Tensor
 
 from fsdp_trainer import remote
+from fsdp_trainer.compat.releases import stored_config
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json, Shape
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.tensor_files import TensorFiles
 
-VERSION = 2
-"""Version 2 has the same layout. It adds config keys and cursors that version 1 cannot read."""
+VERSION = 3
 MANIFEST = "manifest.json"
 
 Offer = tuple[str, str, Shape, int, int]
@@ -131,7 +131,7 @@ class Checkpoint:
 
     @property
     def config(self) -> Config:
-        return Config.model_validate(self.manifest["config"])
+        return stored_config(self.manifest)
 
     def section(self, name: str) -> SavedTensors:
         return SavedTensors(self._locate, self.manifest["tensors"].get(name, {}))

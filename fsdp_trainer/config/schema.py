@@ -153,7 +153,7 @@ class MemoryConfig(Section):
 
 
 class Config(Section):
-    version: Literal[1, 2] = 2
+    version: Literal[1, 2, 3] = 3
     """The format of this file. A resumed run keeps its own, and with it that version's rules."""
     out: str | None = None
     """The run folder. By default a new one under runs/."""

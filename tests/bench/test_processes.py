@@ -66,7 +66,7 @@ def test_a_release_and_this_tree_take_turns(tmp_path, monkeypatch):
     (pair,) = comparisons(measured(read_results(tmp_path / "out" / "mine.json")))
     assert len(pair.ratios) == 3
     assert pair.subject.losses == pytest.approx(pair.base.losses, rel=1e-4)
-    assert (pair.subject.config["version"], pair.base.config["version"]) == (2, 1)
+    assert (pair.subject.config["version"], pair.base.config["version"]) == (3, 1)
 
 
 def test_running_out_of_memory_is_a_result(tmp_path):

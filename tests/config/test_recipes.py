@@ -82,7 +82,7 @@ def test_value_means_the_same_in_a_file_and_an_override(key, text, value, tmp_pa
         ("optim.betas=0.9", "too short"),
         ("model.d_model=100", "multiple of twice model.n_heads"),
         ("optim.lr", "Expected key=value"),
-        ("version=3", "version cannot be 3"),
+        ("version=4", "version cannot be 4"),
     ],
 )
 def test_mistake_is_named(override, said):
@@ -100,7 +100,7 @@ def test_mistake_in_a_file_has_its_line(tmp_path):
     path = tmp_path / "mine.yaml"
     path.write_text("seed: 1\noptim:\n  lr: 1e-3\n  warmpu: 5\n")
     assert refusal(load_recipe, path).startswith(f"{path}:4: Unknown key optim.warmpu. Did you")
-    path.write_text("version: 3\nnew_key: 1\n")
+    path.write_text("version: 4\nnew_key: 1\n")
     assert "Upgrade" in refusal(load_recipe, path)
     assert "Did you mean gpt-124m?" in refusal(load_recipe, "gpt124m")
 

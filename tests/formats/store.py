@@ -4,8 +4,7 @@ Run it once for each release, with that release installed: `python store.py NEW_
 """
 
 import argparse
-import csv
-import gzip
+import hashlib
 import inspect
 import json
 import os
@@ -15,8 +14,6 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
@@ -33,42 +30,39 @@ COMMON = (
     "log.every=1 data.holdout=0.2 data.train=text.jsonl"
 )
 SIZES = "data.tokenizer=words model.d_model=8 model.n_layers=1 model.n_heads=2"
+CHAT = "model.path=llama data.train=chats.jsonl data.chat_template=turns.jinja"
+LORA = "adapter.kind=lora adapter.rank=2 optim.lr=0.002"
 RUNS = {
-    "jsonl": f"{SIZES} data.isolate_documents=true",
-    "gzip": f"{SIZES} data.train=text.jsonl.gz data.shuffle=false optim.name=sgd",
-    "json": f"{SIZES} data.train=text.json optim.name=muon",
-    "csv": f"{SIZES} data.train=text.csv precision=bf16_pure optim.name=adafactor",
-    "parquet": f"{SIZES} data.train=text.parquet precision=bf16_pure",
-    "folder": f"{SIZES} data.train=notes data.repeat=true",
-    "tokens": f"{SIZES} data.train=ids.bin optim.name=adamw8bit model.vocab_size=128 "
-    "model.d_model=32 model.d_ff=8 data.isolate_documents=true",
-    "fractus": f"model.kind=fractus {SIZES} model.expert_width=8 model.expert_rank=4 "
-    "model.state_decay=0.5",
-    "ternary": f"model.kind=ternary {SIZES} model.mtp_heads=1 optim.grokfast=1.5",
-    "cohere": "model.path=cohere optim.name=muon",
-    "mixtral": "model.path=mixtral model.config.output_router_logits=true",
-    "dora": "model.path=llama adapter.kind=dora adapter.rank=2",
-    "mamba": "model.path=mamba adapter.kind=lora adapter.rank=2",
+    "text": f"{SIZES} model.rope_theta=50",
+    "prepared": f"{SIZES} data.train=prepared",
+    "mixture": f"{SIZES} data.train=null data.mix.a.path=text.jsonl data.mix.b.path=ids.bin",
+    "stage": "train.continue_from=runs/text",
+    "chat": CHAT,
+    "lora": f"{CHAT} {LORA}",
+    "lora-grown": f"{CHAT} {LORA} model.vocab_size=36",
+    "lora-on-run": f"{SIZES} {LORA} model.init_from=runs/text",
 }
-EXPORTS = {"fractus": [], "ternary": ["--packed"], "dora": [], "mixtral": []}
+EXPORTS = ("text", "chat", "lora", "lora-grown", "lora-on-run")
+TEMPLATE = (
+    "{% for m in messages %}{{ 'w3' if m.role == 'user' else 'w4' }} {{ m.content }} w5 "
+    "{% endfor %}{% if add_generation_prompt %}w4 {% endif %}"
+)
+HOME = "/stored"
+"""Stands for the folder in which the runs were made."""
 
 
 def write_data():
     random = np.random.default_rng(0)
     texts = [
-        " ".join(f"w{i}" for i in random.integers(3, 32, n)) for n in random.integers(2, 30, 60)
+        " ".join(f"w{i}" for i in random.integers(10, 32, n)) for n in random.integers(2, 30, 60)
     ]
-    records = [{"text": text} for text in texts]
-    lines = "".join(json.dumps(record) + "\n" for record in records)
-    Path("text.jsonl").write_text(lines)
-    Path("text.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
-    Path("text.json").write_text(json.dumps(records))
-    with open("text.csv", "w", newline="") as file:
-        csv.writer(file).writerows([("id", "text"), *enumerate(texts)])
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), "text.parquet", 16)
-    Path("notes").mkdir()
-    for at, name in enumerate(["a.txt", "b.txt", "web-dev.txt", "c.md"]):
-        Path("notes", name).write_text("\n\n".join(texts[at * 6 : at * 6 + 6]))
+    chats = [
+        [{"role": "user", "content": text[:11]}, {"role": "assistant", "content": text[-7:]}]
+        for text in texts
+    ]
+    for name, key, values in (("text", "text", texts), ("chats", "messages", chats)):
+        Path(f"{name}.jsonl").write_text("".join(json.dumps({key: v}) + "\n" for v in values))
+    Path("turns.jinja").write_text(TEMPLATE)
     random.integers(0, 32, 2000).astype(np.uint16).tofile("ids.bin")
 
 
@@ -83,28 +77,33 @@ def write_models():
     sizes = {"vocab_size": 32, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
     sizes |= {"pad_token_id": None, "bos_token_id": 1, "eos_token_id": 0}
-    families = {
-        "llama": {},
-        "cohere": {"use_qk_norm": True},
-        "mixtral": {"num_local_experts": 4},
-        "mamba": {"state_size": 4},
-    }
-    for family, extra in families.items():
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, **sizes, **extra)
-        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(family)
-        words.save_pretrained(family)
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained("llama")
+    words.save_pretrained("llama")
 
 
 def write_runs():
+    """Each stopped after step 2, with its export, and the metrics of a run that did not stop."""
+    assert main(["prepare", "text.jsonl", "--tokenizer", "words", "--out", "prepared"]) == 0
     for name, settings in RUNS.items():
         overrides = f"{COMMON} {settings}".split()
         fsdp_trainer.train({}, [*overrides, f"out=runs/{name}", "train.stop_after=2"])
         whole = fsdp_trainer.train({}, [*overrides, "out=whole"]).out
         (whole / "metrics.jsonl").rename(f"runs/{name}.jsonl")
-        if name in EXPORTS:
-            assert main(["export", "whole", "--out", f"exports/{name}", *EXPORTS[name]]) == 0
         shutil.rmtree(whole)
+        if name in EXPORTS:
+            assert main(["export", f"runs/{name}", "--out", f"exports/{name}"]) == 0
+
+
+def move(folder, old, new):
+    """Make it seem that the runs were written in `new`, since they record absolute paths."""
+    for path in [*folder.rglob("*.json"), *folder.rglob("*.yaml")]:
+        text = path.read_text().replace(old, new)
+        if path.match("checkpoints/*/manifest.json"):
+            body = {key: value for key, value in json.loads(text).items() if key != "sha256"}
+            digest = hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+            text = json.dumps({**body, "sha256": digest})
+        path.write_text(text)
 
 
 def parameters(function):
@@ -142,3 +141,4 @@ if __name__ == "__main__":
     write_models()
     write_runs()
     Path("interface.json").write_text(json.dumps(interface()) + "\n")
+    move(Path(), os.getcwd(), HOME)

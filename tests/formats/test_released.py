@@ -1,11 +1,11 @@
 """What a release stored still opens, and what it offered still works.
 
-The folders here were written by release b657748, and are never edited. `v1` holds prepared data,
-a run stopped after step 2, its export, and the metrics of the whole run. store.py wrote `v1_runs`.
+The folders here are never edited. Release b657748 wrote `v1` (prepared data, a run stopped after
+step 2, its export, and the metrics of the whole run) and `v1_runs`. Release 10ab169 wrote `v2_runs`
+with store.py.
 """
 
 import argparse
-import hashlib
 import inspect
 import json
 import shutil
@@ -16,14 +16,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import fsdp_trainer
 from fsdp_trainer.cli.main import main
+from fsdp_trainer.config.keys import keys_of
 from fsdp_trainer.contracts import IGNORE, LanguageModel, Output
 from tests import runs
+from tests.formats import store
 
 HERE = Path(__file__).parent
-RELEASED = json.loads((HERE / "v1_runs/interface.json").read_text())
+INTERFACES = {p.parent.name: json.loads(p.read_text()) for p in HERE.glob("*/interface.json")}
+RELEASED = INTERFACES["v2_runs"]
+
+
+def stored_runs(pattern):
+    return sorted((path.parts[-3], path.stem) for path in HERE.glob(pattern))
 
 
 def evaluate(capsys, model, *overrides):
@@ -49,16 +57,9 @@ def test_the_weights_give_the_loss_that_they_gave(stored, model, capsys):
 
 
 @pytest.fixture
-def home(tmp_path):
-    """`v1_runs` as if it had been written here: runs record absolute paths."""
-    home = shutil.copytree(HERE / "v1_runs", tmp_path / "home")
-    for path in [*home.glob("runs/*/config.yaml"), *home.glob("runs/*/*/*/manifest.json")]:
-        text = path.read_text().replace(RELEASED["home"], str(home))
-        if path.suffix == ".json":
-            body = {key: value for key, value in json.loads(text).items() if key != "sha256"}
-            digest = hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
-            text = json.dumps({**body, "sha256": digest})
-        path.write_text(text)
+def home(tmp_path, release):
+    home = shutil.copytree(HERE / release, tmp_path / "home")
+    store.move(home, INTERFACES[release]["home"], str(home))
     return home
 
 
@@ -67,7 +68,7 @@ def numbers(path):
     return [row[key] for row in rows for key in ("loss", "grad_norm", "val_loss") if key in row]
 
 
-@pytest.mark.parametrize("name", sorted(p.stem for p in HERE.glob("v1_runs/runs/*.jsonl")))
+@pytest.mark.parametrize(("release", "name"), stored_runs("*/runs/*.jsonl"))
 def test_a_run_resumes_to_the_numbers_that_it_would_have_had(home, name):
     run = home / "runs" / name
     # Twice, because the first resume stores the run in today's format.
@@ -81,16 +82,39 @@ def test_a_run_resumes_to_the_numbers_that_it_would_have_had(home, name):
     np.testing.assert_allclose(numbers(run / "metrics.jsonl"), expected, tolerance)
 
 
-def test_a_run_resumes_from_the_command_that_started_it(home):
-    """That command has no `version`, and the tokenizer adds a BOS that the release left out."""
-    recipe = fsdp_trainer.load_recipe(home / "runs/jsonl").model_dump(exclude_defaults=True)
+@pytest.mark.parametrize(("release", "name"), [("v1_runs", "jsonl")])
+def test_a_run_resumes_from_a_recipe_that_has_no_version(home, name):
+    """The tokenizer adds a BOS that the release left out."""
+    recipe = fsdp_trainer.load_recipe(home / "runs" / name).model_dump(exclude_defaults=True)
     recipe.pop("version", None)
     fsdp_trainer.train(recipe, ["train.stop_after=null"], resume=True)
-    expected = numbers(home / "runs/jsonl.jsonl")
-    np.testing.assert_allclose(numbers(home / "runs/jsonl/metrics.jsonl"), expected, 2e-4)
+    expected = numbers(home / f"runs/{name}.jsonl")
+    np.testing.assert_allclose(numbers(home / "runs" / name / "metrics.jsonl"), expected, 2e-4)
 
 
-@pytest.mark.parametrize("name", sorted(p.name for p in HERE.glob("v1_runs/exports/*")))
+@pytest.mark.parametrize("release", ["v2_runs"])
+@pytest.mark.parametrize("name", ["stage", "lora", "lora-on-run"])
+def test_a_run_resumes_from_the_command_that_started_it(home, name, monkeypatch):
+    """These commands leave out what now has another default, such as alpha and rope_theta."""
+    monkeypatch.chdir(home)
+    command = f"{store.COMMON} {store.RUNS[name]} out=runs/{name}".split()
+    for stop in ("3", "null"):
+        fsdp_trainer.train({}, [*command, f"train.stop_after={stop}"], resume=True)
+    expected = numbers(home / f"runs/{name}.jsonl")
+    np.testing.assert_allclose(numbers(home / "runs" / name / "metrics.jsonl"), expected, 2e-4)
+
+
+@pytest.mark.parametrize(("release", "name"), stored_runs("v2_runs/exports/*"))
+def test_a_run_exports_as_its_release_did(home, name, tmp_path):
+    assert main(["export", str(home / "runs" / name), "--out", str(tmp_path / "now")]) == 0
+    now, then = tmp_path / "now", home / "exports" / name
+    torch.testing.assert_close(*(load_file(folder / "model.safetensors") for folder in (now, then)))
+    for file in ("config.json", "tokenizer.json", "chat_template.jinja"):
+        if (then / file).exists():
+            assert (now / file).read_text() == (then / file).read_text(), file
+
+
+@pytest.mark.parametrize(("release", "name"), stored_runs("v1_runs/exports/*"))
 def test_an_export_gives_the_loss_that_its_run_gave(home, name, capsys):
     data = [f"data.train={home / 'text.jsonl'}", "data.holdout=0.2", "eval.tokens=128"]
     loss = evaluate(capsys, home / "exports" / name, *data)
@@ -114,7 +138,10 @@ def test_every_flag_is_kept(command):
 def test_every_key_keeps_its_default_and_its_choices(kind):
     blank = fsdp_trainer.load_recipe({"model.kind": kind})
     for key, (default, *choices) in RELEASED["keys"][kind].items():
-        if key not in ("version", "memory.host_cache_mib"):  # Neither changes a number.
+        if ".NAME." in key:
+            assert key in keys_of(kind)
+            continue
+        if key not in ("version", "adapter.alpha"):  # CHANGELOG.md has their upgrade steps.
             assert json.loads(json.dumps(blank.at(key))) == default, key
         for value in [default, *choices]:
             config = fsdp_trainer.load_recipe({"model.kind": kind, key: value})
