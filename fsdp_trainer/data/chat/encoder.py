@@ -90,7 +90,7 @@ class ChatEncoder:
         return {"chat_template": self._digest, "train_on": self._train_on}
 
     def _render(self, conversation: Conversation) -> tuple[str, Spans]:
-        conversation = self._template.adapt(conversation)
+        conversation = self._template.place_system(conversation)
         everything = self._train_on == "all"
         if not conversation.messages or not (everything or any(conversation.trained)):
             return "", []

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import reprlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.data.formats.base import BadRecord
 
-_ROLES = {
+ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "function_call"), "assistant"),
@@ -32,16 +32,35 @@ class Conversation:
     trained: list[bool]
     """For each message, whether it is an answer to learn from."""
     tools: list[Json] | None = None
+    marks: dict[int, bool] = field(default_factory=dict)
+    """By their index, the messages of which the record itself says whether to train on them."""
+    variables: Json | None = None
+    """The record's own variables for the template."""
 
 
-def _without_nulls(value: Any) -> Any:
+class Arguments(dict[str, Any]):
+    """A tool call's arguments, with the JSON text that the record gave them as, if it did."""
+
+    text: str | None = None
+
+    def as_text(self) -> str:
+        return self.text or json.dumps(self, ensure_ascii=False, default=str)
+
+
+class Turn(NamedTuple):
+    message: Json
+    trained: bool
+    mark: bool | None = None
+
+
+def without_nulls(value: Any) -> Any:
     """Parquet gives a record every field that any record has, as None. pandas writes NaN."""
     if isinstance(value, Mapping):
-        return {k: _without_nulls(v) for k, v in value.items() if v is not None and v == v}
-    return [_without_nulls(item) for item in value] if isinstance(value, list | tuple) else value
+        return {k: without_nulls(v) for k, v in value.items() if v is not None and v == v}
+    return [without_nulls(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _expect(value: Any, kind: type, where: str) -> Any:
+def expect(value: Any, kind: type, where: str) -> Any:
     if not isinstance(value, kind):
         wanted = {"str": "text", "list": "a list", "dict": "an object"}[kind.__name__]
         found = "nothing" if value is None else reprlib.repr(value)
@@ -49,7 +68,7 @@ def _expect(value: Any, kind: type, where: str) -> Any:
     return value
 
 
-def _decoded(value: Any, where: str) -> Any:
+def decoded(value: Any, where: str) -> Any:
     """CSV files and OpenAI's API hold nested values as JSON text."""
     try:
         return json.loads(value) if isinstance(value, str) else value
@@ -59,29 +78,31 @@ def _decoded(value: Any, where: str) -> Any:
 
 def _text(content: Any, where: str) -> str:
     if not isinstance(content, list):
-        return _expect(content, str, where)
+        return expect(content, str, where)
     texts = []
     for part in content:
         if isinstance(part, dict) and not str(part.get("type", "text")).endswith("text"):
             raise BadConversation(f"has a part of type {part['type']!r} in {where}, not text")
         text = part.get("text") if isinstance(part, dict) else part
-        texts.append(_expect(text, str, f"a part of {where}"))
+        texts.append(expect(text, str, f"a part of {where}"))
     return "".join(texts)
 
 
 def _tool_call(call: Any, where: str) -> Json:
-    function = _expect(_expect(call, dict, where).get("function", call), dict, where)
-    name = _expect(function.get("name"), str, f"the name of {where}")
+    function = expect(expect(call, dict, where).get("function", call), dict, where)
+    name = expect(function.get("name"), str, f"the name of {where}")
     of = f"the arguments of {where}"
-    arguments = _expect(_decoded(function.get("arguments") or {}, of), dict, of)
+    given = function.get("arguments") or {}
+    arguments = Arguments(expect(decoded(given, of), dict, of))
+    arguments.text = given if isinstance(given, str) else None
     identifier = {"id": call["id"]} if "id" in call else {}
     return {**identifier, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _message(turn: Any, where: str) -> tuple[Json, bool]:
-    speaker = _expect(turn, dict, where).get("role", turn.get("from"))
-    speaker = _expect(speaker, str, f"the role of {where}").strip().lower()
-    if speaker not in _ROLES:
+def _message(turn: Any, where: str) -> Turn:
+    speaker = expect(turn, dict, where).get("role", turn.get("from"))
+    speaker = expect(speaker, str, f"the role of {where}").strip().lower()
+    if speaker not in ROLES:
         raise BadConversation(
             f"has the role {reprlib.repr(speaker)} in {where}, not system, user, assistant or tool"
         )
@@ -89,9 +110,9 @@ def _message(turn: Any, where: str) -> tuple[Json, bool]:
     calls = turn.get("tool_calls") or turn.get("function_call")
     if speaker == "function_call":
         content, calls = None, content
-    role = _ROLES[speaker]
+    role = ROLES[speaker]
     message = {"role": role, "content": ""} | {k: v for k, v in turn.items() if k not in _READ_HERE}
-    if calls := _decoded(calls or None, f"the tool calls of {where}"):
+    if calls := decoded(calls or None, f"the tool calls of {where}"):
         if role != "assistant":
             raise BadConversation(f"has a tool call in {where}, which is not the assistant's")
         calls = calls if isinstance(calls, list) else [calls]
@@ -102,46 +123,49 @@ def _message(turn: Any, where: str) -> tuple[Json, bool]:
         message["content"] = _text(content, f"the content of {where}")
     if (weight := turn.get("weight", 1)) not in (0, 1):
         raise BadConversation(f"has a weight other than 0 or 1 in {where}")
-    return message, role == "assistant" and weight == 1
+    mark = False if weight == 0 else True if turn.get("train") is True else None
+    return Turn(message, role == "assistant" and weight == 1, mark)
 
 
-Turns = list[tuple[Json, bool]]
+def _turns(record: Json, name: str) -> list[Turn]:
+    turns = expect(without_nulls(decoded(record[name], f"`{name}`")), list, f"`{name}`")
+    return [_message(turn, f"message {n} of `{name}`") for n, turn in enumerate(turns, 1)]
 
 
-def _turns(record: Json, field: str) -> Turns:
-    turns = _expect(_without_nulls(_decoded(record[field], f"`{field}`")), list, f"`{field}`")
-    return [_message(turn, f"message {n} of `{field}`") for n, turn in enumerate(turns, 1)]
-
-
-def _turn(role: str, content: Any, field: str) -> Turns:
+def _turn(role: str, content: Any, name: str) -> list[Turn]:
     """An empty cell is a missing answer, not one that teaches silence."""
-    message = {"role": role, "content": _expect(content, str, f"`{field}`")}
-    return [(message, role == "assistant" and bool(content.strip()))]
+    message = {"role": role, "content": expect(content, str, f"`{name}`")}
+    return [Turn(message, role == "assistant" and bool(content.strip()))]
 
 
-def _alpaca(record: Json) -> Turns:
-    turns: Turns = []
-    for pair in _expect(_decoded(record.get("history") or [], "`history`"), list, "`history`"):
+def history(record: Json) -> list[Turn]:
+    turns: list[Turn] = []
+    for pair in expect(decoded(record.get("history") or [], "`history`"), list, "`history`"):
         if not isinstance(pair, list) or len(pair) != 2:
             raise BadConversation("has an entry in `history` that is not [question, answer]")
         turns += _turn("user", pair[0], "history") + _turn("assistant", pair[1], "history")
-    parts = [_expect(record.get(key, ""), str, f"`{key}`") for key in ("instruction", "input")]
+    return turns
+
+
+def _alpaca(record: Json) -> list[Turn]:
+    turns = history(record)
+    parts = [expect(record.get(key, ""), str, f"`{key}`") for key in ("instruction", "input")]
     turns += _turn("user", "\n\n".join(part for part in parts if part.strip()), "instruction")
     return turns + _turn("assistant", record.get("output"), "output")
 
 
-def _prompt_and_completion(record: Json) -> Turns:
+def _prompt_and_completion(record: Json) -> list[Turn]:
     """The prompt is context, even where the assistant speaks in it."""
     prompt, completion = (
-        _turns(record, field)
-        if isinstance(record.get(field), list)
-        else _turn(role, record.get(field), field)
-        for field, role in (("prompt", "user"), ("completion", "assistant"))
+        _turns(record, name)
+        if isinstance(record.get(name), list)
+        else _turn(role, record.get(name), name)
+        for name, role in (("prompt", "user"), ("completion", "assistant"))
     )
-    return [(message, False) for message, _ in prompt] + completion
+    return [turn._replace(trained=False) for turn in prompt] + completion
 
 
-LAYOUTS: dict[tuple[str, ...], Callable[[Json], Turns]] = {
+LAYOUTS: dict[tuple[str, ...], Callable[[Json], list[Turn]]] = {
     ("messages",): lambda record: _turns(record, "messages"),
     ("conversations",): lambda record: _turns(record, "conversations"),
     ("instruction", "output"): _alpaca,
@@ -150,14 +174,14 @@ LAYOUTS: dict[tuple[str, ...], Callable[[Json], Turns]] = {
 FIELDS = {"input", "history", "system", "tools", "functions"}.union(*LAYOUTS)
 
 
-def _objects(record: Json, field: str) -> list[Json]:
-    where = f"`{field}`"
-    listed = _expect(_decoded(record.get(field) or [], where) or [], list, where)
-    return [_expect(_decoded(tool, "a tool"), dict, "a tool") for tool in listed]
+def objects(record: Json, name: str) -> list[Json]:
+    where = f"`{name}`"
+    listed = expect(decoded(record.get(name) or [], where) or [], list, where)
+    return [expect(decoded(tool, "a tool"), dict, "a tool") for tool in listed]
 
 
 def parse(record: Any) -> Conversation:
-    fields = _expect(_without_nulls(record), dict, "a record")
+    fields = expect(without_nulls(record), dict, "a record")
     # A layout that is only half there is read too, so that the error names what it lacks.
     names = max(LAYOUTS, key=lambda names: sum(name in fields for name in names) / len(names))
     if fields.keys().isdisjoint(names):
@@ -167,9 +191,11 @@ def parse(record: Any) -> Conversation:
         layouts = ", ".join(" with ".join(f"`{name}`" for name in names) for names in LAYOUTS)
         raise BadConversation(f"is not a conversation: it has none of {layouts}")
     turns = LAYOUTS[names](fields)
-    if fields.get("system") and not any(message["role"] == "system" for message, _ in turns):
+    if fields.get("system") and not any(turn.message["role"] == "system" for turn in turns):
         turns = _turn("system", fields["system"], "system") + turns
-    tools = _objects(fields, "tools")
+    tools = objects(fields, "tools")
     # OpenAI's older layout, which goes with `function_call`.
-    tools = tools or [{"type": "function", "function": f} for f in _objects(fields, "functions")]
-    return Conversation([turn[0] for turn in turns], [turn[1] for turn in turns], tools or None)
+    tools = tools or [{"type": "function", "function": f} for f in objects(fields, "functions")]
+    marks = {number: turn.mark for number, turn in enumerate(turns) if turn.mark is not None}
+    messages, trained = [turn.message for turn in turns], [turn.trained for turn in turns]
+    return Conversation(messages, trained, tools or None, marks)

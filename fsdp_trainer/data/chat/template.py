@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import json
 import logging
 import re
+from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from fsdp_trainer.contracts import Json
+from fsdp_trainer.data.chat import tools
 from fsdp_trainer.data.chat.records import BadConversation, Conversation
+from fsdp_trainer.data.chat.time_limit import TemplateLoops, time_limit
 from fsdp_trainer.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -25,11 +31,14 @@ _DATE = datetime(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _OPENS_REASONING = re.compile(r"(</?think>\s*)+\Z")
 
-_ANSWER = "AnswerOfTrial"
+SECONDS = 3.0
+"""For one rendering, which takes about a millisecond. Each 100 messages add a second."""
+
+_QUESTION, _ANSWER = "QuestionOfTrial", "AnswerOfTrial"
 _SYSTEM = {"role": "system", "content": "SystemOfTrial"}
-_USER = {"role": "user", "content": "Question"}
+_USER = {"role": "user", "content": _QUESTION}
 _ASSISTANT = {"role": "assistant", "content": _ANSWER}
-_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": _ANSWER, "arguments": {}}}
+_RESULT = {"role": "tool", "content": "ResultOfTrial", "tool_call_id": "abcdefghi"}
 
 Source = str | dict[str, str]
 """Jinja text, or several by name, as a tokenizer's `chat_template` holds it."""
@@ -62,15 +71,19 @@ def _with_fixed_date(source: str) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, source: Source) -> None:
+    def __init__(self, tokenizer: Any, source: Source, fits_tools: bool = True) -> None:
         """`tokenizer` is transformers'. It supplies the special tokens that templates print."""
         self._tokenizer = tokenizer
         named = source if isinstance(source, dict) else {"default": source}
         self._sources = {name: _with_fixed_date(text) for name, text in named.items()}
+        self._words = set(re.findall(r"\w+", " ".join(named.values())))
         # Gemma's vocabulary adds runs of white space as tokens; those end nothing.
         added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self._added = re.compile("|".join(map(re.escape, added)) or "(?!)")
-        self._told: set[str] = set()
+        self._variables: Json = {}
+        self._with_variables = lru_cache(maxsize=64)(self._copy_with)
+        self._told_of_system = False
+        self.form = tools.ToolForm()
         try:
             if _ANSWER not in self.render([_USER, _ASSISTANT]):
                 raise BadConversation("does not appear in what the template prints")
@@ -78,36 +91,70 @@ class ChatTemplate:
             raise UserError(
                 f"data.chat_template: a plain question with its answer {error}.\n{HOW_TO_GIVE}"
             ) from error
+        if fits_tools:
+            self.form = tools.find_form(self._trial_of_form)
+
+    def mentions(self, word: str) -> bool:
+        return word in self._words
+
+    def _copy_with(self, variables: str) -> ChatTemplate:
+        other = copy.copy(self)
+        other._variables = json.loads(variables)
+        ours = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
+        if reserved := (ours - {"documents"}) & other._variables.keys():
+            raise BadConversation(
+                f"has `{min(reserved)}` in `chat_template_kwargs`, which is no template variable"
+            )
+        for found_by_trial in ("prompt_only", "header", "endings", "call_endings"):
+            vars(other).pop(found_by_trial, None)
+        return other
+
+    def given(self, variables: Json | None) -> ChatTemplate:
+        """This template with a record's own variables, which may change how turns open and end."""
+        return self._with_variables(json.dumps(variables, default=str)) if variables else self
 
     def render(
-        self, messages: list[Json], tools: list[Json] | None = None, *, prompt: bool = False
+        self, messages: list[Json], offered: list[Json] | None = None, *, prompt: bool = False
     ) -> str:
         """With `prompt`, up to where the assistant would begin its next turn."""
-        name = "tool_use" if tools and "tool_use" in self._sources else "default"
+        name = "tool_use" if offered and "tool_use" in self._sources else "default"
         try:
-            return self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                chat_template=self._sources[name],
-                add_generation_prompt=prompt,
-                tokenize=False,
-            )
+            with time_limit(SECONDS + len(messages) / 100):
+                return self._tokenizer.apply_chat_template(
+                    self.form.calls(messages),
+                    tools=self.form.schemas(offered),
+                    chat_template=self._sources[name],
+                    add_generation_prompt=prompt,
+                    tokenize=False,
+                    **self._variables,
+                )
+        except TemplateLoops:
+            raise
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadConversation(f"is refused by the chat template ({error!s:.200})") from error
 
-    def _after(self, text: str, messages: list[Json]) -> str | None:
-        """What follows `text` in a trial, or None if the template refuses it or leaves it out."""
+    def trial(
+        self, messages: list[Json], offered: list[Json] | None = None, *, prompt: bool = False
+    ) -> str:
+        """As `render`, but it gives no text if the template fails."""
         try:
-            _, found, rest = self.render(messages).partition(text)
+            return self.render(messages, offered, prompt=prompt)
         except BadConversation:
-            return None
-        return rest if found else None
+            return ""
+
+    def _trial_of_form(self, form: tools.ToolForm, answer: Json) -> str:
+        other = copy.copy(self)
+        other.form = form
+        return other.trial([_USER, answer], tools.TRIAL_TOOLS)
+
+    def _after(self, text: str, messages: list[Json]) -> str:
+        return self.trial(messages).partition(text)[2]
 
     @cached_property
     def prompt_only(self) -> str:
         """The end of the generation prompt that an earlier turn lacks, such as `<think>\\n`."""
-        lead = self.render([_USER], prompt=True).rpartition(_USER["content"])[2]
-        between = self._after(_USER["content"], [_USER, _ASSISTANT, _USER, _ASSISTANT]) or ""
+        lead = self.render([_USER], prompt=True).rpartition(_QUESTION)[2]
+        between = self._after(_QUESTION, [_USER, _ASSISTANT, _USER, _ASSISTANT])
         between, found, _ = between.partition(_ANSWER)
         if found and lead.startswith(between) and lead != between:
             return lead.removeprefix(between)
@@ -120,57 +167,92 @@ class ChatTemplate:
         return prompt.removeprefix(plain).removesuffix(self.prompt_only)
 
     @cached_property
+    def _openers(self) -> set[str]:
+        """Tokens that begin a turn. Cohere's templates print them after the last turn too."""
+        text = self.render([_USER, _ASSISTANT])
+        text = text.lstrip().removeprefix(self._tokenizer.bos_token or "").lstrip()
+        return {
+            token[0]
+            for token in self._added.finditer(text)
+            if not token.start() or text[token.end() :].lstrip().startswith((_QUESTION, _ANSWER))
+        } - {self._tokenizer.eos_token}
+
+    def _closing(self, rest: str) -> str:
+        """What follows a turn, through the last token before another turn opens."""
+        tokens = list(self._added.finditer(rest))
+        closers = tokens[:1] + list(takewhile(lambda one: one[0] not in self._openers, tokens[1:]))
+        return rest[: closers[-1].end()] if closers else rest.rstrip() or rest
+
+    @cached_property
     def endings(self) -> list[str]:
         """What may follow an answer's text, through its end-of-turn token."""
-        last = self._after(_ANSWER, [_USER, _ASSISTANT]) or ""
-        token = self._added.search(last)
-        ending = last[: token.end()] if token else last.rstrip() or last
-        # An answer in the middle may end with another token than the last one does.
-        middle = self._after(_ANSWER, [_USER, _ASSISTANT, _USER]) or ""
-        other = None if middle.startswith(ending) else self._added.match(middle)
-        return [text for text in (ending, other and other[0]) if text]
+        last = self._closing(self._after(_ANSWER, [_USER, _ASSISTANT]))
+        between = self._after(_ANSWER, [_USER, _ASSISTANT, _USER]).partition(_QUESTION)[0]
+        if between.startswith(last) or not self._added.match(between.lstrip()):
+            return [last] if last else []
+        # An answer in the middle may end with another token than the last one does, as in gpt-oss.
+        # What the last one only adds, as Phi-3 adds EOS, comes after generation has stopped.
+        middle = self._closing(between)
+        return [middle] if last.startswith(middle) else [last, middle]
 
-    def _end_token(self, ending: str) -> str:
-        return next(iter(self._added.findall(ending)), ending.strip())
+    def end_token(self, ending: str) -> str:
+        return next(reversed(self._added.findall(ending)), ending.strip())
 
     @cached_property
     def call_endings(self) -> list[str]:
-        """The tokens that end a turn of tool calls, which are not always those of an answer."""
-        turn = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-        rest = self._after(_ANSWER, [_USER, turn]) or ""
-        usual = [token for token in map(self._end_token, self.endings) if token]
-        return usual if any(token in rest for token in usual) else self._added.findall(rest)[-1:]
+        """The tokens that may end a turn of tool calls, the one that a trial shows first."""
+        turns = [_USER, tools.trial_call()]
+        text = self.trial(turns, tools.TRIAL_TOOLS) or self.trial(turns)
+        if tools.CALLED not in text:
+            return []
+        rest = re.split(f"{tools.CALLED}|{tools.ARGUMENT}", text)[-1]
+        usual = [token for token in map(self.end_token, self.endings) if token]
+        if any(token in rest for token in usual):
+            return sorted(usual, key=lambda token: token not in rest)
+        return self._added.findall(self._closing(rest))[-1:]
 
     def end_of_turn_ids(self) -> list[int]:
         """The tokens at which generation should stop. Empty if turns end in ordinary text."""
-        tokens = dict.fromkeys([*map(self._end_token, self.endings[:1]), *self.call_endings])
-        encoded = (self._tokenizer.encode(t, add_special_tokens=False) for t in tokens if t)
-        return [ids[0] for ids in encoded if len(ids) == 1]
+        tokens = dict.fromkeys([*map(self.end_token, self.endings[:1]), *self.call_endings[:1]])
+        encoded = {t: self._tokenizer.encode(t, add_special_tokens=False) for t in tokens if t}
+        unknown, spelled = self._tokenizer.unk_token_id, self._tokenizer.unk_token
+        return [
+            ids[0]
+            for token, ids in encoded.items()
+            if len(ids) == 1 and (ids[0] != unknown or token == spelled)
+        ]
+
+    def token_ids(self) -> list[int]:
+        """The added tokens that its text names, or that it puts together in a trial."""
+        call = [_USER, tools.trial_call(), _RESULT, _ASSISTANT]
+        texts = [
+            *self._sources.values(),
+            self.trial([_SYSTEM, _USER, _ASSISTANT]),
+            self.trial([_USER, _ASSISTANT, _USER, _ASSISTANT]),
+            self.trial([_USER], prompt=True),
+            self.trial(call, tools.TRIAL_TOOLS),
+        ]
+        ids = self._tokenizer.get_added_vocab()
+        return sorted({ids[token] for text in texts for token in self._added.findall(text)})
 
     @cached_property
     def _takes_system(self) -> bool:
-        return self._after(_SYSTEM["content"], [_SYSTEM, _USER, _ASSISTANT]) is not None
+        return _SYSTEM["content"] in self.trial([_SYSTEM, _USER, _ASSISTANT])
 
-    def _tell_once(self, level: int, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
-            logger.log(level, message)
-
-    def adapt(self, conversation: Conversation) -> Conversation:
+    def place_system(self, conversation: Conversation) -> Conversation:
         """For a template with no system turn, that text opens the first user turn instead."""
-        if conversation.tools and not any("tools" in text for text in self._sources.values()):
-            self._tell_once(
-                logging.WARNING,
-                "The chat template has no place for `tools`, so the model does not see them.",
-            )
         roles = [message["role"] for message in conversation.messages[:2]]
         if roles != ["system", "user"] or self._takes_system:
             return conversation
-        self._tell_once(
-            logging.INFO,
-            "The chat template has no system turn, so that text opens the first user turn.",
-        )
+        if not self._told_of_system:
+            self._told_of_system = True
+            logger.info(
+                "The chat template has no system turn, so that text opens the first user turn."
+            )
         system, user, *rest = conversation.messages
         content = "\n\n".join(filter(None, (system["content"], user["content"])))
         messages = [{**user, "content": content}, *rest]
-        return Conversation(messages, conversation.trained[1:], conversation.tools)
+        marks = {max(number - 1, 0): mark for number, mark in conversation.marks.items()}
+        return replace(
+            conversation, messages=messages, trained=conversation.trained[1:], marks=marks
+        )
