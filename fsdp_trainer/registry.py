@@ -105,6 +105,8 @@ class ModelKind:
     """Which adapters and fp8 replace."""
     fixed_vocabulary: bool = False
     """Whether a packaged recipe's `model.vocab_size` stays when a tokenizer is named."""
+    training_keys: tuple[str, ...] = ("dropout",)
+    """Those that say how it is trained, and so do not come with `model.init_from`."""
     has_source: bool = False
     """Whether its exports are rebuilt on the model that the run started from."""
 
@@ -128,8 +130,8 @@ class ModelKind:
         """transformers' config, for a model that the recipe alone does not define."""
         return None
 
-    def from_description(self, section: Any, described: Json, kept: Path) -> ModelSection:
-        """A section that builds what `describe` gave. `kept` is for the run's `SourceFiles`."""
+    def from_description(self, section: Any, described: Json, kept: Path | None) -> ModelSection:
+        """A section that builds what `describe` gave. `kept` holds the run's `SourceFiles`."""
         raise NotImplementedError
 
     def tokenizer(self, section: Any) -> str | None:
@@ -138,7 +140,12 @@ class ModelKind:
 
     def inherit(self, old: Any, new: Any) -> Any:
         """The section of a run whose `model.init_from` is the model `old`, of the same kind."""
-        return new
+        unstated = type(new).model_fields.keys() - new.model_fields_set - set(self.training_keys)
+        return new.changed(**old.model_dump(include=unstated - {"init_from", "trust_remote_code"}))
+
+    def convert(self, source: Config) -> ModelSection | None:
+        """The section that computes what a model of another kind does, if it can be told."""
+        return None
 
     def grow(self, old: Any, weights: TensorSource, new: Any, seed: int) -> TensorSource:
         """That run's first weights."""

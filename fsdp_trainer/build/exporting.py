@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from fsdp_trainer.build.loading import Opened, open_model
-from fsdp_trainer.build.stored import open_stored, stored_source, trusts
+from fsdp_trainer.build.stored import open_base, stored_source, trusts
 from fsdp_trainer.checkpoint.export import cast, new_folder, write_json, write_model
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Export, Json
@@ -82,13 +82,15 @@ def _write_adapter(folder: Path, opened: Opened, dtype: torch.dtype | None) -> N
             "slightly different results. The merged export gives the run's own."
         )
     base = run.model.init_from or getattr(run.model, "path", None)
-    if base and run.model.init_from and open_stored(base).checkpoint:
+    if (stored := open_base(run, checkpoint)) and stored.checkpoint:
         logger.warning(
             "peft cannot open the base, %s. Export it, and load the adapter on that.", base
         )
         base = None
     saved = checkpoint.section("weights")
     config, tensors = for_peft(opened.model, run.adapter, saved, opened.weights, base)
+    if base and base == checkpoint.base.get("name"):
+        config["revision"] = checkpoint.base["commit"]
     write_json(folder / "adapter_config.json", config)
     tensors = {name: cast(name, tensor, dtype) for name, tensor in tensors.items()}
     write_tensors(folder / "adapter_model.safetensors", tensors)

@@ -22,9 +22,11 @@ from fsdp_trainer.build.stored import (
     stored_source,
     trusts,
 )
+from fsdp_trainer.checkpoint.format import TOKENIZER, Checkpoint
 from fsdp_trainer.config.load import apply_overrides
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Backend, LanguageModel, TensorSource, Tokenizer
+from fsdp_trainer.data.tokenizer import identity
 from fsdp_trainer.distributed.world import World, connect
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.loop.inference import validate
@@ -65,7 +67,7 @@ def _with_overrides(stored: Stored, overrides: Sequence[str]) -> tuple[Stored, C
     blank: dict[str, object] = {"path": None, "config": {}}
     cleared = {key: value for key, value in blank.items() if hasattr(config.model, key)}
     config = apply_overrides(config.changed({"model": config.model.changed(**cleared)}), overrides)
-    if moved := relocated(stored.checkpoint.config.model, config.model):
+    if moved := relocated(stored.checkpoint.config.model, dict(config.model)):
         stored = from_checkpoint(stored.checkpoint, moved)
     if cleared and stored.config and stored.config.model.kind == config.model.kind:
         section = config.model.changed(path=None, init_from=None)
@@ -73,6 +75,16 @@ def _with_overrides(stored: Stored, overrides: Sequence[str]) -> tuple[Stored, C
             {"model": MODELS[section.kind].inherit(stored.config.model, section)}
         )
     return stored, config
+
+
+def _require_own_tokenizer(checkpoint: Checkpoint, config: Config, tokenizer: Tokenizer) -> None:
+    """For an old checkpoint, which finds its tokenizer by where it lies."""
+    trained = checkpoint.manifest["data"].get("data.tokenizer")
+    if not checkpoint.holds_its_parts and trained and trained != identity(tokenizer):
+        raise UserError(
+            f"{checkpoint.folder}: was not trained with the tokenizer {config.data.tokenizer}. "
+            f"Copy {checkpoint.config.out}/{TOKENIZER} into the checkpoint."
+        )
 
 
 def open_model(name: str, overrides: Sequence[str] = ()) -> Opened:
@@ -86,12 +98,14 @@ def open_model(name: str, overrides: Sequence[str] = ()) -> Opened:
     stated = {override.partition("=")[0] for override in overrides}
     if "data.val" in stated and not any(key.startswith("data.mix") for key in stated):
         config = config.changed({"data.mix": {}})  # Or its sources' losses would be averaged in.
-    resolve.warn_of_other_meaning(trained, config)
+    resolve.compare_meaning(trained.model, config.model)
     if getattr(config.model, "vocab_size", 0) is None:
         config = config.changed({"model.vocab_size": trained.at("model.vocab_size")})
     if config.version == 1 and config.data.bos == "auto":
         config = config.changed({"data.bos": False})
     config, tokenizer = resolve.resolve_model(config)
+    if stored.checkpoint and tokenizer and "data.tokenizer" not in stated:
+        _require_own_tokenizer(stored.checkpoint, config, tokenizer)
     model = plain_model(config)
     if model.max_length and "seq_len" not in config.data.model_fields_set:
         config = config.changed({"data.seq_len": min(config.data.seq_len, model.max_length)})

@@ -10,24 +10,30 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
+from pydantic import ValidationError
 from torch import nn
 
 from fsdp_trainer import capabilities, hardware
+from fsdp_trainer.build.adapter import resolve_adapter
+from fsdp_trainer.build.base import base_places
 from fsdp_trainer.build.data import announce_passes, open_data, pin_revisions
-from fsdp_trainer.build.resume import continued, same_run
+from fsdp_trainer.build.resume import continued, reading_on, same_run
 from fsdp_trainer.build.room import require_room
-from fsdp_trainer.build.stored import Stored, open_stored
+from fsdp_trainer.build.stored import Stored, open_stored, own_copies
 from fsdp_trainer.checkpoint.format import Checkpoint
+from fsdp_trainer.config.base import ModelSection
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import DataSource, Json, LanguageModel, Tokenizer
 from fsdp_trainer.data import key_of, load_tokenizer, recorded_tokenizer, require_tokenizer
 from fsdp_trainer.data.formats.builtin import BUILT_IN
+from fsdp_trainer.data.stages import Reading, carried_cursor
 from fsdp_trainer.data.tokenizer import BYTES
 from fsdp_trainer.distributed.experts import check_experts
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.loop.run import Validations
 from fsdp_trainer.models import plain_model
+from fsdp_trainer.models.common.config import LlamaShape
 from fsdp_trainer.registry import MODELS
 from fsdp_trainer.remote import Place
 
@@ -39,8 +45,6 @@ _PATHS = (
 )
 # A rank's work at which compiling, about a minute, is repaid: several minutes of training.
 _COMPILE_FLOPS_ON_CPU, _COMPILE_FLOPS_ON_GPU = 1e14, 1e16
-# Changing one of these keeps every shape, but not what the weights mean.
-_MEANING = ("n_heads", "n_kv_heads", "rope_theta")
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,9 @@ class Resolved:
     """A config with no `auto` left, and what had to be opened to get it."""
 
     config: Config
+    """With the places that the model and the tokenizer are read from, which may be copies."""
+    recorded: Config
+    """With the names that they go by, which outlast such copies."""
     requested_model: Json
     """The recipe's `model` section, which a resume may state again."""
     plain: LanguageModel
@@ -58,6 +65,8 @@ class Resolved:
     data: DataSource
     validation: Validations
     steps: int
+    data_from: str | None
+    """The checkpoint of an earlier stage, if this one took up its place in the data."""
 
 
 def resolve(
@@ -75,10 +84,14 @@ def resolve(
         config, requested = same_run(config, resumed), resumed.manifest["requested_model"]
     elif previous is not None:
         config = continued(config, previous)
-        warn_of_other_meaning(previous.config, config)
+        compare_meaning(previous.config.model, config.model)
     elif config.model.init_from:
         stored = open_stored(config.model.init_from)
-    config = resolve_engine(config, world.size, world.device)
+    places = own_copies(config, resumed) if resumed else {}
+    if earlier := resumed or previous:
+        places |= base_places(config, earlier)
+    names = {key: config.at(key) for key in places}
+    config = resolve_engine(config.changed(places), world.size, world.device)
     capabilities.warn_of_unused_settings(config)
     config, tokenizer = resolve_model(config, stored.config if stored else None)
     plain = plain_model(config, module)
@@ -100,9 +113,31 @@ def resolve(
     steps = _count_steps(config, data)
     tokens = steps * config.train.global_batch * config.data.seq_len
     announce_passes(data, tokens, world)
+    data_from = resumed.manifest.get("data_from") if resumed else None
+    if previous and (cursor := _carried_cursor(previous, config, data)):
+        stated, config = config.data, reading_on(config, previous.config)
+        if config.data != stated:
+            data, validation = open_data(config, plain, tokenizer, world)
+        data_from = str(previous.folder)
+        data.seek(cursor)
+        logger.info("The data carries on from where %s stopped.", previous.folder)
+    config = resolve_adapter(
+        config, plain, tokenizer, data, steps, world, stored, resumed, previous
+    )
     flops = tokens * plain.flops_per_token(config.data.seq_len) / world.size
     config = resolve_compile(config, world.device, flops)
-    return Resolved(config, requested, plain, stored, tokenizer, data, validation, steps)
+    if stored and stored.checkpoint and config.adapter.kind != "none":
+        names["model.init_from"] = str(stored.checkpoint.folder)  # The run may go on.
+    recorded = config.changed(names)
+    return Resolved(
+        config, recorded, requested, plain, stored, tokenizer, data, validation, steps, data_from
+    )
+
+
+def _carried_cursor(previous: Checkpoint, config: Config, data: DataSource) -> Json | None:
+    before = Reading(previous.manifest["data"], previous.manifest["progress"]["cursor"])
+    now = Reading(data.fingerprint(), data.cursor())
+    return carried_cursor(before, now, config.train.global_batch)
 
 
 def _absolute_paths(config: Config) -> Config:
@@ -158,19 +193,21 @@ def resolve_compile(config: Config, device: torch.device, flops_per_rank: float)
 def resolve_model(config: Config, source: Config | None = None) -> tuple[Config, Tokenizer | None]:
     """The model's sizes, and the tokenizer. `source` is the config of `model.init_from`."""
     kind, name = MODELS[config.model.kind], config.data.tokenizer
+    homes = [kind.tokenizer(config.model)]
     if source is not None:
         name = name or source.data.tokenizer
-        if source.model.kind == kind.name:
-            config = config.changed({"model": kind.inherit(source.model, config.model)})
-        warn_of_other_meaning(source, config)
-        if getattr(config.model, "vocab_size", 0) is None:
-            config = config.changed({"model.vocab_size": getattr(source.model, "vocab_size", None)})
+        homes.insert(0, MODELS[source.model.kind].tokenizer(source.model))
+        config = _inherited(config, source)
     trusted, tokenizer = getattr(config.model, "trust_remote_code", False), None
-    if not name and (own := kind.tokenizer(config.model)):
+    for home in () if name else filter(None, dict.fromkeys(homes)):
         try:
-            tokenizer = load_tokenizer(own, trusted)
+            tokenizer = load_tokenizer(home, trusted)
         except UserError as error:  # Token files need none.
-            logger.info("Going on without a tokenizer. %s", str(error).partition("\n")[0])
+            logger.info("Going on without its tokenizer. %s", str(error).partition("\n")[0])
+            continue
+        if home != kind.tokenizer(config.model):
+            config = config.changed({"data.tokenizer": home})
+        break
     if tokenizer is None and (name := name or recorded_tokenizer(config.data)):
         tokenizer = load_tokenizer(name, trusted)
         config = config.changed({"data.tokenizer": name})
@@ -179,11 +216,34 @@ def resolve_model(config: Config, source: Config | None = None) -> tuple[Config,
     return config, tokenizer
 
 
-def warn_of_other_meaning(trained: Config, config: Config) -> None:
-    for key in _MEANING:
-        before, after = (getattr(c.model, key, None) for c in (trained, config))
-        if before and after and before != after:
-            logger.warning("These weights were trained with model.%s=%s.", key, before)
+def _inherited(config: Config, source: Config) -> Config:
+    """The model computes what `model.init_from` did, but for the keys that are stated."""
+    kind = MODELS[config.model.kind]
+    old = source.model if source.model.kind == kind.name else kind.convert(source)
+    if old is not None:
+        try:
+            config = config.changed({"model": kind.inherit(old, config.model)})
+        except ValidationError as error:
+            raise UserError(f"model.init_from: {error.errors()[0]['msg']}.") from error
+        compare_meaning(old, config.model)
+    if getattr(config.model, "vocab_size", 0) is None:
+        size = getattr(old or source.model, "vocab_size", None)
+        config = config.changed({"model.vocab_size": size or None})
+    return config
+
+
+def compare_meaning(trained: ModelSection, now: ModelSection) -> None:
+    """These keys keep every shape, but not what the weights mean."""
+    if not (isinstance(trained, LlamaShape) and isinstance(now, LlamaShape)):
+        return
+    if trained.d_model == now.d_model and trained.n_heads != now.n_heads:
+        raise UserError(
+            f"model.n_heads={now.n_heads} would cut these weights into other heads than they were "
+            f"trained as. Set model.n_heads={trained.n_heads}."
+        )
+    for key in ("rope_theta", "norm_eps"):
+        if (before := getattr(trained, key)) != (after := getattr(now, key)):
+            logger.info("model.%s changes from %g to %g.", key, before, after)
 
 
 def check_model(model: LanguageModel, config: Config) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from fsdp_trainer.build.resume import find_checkpoint
-from fsdp_trainer.checkpoint.folder import RunFolder, writing
+from fsdp_trainer.checkpoint.folder import RunFolder, step_of, writing
 from fsdp_trainer.checkpoint.format import Checkpoint, Damaged
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
@@ -22,7 +22,11 @@ class OwnCheckpoints:
     load: Callable[[Checkpoint], None]
 
     def steps(self) -> list[int]:
-        return self.world.first(lambda: [_step(path.name) for path in self.folder.saved()])
+        return self.world.first(lambda: [step_of(path) for path in self.folder.saved()])
+
+    def best(self) -> tuple[str, float] | None:
+        best = self.world.first(self.folder.best)
+        return None if best is None else (str(best[0]), best[1])
 
     def restore(self, steps: Sequence[int]) -> None:
         checkpoint = self._first_intact(steps)
@@ -35,7 +39,7 @@ class OwnCheckpoints:
         self.world.first(rewind)
 
     def _first_intact(self, steps: Sequence[int]) -> Checkpoint:
-        paths = {_step(path.name): path for path in self.world.first(self.folder.saved)}
+        paths = {step_of(path): path for path in self.world.first(self.folder.saved)}
         for step in steps:
             try:
                 if found := find_checkpoint(self.folder, str(paths[step]), self.world):
@@ -43,7 +47,3 @@ class OwnCheckpoints:
             except Damaged as damage:
                 logger.warning("%s Skipping %s.", damage, paths[step].name)
         raise UserError("The run diverged, and every checkpoint from before that is damaged.")
-
-
-def _step(name: str) -> int:
-    return int(name.removeprefix("step-"))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import json
 import logging
-import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from torch import nn
 
-from fsdp_trainer import remote
 from fsdp_trainer.build.assembly import assemble, build_model
+from fsdp_trainer.build.base import describe_base
 from fsdp_trainer.build.cpu import tuned_cpu
+from fsdp_trainer.build.kept import write_run_folder
 from fsdp_trainer.build.resolve import Resolved, resolve
 from fsdp_trainer.build.resume import (
     Resume,
@@ -22,25 +22,18 @@ from fsdp_trainer.build.resume import (
     find_previous_stage,
     require_same_data,
     require_same_model,
+    validates_alike,
 )
 from fsdp_trainer.build.rollback import OwnCheckpoints
-from fsdp_trainer.build.stored import (
-    base_digest,
-    check_fit,
-    keep_source,
-    run_folder_of,
-    starting_weights,
-    trusts,
-    with_base,
-)
-from fsdp_trainer.checkpoint.folder import RunFolder, write_file, writing
-from fsdp_trainer.checkpoint.format import Checkpoint
+from fsdp_trainer.build.stored import check_fit, on_base, open_base, starting_weights, trusts
+from fsdp_trainer.checkpoint.format import TOKENIZER, Checkpoint
+from fsdp_trainer.checkpoint.saver import Saver
 from fsdp_trainer.checkpoint.staging import out_folder, saver_for
-from fsdp_trainer.config.load import dump_recipe
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.contracts import Backend, Json, LanguageModel, Stage, TensorSource, Tokenizer
+from fsdp_trainer.contracts import Backend, Json, LanguageModel, Stage, TensorSource
 from fsdp_trainer.data import require_data
 from fsdp_trainer.data.tokenizer import apply_chat_settings, chat_settings, load_tokenizer
+from fsdp_trainer.data.tokenizer import identity as tokenizer_identity
 from fsdp_trainer.distributed.world import World, connect
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.loop.batches import own_rows
@@ -58,21 +51,33 @@ logger = logging.getLogger(__name__)
 
 
 def _weights(
-    resolved: Resolved, model: LanguageModel, checkpoint: Checkpoint | None
+    resolved: Resolved, model: LanguageModel, checkpoint: Checkpoint | None, world: World
 ) -> TensorSource:
     config, plain = resolved.config, resolved.plain
     if checkpoint is None:
         base = starting_weights(config, plain, resolved.stored)
         adapted = adapter_weights(model, config.adapter, base, config.seed)
         return quantised(plain, config.adapter, adapted)
-    return check_fit(model, _saved_weights(resolved, checkpoint), str(checkpoint.folder))
+    return check_fit(model, _saved_weights(resolved, checkpoint, world), str(checkpoint.folder))
 
 
-def _saved_weights(resolved: Resolved, checkpoint: Checkpoint) -> TensorSource:
+def _saved_weights(resolved: Resolved, checkpoint: Checkpoint, world: World) -> TensorSource:
     if checkpoint.manifest["base"] is None:
         return checkpoint.section("weights")
-    config, plain = resolved.config, resolved.plain
-    return with_base(checkpoint, quantised(plain, config.adapter, starting_weights(config, plain)))
+    return on_base(checkpoint, resolved.config, resolved.plain, world)
+
+
+def _base(
+    resolved: Resolved, earlier: Checkpoint | None, world: World
+) -> tuple[Json, Checkpoint | None]:
+    """An adapter run's entry for the manifest, and its base if that is a checkpoint."""
+    config = resolved.config
+    stored = open_base(config, earlier) if earlier else resolved.stored
+    checkpoint = stored.checkpoint if stored else None
+    if earlier and earlier.base:
+        return earlier.base, checkpoint
+    weights = starting_weights(config, resolved.plain, stored)
+    return describe_base(config, weights, checkpoint, world), checkpoint
 
 
 def _load_optimizer(backend: Backend, checkpoint: Checkpoint) -> None:
@@ -92,13 +97,15 @@ def _restore(run: Run, checkpoint: Checkpoint) -> None:
     _load_optimizer(run.backend, checkpoint)
     fill(carry_shards(run), checkpoint.section("carry"))
     run.progress = Progress.stored(checkpoint.manifest["progress"])
+    if not validates_alike(run.config, checkpoint.config):
+        run.progress.same_validation_from = checkpoint.step + 1
     with run.reading:
         run.data.seek(run.progress.cursor)
     logger.info("Resuming after step %d, from %s.", checkpoint.step, checkpoint.folder)
 
 
 def _go_back(run: Run, resolved: Resolved, checkpoint: Checkpoint) -> None:
-    run.backend.load_weights(_saved_weights(resolved, checkpoint))
+    run.backend.load_weights(_saved_weights(resolved, checkpoint, run.world))
     _restore(run, checkpoint)
 
 
@@ -106,47 +113,15 @@ def _inherit_chat_settings(run: Run, previous: Checkpoint) -> None:
     """A stage on text sets no template or stop tokens, but its model still needs them."""
     data, before, own = run.config.data, previous.config.data, chat_settings(run.tokenizer)
     same = (data.tokenizer, data.chat_template) == (before.tokenizer, before.chat_template)
-    if same and not (own and own[1]) and (kept := run_folder_of(previous).tokenizer).is_dir():
+    if same and not (own and own[1]) and (kept := previous.part(TOKENIZER)):
         earlier = load_tokenizer(str(kept), trusts(run.config.model))
         apply_chat_settings(run.tokenizer, chat_settings(earlier))
 
 
-def _begin_stage(run: Run, previous: Checkpoint, identity: Json) -> None:
+def _begin_stage(run: Run, previous: Checkpoint) -> None:
     _load_optimizer(run.backend, previous)
     _inherit_chat_settings(run, previous)
     logger.info("Starting from the weights and optimizer state of %s.", previous.folder)
-    if (identity["data"], run.config.seed) == (previous.manifest["data"], previous.config.seed):
-        logger.warning("This run reads that run's data from the start. Change seed to reshuffle.")
-
-
-def _write_run_folder(folder: RunFolder, run: Run, checkpoint: Checkpoint | None) -> None:
-    """Nothing is written until the run is known to start, so a refused one leaves no trace."""
-    with writing(folder.path):
-        folder.claim()
-        if not folder.holds_a_run():
-            # These may be the user's own, or those of an attempt with other settings.
-            folder.set_aside(folder.recipe)
-        if not folder.has_ever_saved():
-            in_use = (run.config.data.tokenizer, getattr(run.config.model, "path", None))
-            for path in (folder.tokenizer, folder.source):
-                if str(folder.place / path.name) not in in_use:
-                    folder.set_aside(path)
-        if checkpoint and not folder.holds_a_run():
-            metrics = remote.local_if_there(checkpoint.folder.parent.parent / folder.metrics.name)
-            with suppress(FileNotFoundError):
-                shutil.copyfile(metrics, folder.metrics)
-        folder.rewind(run.progress.step)
-        write_file(folder.recipe, dump_recipe(run.config))
-        _keep_tokenizer(folder, run.config, run.tokenizer)
-
-
-def _keep_tokenizer(folder: RunFolder, config: Config, tokenizer: Tokenizer | None) -> None:
-    built_in = config.data.tokenizer == "bytes" and not config.data.chat_template
-    if tokenizer and not built_in and not folder.tokenizer.exists():
-        draft = folder.path / ".tokenizer.tmp"
-        draft.mkdir(exist_ok=True)
-        tokenizer.save(str(draft))
-        draft.rename(folder.tokenizer)
 
 
 def _announce(run: Run, parameters: int) -> None:
@@ -164,32 +139,41 @@ def _identity(resolved: Resolved, module: nn.Module | None) -> Json:
     """The part of a checkpoint's manifest that is the same at every step."""
     generation = getattr(getattr(module, "generation_config", None), "to_json_string", None)
     return {
-        "config": resolved.config.model_dump(mode="json"),
+        "config": resolved.recorded.model_dump(mode="json"),
         "requested_model": resolved.requested_model,
         "hf_config": MODELS[resolved.config.model.kind].describe(resolved.plain),
         "generation_config": json.loads(generation()) if generation else None,
         "data": json.loads(json.dumps(resolved.data.fingerprint())),
+        "tokenizer": resolved.tokenizer and tokenizer_identity(resolved.tokenizer),
+        "data_from": resolved.data_from,
         "total_steps": resolved.steps,
+        "base": None,
     }
+
+
+def _require_carries_on(
+    resolved: Resolved, identity: Json, resumed: Checkpoint | None, previous: Checkpoint | None
+) -> None:
+    if resumed is not None:
+        require_same_data(resumed, identity)
+        require_same_model(resumed, identity)
+    elif previous is not None:
+        changeable = {"config", "vocab_size"}
+        sections = (previous.config.model, resolved.config.model)
+        before, now = (section.model_dump(include=changeable) for section in sections)
+        if before == now:
+            require_same_model(previous, identity)
 
 
 def _make_run(
     resolved: Resolved,
     world: World,
-    folder: RunFolder,
-    identity: Json,
-    checkpoint: Checkpoint | None,
-    module: nn.Module | None,
+    model: LanguageModel,
+    weights: TensorSource,
+    saver: Saver,
 ) -> Run:
     config, plain = resolved.config, resolved.plain
-    model = build_model(config, module)
-    weights = _weights(resolved, model, checkpoint)
-    params = named_parameters(model)
-    trained = sum(p.numel() for p in params.values() if p.requires_grad)
-    # A user's own module cannot be opened again later, so its frozen weights are saved too.
-    adapters_only = config.adapter.kind != "none" and module is None
-    frozen = {name for name, p in params.items() if adapters_only and not p.requires_grad}
-    identity = identity | {"base": base_digest(weights, frozen) if frozen else None}
+    trained = sum(p.numel() for p in named_parameters(model).values() if p.requires_grad)
     parts = assemble(config, model, world, resolved.steps)
     parts.backend.load_weights(weights)
 
@@ -198,7 +182,7 @@ def _make_run(
         return plain.flops_per_token(stage.length)
 
     run = Run(
-        config,
+        resolved.recorded,
         world,
         parts.backend,
         parts.method,
@@ -206,7 +190,7 @@ def _make_run(
         resolved.data,
         resolved.validation,
         resolved.tokenizer,
-        saver_for(folder)(folder, world, config.checkpoint, identity, frozen),
+        saver,
         Progress(resolved.data.cursor()),
         zero_carry(model, len(own_rows(config.train.global_batch, world)), world),
         flops_per_token,
@@ -240,13 +224,18 @@ def training(
             config = choose(config)
         resolved = resolve(config, world, folder.place, resumed, previous, module)
         identity = _identity(resolved, module)
-        if resumed is not None:
-            require_same_data(resumed, identity)
-            require_same_model(resumed, identity)
-        elif previous is not None and previous.config.model == resolved.config.model:
-            require_same_model(previous, identity)
+        _require_carries_on(resolved, identity, resumed, previous)
         stack.enter_context(tuned_cpu(resolved.config, world.device))
-        run = _make_run(resolved, world, folder, identity, resumed or previous, module)
+        model = build_model(resolved.config, module)
+        weights = _weights(resolved, model, resumed or previous, world)
+        frozen, base = set(), None
+        # A user's own module cannot be opened again later, so its frozen weights are saved too.
+        if resolved.config.adapter.kind != "none" and module is None:
+            frozen = {name for name, p in named_parameters(model).items() if not p.requires_grad}
+            identity["base"], base = _base(resolved, resumed or previous, world)
+        saver = saver_for(folder)(folder, world, config.checkpoint, identity, frozen)
+        run = _make_run(resolved, world, model, weights, saver)
+        del model, weights  # A source holds the last tensor that it made.
         stack.callback(run.backend.close)
         stack.callback(run.saver.close)
         run.checkpoints = OwnCheckpoints(folder, world, partial(_go_back, run, resolved))
@@ -254,9 +243,9 @@ def training(
         if resumed is not None:
             _restore(run, resumed)
         elif previous is not None:
-            _begin_stage(run, previous, identity)
-        world.first(lambda: _write_run_folder(folder, run, resumed))
-        world.first(lambda: keep_source(folder, run.config, resolved.stored, resumed or previous))
+            _begin_stage(run, previous)
+        world.first(lambda: write_run_folder(folder, resolved, resumed, previous, base))
+        world.first(saver.take_parts)
         stack.enter_context(folder.mirroring(world))
         if world.rank == 0:
             first, total = run.progress.step, run.schedule.total_steps

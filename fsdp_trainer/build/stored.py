@@ -2,36 +2,39 @@
 
 from __future__ import annotations
 
-import hashlib
-import logging
-import math
-import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from fsdp_trainer import remote
+from fsdp_trainer.build.base import (
+    ALONE,
+    PLACES,
+    base_digest,
+    base_places,
+    kept_base,
+    sampled_digest,
+)
 from fsdp_trainer.checkpoint.bucket import run_folder
 from fsdp_trainer.checkpoint.export import exported_recipe
-from fsdp_trainer.checkpoint.folder import RunFolder, is_checkpoint, writing
-from fsdp_trainer.checkpoint.format import Checkpoint
+from fsdp_trainer.checkpoint.folder import is_checkpoint
+from fsdp_trainer.checkpoint.format import SOURCE, TOKENIZER, Checkpoint
 from fsdp_trainer.config.base import ModelSection
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json, LanguageModel, TensorSource
+from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.models.common.vocabulary import grown
+from fsdp_trainer.models.hf.files import weight_files
 from fsdp_trainer.registry import MODELS, SourceFiles
 from fsdp_trainer.tensor_files import TensorFiles
 from fsdp_trainer.tensors import Layered, weight_shapes
 from fsdp_trainer.transforms import adapters, nf4
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -64,13 +67,39 @@ def refuse_script_checkpoint(path: remote.Place) -> None:
         )
 
 
+def refuse_missing_checkpoint(path: remote.Place) -> None:
+    """For a path into a run at which there is nothing."""
+    inside = path.parent.name == "checkpoints"
+    if not (inside or path.name.startswith(("step-", "checkpoint-"))) or path.exists():
+        return
+    if saved := run_folder(path.parent.parent if inside else path.parent).saved():
+        names = ", ".join(checkpoint.name for checkpoint in saved)
+        raise UserError(f"{path}: there is no such checkpoint. {saved[0].parent} has {names}.")
+
+
+def best_checkpoint(name: str) -> str:
+    """Where the run's checkpoint with the lowest validation loss is."""
+    folder = run_folder(remote.place(name))
+    if not folder.saved():
+        raise UserError(f"--best: {name} is not a run folder with checkpoints. Name one.")
+    folder.fetch()
+    if (best := folder.best()) is None:
+        raise UserError(
+            f"--best: {name} has no checkpoint of a step that was validated. Leave the flag out "
+            "to take the newest, or name a checkpoint."
+        )
+    return str(best[0])
+
+
 def open_stored(name: str) -> Stored:
     place = remote.place(name)
     refuse_script_checkpoint(place)
     if is_checkpoint(place):
-        return from_checkpoint(_open_weights(place))
+        return from_checkpoint(_open_model(place))
     if (place / "checkpoints").is_dir():
-        return from_checkpoint(run_folder(place).newest_whole(_open_weights))
+        (folder := run_folder(place)).drop_copies()
+        return from_checkpoint(folder.newest_whole(_open_model))
+    refuse_missing_checkpoint(place)
     stored = _open_files(name, remote.local(place))
     return replace(stored, config=stored.config and _portable(stored.config))
 
@@ -95,7 +124,9 @@ def _open_files(name: str, path: Path) -> Stored:
         return _from_export(path, load_recipe(recipe))
     where = str(path) if path.exists() else name
     section = next(filter(None, (kind.open_pretrained(where) for kind in MODELS.values())))
-    return _from_folder(where, Config(model=section))
+    stored = _from_folder(where, Config(model=section))
+    is_bare = path.is_dir() and not (path / "config.json").exists() and weight_files(where)
+    return replace(stored, config=None) if is_bare else stored
 
 
 def _from_folder(where: str, config: Config) -> Stored:
@@ -111,33 +142,56 @@ def _from_export(path: Path, config: Config) -> Stored:
     return _from_folder(str(path), config.changed(changes))
 
 
-def _open_weights(path: remote.Place) -> Checkpoint:
+def _open_model(path: remote.Place) -> Checkpoint:
     checkpoint = Checkpoint.open(path)
-    checkpoint.verify(checkpoint.section("weights").files)
+    checkpoint.verify([*checkpoint.section("weights").files, *checkpoint.part_files()])
     return checkpoint
 
 
-def run_folder_of(checkpoint: Checkpoint) -> RunFolder:
-    folder = run_folder(checkpoint.folder.resolve().parent.parent)
-    folder.fetch()
-    return folder
-
-
-def relocated(saved: ModelSection, given: ModelSection) -> Json:
-    """The `model` keys that tell a stored run where its base model is now."""
-    old = {key: getattr(saved, key, None) for key in ("path", "init_from")}
-    new = {
-        key: value for key in old if (value := getattr(given, key, None)) not in (None, old[key])
-    }
+def relocated(saved: ModelSection, given: Json) -> Json:
+    """Of the `model` keys that are given, those that tell a stored run where its base is now."""
+    old = {key: getattr(saved, key, None) for key in PLACES}
+    new = {key: given[key] for key in old if given.get(key) not in (None, old[key])}
     if len(new) == 1 and old["init_from"] and old["path"] in (None, old["init_from"]):
         # The run has one base, so either key may name its new place.
         return {key: next(iter(new.values())) for key in old if old[key]}
     return new
 
 
+def _is_gone(name: str | None) -> bool:
+    is_path = name is not None and (remote.is_url(name) or Path(name).is_absolute())
+    return is_path and not remote.place(str(name)).exists()
+
+
+def own_copies(config: Config, checkpoint: Checkpoint) -> Json:
+    """The changes that put the checkpoint's parts in place of originals that are gone."""
+    path, changes = getattr(config.model, "path", None), {}
+    if _is_gone(config.data.tokenizer or path):
+        changes["data.tokenizer"] = checkpoint.part(TOKENIZER)
+    if _is_gone(path):
+        changes["model.path"] = (kept_base(checkpoint) or checkpoint).part(SOURCE)
+    return {key: remote.origin(str(part)) for key, part in changes.items() if part}
+
+
+def _on_its_base(checkpoint: Checkpoint) -> Config:
+    config = checkpoint.config
+    return config.changed(own_copies(config, checkpoint) | base_places(config, checkpoint))
+
+
+def _own_tokenizer(checkpoint: Checkpoint) -> Json:
+    if part := checkpoint.part(TOKENIZER):
+        return {"data.tokenizer": str(part.absolute())}
+    if "data.chat_template" in checkpoint.manifest["data"] and not checkpoint.holds_its_parts:
+        raise UserError(
+            f"{checkpoint.folder}: an earlier release kept its tokenizer and chat template in its "
+            f"run's folder. Copy {checkpoint.config.out}/{TOKENIZER} into the checkpoint."
+        )
+    return {}
+
+
 def from_checkpoint(checkpoint: Checkpoint, moved: Json | None = None) -> Stored:
     """`moved` is what `relocated` gave."""
-    manifest, folder = checkpoint.manifest, run_folder_of(checkpoint)
+    manifest = checkpoint.manifest
     if moved:
         stated = manifest["config"] | {"model": manifest["config"]["model"] | moved}
         checkpoint = replace(checkpoint, manifest=manifest | {"config": stated})
@@ -145,34 +199,34 @@ def from_checkpoint(checkpoint: Checkpoint, moved: Json | None = None) -> Stored
     kind, progress = MODELS[run.model.kind], (checkpoint.step - 1) / manifest["total_steps"]
     section = kind.at_progress(run.model, progress).changed(init_from=None)
     if described is not None:
-        section = kind.from_description(section, described, folder.source)
+        kept = (kept_base(checkpoint) or checkpoint).part(SOURCE)
+        section = kind.from_description(section, described, kept and kept.absolute())
     changes: Json = {"model": section, "adapter": {}, "train.continue_from": None}
-    if folder.tokenizer.is_dir():
-        changes["data.tokenizer"] = str(folder.tokenizer)
 
     def weights(model: LanguageModel, merge: bool = True) -> TensorSource:
         saved: TensorSource = checkpoint.section("weights")
         if manifest["base"] is not None:
-            base = model
+            config, base = _on_its_base(checkpoint), model
             if described is not None:
                 trusted = trusts(getattr(model, "config", None))
-                base = plain_model(run.changed({"model": _with_trust(run.model, trusted)}))
-            frozen = nf4.quantised(base, run.adapter, starting_weights(run, base))
-            saved = with_base(checkpoint, frozen)
+                base = plain_model(config.changed({"model": _with_trust(config.model, trusted)}))
+                _require_same_base_config(checkpoint, kind.describe(base))
+            saved = on_base(checkpoint, config, base)
             saved = nf4.dequantised(base, saved) if merge else saved
         return adapters.merged(model, run.adapter, saved) if merge else saved
 
     unmerged = partial(weights, merge=False) if run.adapter.base == "nf4" else None
-    return Stored(_portable(run.changed(changes)), weights, checkpoint, unmerged)
+    config = _portable(run.changed(changes | _own_tokenizer(checkpoint)))
+    return Stored(config, weights, checkpoint, unmerged)
 
 
 def stored_source(stored: Stored, trusted: bool) -> SourceFiles | None:
     if stored.checkpoint is not None:
-        return _run_source(stored.checkpoint, trusted)
-    return None if stored.config is None else _new_source(stored.config, trusted)
+        return run_source(stored.checkpoint, trusted)
+    return None if stored.config is None else new_source(stored.config, trusted)
 
 
-def _new_source(config: Config, trusted: bool, stored: Stored | None = None) -> SourceFiles | None:
+def new_source(config: Config, trusted: bool, stored: Stored | None = None) -> SourceFiles | None:
     """That of the model which gives a run its first weights."""
     section, kind = config.model, MODELS[config.model.kind]
     if not kind.has_source:
@@ -184,58 +238,58 @@ def _new_source(config: Config, trusted: bool, stored: Stored | None = None) -> 
     return kind.open_source(_with_trust(section, trusted))
 
 
-def _run_source(checkpoint: Checkpoint, trusted: bool) -> SourceFiles | None:
-    """The run's own copy, or else the original."""
-    section, kept = checkpoint.config.model, run_folder_of(checkpoint).source
-    if MODELS[section.kind].has_source and kept.is_dir():
+def run_source(checkpoint: Checkpoint, trusted: bool) -> SourceFiles | None:
+    """The checkpoint's own copy. Adapter runs and some old ones have none, so read the original."""
+    section = checkpoint.config.model
+    if MODELS[section.kind].has_source and (kept := checkpoint.part(SOURCE)):
         return MODELS[section.kind].open_source(_with_trust(section, trusted), kept)
-    return _new_source(checkpoint.config, trusted)
+    if checkpoint.holds_its_parts and checkpoint.manifest["base"] is None:
+        return None
+    return new_source(_on_its_base(checkpoint), trusted)
 
 
-def keep_source(
-    folder: RunFolder, config: Config, stored: Stored | None, earlier: Checkpoint | None
-) -> None:
-    """Copy what an export needs of the source. An adapter run needs all of it, so keeps none."""
-    if config.adapter.kind != "none" or folder.source.exists():
-        return
-    trusted, draft = trusts(config.model), folder.path / ".source.tmp"
-    try:
-        if earlier is not None and run_folder_of(earlier).source.is_dir():
-            source = _run_source(earlier, trusted)
-        else:
-            source = _new_source(config, trusted, stored)
-        if source is not None:
-            with writing(draft):
-                shutil.rmtree(draft, ignore_errors=True)
-                source.keep(draft)
-                draft.rename(folder.source)
-    except UserError as error:
-        logger.warning(
-            "The run keeps no copy of its source's files, so `export` will need the original. %s",
-            error,
-        )
+def changed_keys(old: Json | None, new: Json | None) -> list[str]:
+    """Those that both have, since a later release may add or drop some. `auto_map` is a path."""
+    old, new = old or {}, new or {}
+    return [key for key in old if key != "auto_map" and old[key] != new.get(key, old[key])]
 
 
-def base_digest(base: TensorSource, names: Iterable[str]) -> str:
-    """Of the start of each frozen weight: enough to tell one base model from another."""
-    digest = hashlib.sha256()
-    for name in sorted(names):
-        start = base.read(name, 0, min(256, math.prod(base.shapes[name])))
-        digest.update(start.to(torch.bfloat16).view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()
+def _other_base(checkpoint: Checkpoint, what: str) -> UserError:
+    model = checkpoint.config.model
+    key = "init_from" if model.init_from else "path"
+    return UserError(
+        f"model.{key}: {getattr(model, key, None)} no longer holds {what} that the adapters in "
+        f"{checkpoint.folder} were trained on. Give the place of that model with model.{key}=PATH."
+    )
 
 
-def with_base(checkpoint: Checkpoint, base: TensorSource) -> TensorSource:
+def _require_same_base_config(checkpoint: Checkpoint, described: Json | None) -> None:
+    if checkpoint.base and (changed := changed_keys(checkpoint.manifest["hf_config"], described)):
+        raise _other_base(checkpoint, f"the config ({', '.join(changed)})")
+
+
+def open_base(config: Config, checkpoint: Checkpoint) -> Stored | None:
+    """The `model.init_from` of a run that carries on this checkpoint's adapters."""
+    config = config.changed(base_places(config, checkpoint))
+    return open_stored(config.model.init_from) if config.model.init_from else None
+
+
+def on_base(
+    checkpoint: Checkpoint, config: Config, plain: LanguageModel, world: World = ALONE
+) -> TensorSource:
     """An adapter run's weights: its checkpoint holds only the adapters."""
-    saved = checkpoint.section("weights")
-    if base_digest(base, base.shapes.keys() - saved.shapes.keys()) != checkpoint.manifest["base"]:
-        model = checkpoint.manifest["config"]["model"]
-        key = "init_from" if model["init_from"] else "path"
-        raise UserError(
-            f"model.{key}: {model.get(key)} no longer holds the weights that the adapters in "
-            f"{checkpoint.folder} were trained on. Give their place with model.{key}=PATH."
-        )
-    return Layered(saved, base)
+    saved, stored = checkpoint.section("weights"), open_base(config, checkpoint)
+    weights = starting_weights(config, plain, stored)
+    frozen = nf4.quantised(plain, config.adapter, weights)
+    if checkpoint.base:
+        origin = stored.checkpoint if stored else None
+        same = checkpoint.base["sha256"] == base_digest(weights, origin, world)
+    else:
+        names = frozen.shapes.keys() - saved.shapes.keys()
+        same = checkpoint.manifest["base"] == sampled_digest(frozen, names)
+    if not same:
+        raise _other_base(checkpoint, "the weights")
+    return Layered(saved, frozen)
 
 
 def check_fit(model: nn.Module, weights: TensorSource, where: str) -> TensorSource:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shutil
 from collections import defaultdict
-from collections.abc import Collection
 
 from fsdp_trainer import remote
 from fsdp_trainer.checkpoint.folder import STEP, RunFolder
@@ -36,14 +35,12 @@ class BucketFolder(RunFolder):
         return bool(self.saved()) or (self.place / self._has_saved.name).exists()
 
     def fetch(self) -> None:
-        remote.local_if_there(self.place / self.tokenizer.name)
-        remote.local_if_there(self.place / self.source.name)
-        self._drop_copies(but=self.saved())
+        remote.local_if_there(self.place / self.metrics.name)
 
-    def _drop_copies(self, but: Collection[Place]) -> None:
+    def drop_copies(self) -> None:
         """Or following a live run would fill the disk with checkpoints that it has pruned."""
         copies = remote.copy_of(self.place / self.checkpoints.name)
-        for path in set(copies.glob("step-*")) - set(map(remote.copy_of, but)):
+        for path in set(copies.glob("step-*")) - set(map(remote.copy_of, self.saved())):
             shutil.rmtree(path, ignore_errors=True)
 
 

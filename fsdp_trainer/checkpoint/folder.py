@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import fcntl
 import itertools
+import json
 import logging
+import math
 import os
 import re
 import shutil
@@ -13,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from fsdp_trainer.checkpoint.format import MANIFEST, Checkpoint, Damaged
+from fsdp_trainer.checkpoint.format import MANIFEST, SOURCE, TOKENIZER, Checkpoint, Damaged
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.remote import Place
@@ -32,6 +34,10 @@ def is_checkpoint(path: Place) -> bool:
     return bool(named) or (path / MANIFEST).exists()
 
 
+def step_of(checkpoint: Place) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 def write_file(path: Path, text: str) -> None:
     """Write atomically, even across a power cut."""
     draft = path.with_name(f".{path.name}.tmp")
@@ -40,11 +46,11 @@ def write_file(path: Path, text: str) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
-    sync_folder(path.parent)
+    sync(path.parent)
 
 
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     with suppress(OSError):  # Some network file systems do not offer this.
         os.fsync(descriptor)
     os.close(descriptor)
@@ -67,13 +73,16 @@ class RunFolder:
         self.path = path
         self.recipe = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
-        self.tokenizer = path / "tokenizer"
-        self.source = path / "source-files"
+        self.tokenizer = path / TOKENIZER
+        self.source = path / SOURCE
         self.checkpoints = path / "checkpoints"
         self._has_saved = path / ".has-saved"
 
     def fetch(self) -> None:
-        """Make `tokenizer` and `source` readable on this machine."""
+        """Make `metrics` readable on this machine."""
+
+    def drop_copies(self) -> None:
+        """Delete this machine's copies of the checkpoints that the run has pruned."""
 
     def join(self, world: World) -> None:
         """Every rank calls this first, once rank 0 holds the lock."""
@@ -146,16 +155,42 @@ class RunFolder:
             "start a new run in another folder."
         )
 
+    def best(self) -> tuple[Place, float] | None:
+        """The checkpoint with the lowest validation loss, and that loss. The later wins a tie."""
+        saved = {step_of(path): path for path in self.saved()}
+        losses = {step: loss for step, loss in self._val_losses() if step in saved}
+        if losses:
+            with suppress(Damaged):
+                progress = Checkpoint.open(saved[max(saved)]).manifest["progress"]
+                since = progress.get("same_validation_from", 0)
+                losses = {step: loss for step, loss in losses.items() if step >= since}
+        step = min(reversed(losses), key=losses.__getitem__, default=None)
+        return None if step is None else (saved[step], losses[step])
+
+    def _val_losses(self) -> Iterator[tuple[int, float]]:
+        """From the metrics, because the last evaluation follows the last save."""
+        with suppress(FileNotFoundError), self.metrics.open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError, TypeError, KeyError):  # A line may be cut short.
+                    if b"val_loss" in line and math.isfinite((row := json.loads(line))["val_loss"]):
+                        yield row["step"], row["val_loss"]
+
+    def surplus(self, keep: int) -> list[Place]:
+        """All checkpoints but the newest `keep` and the best. With 0, none."""
+        older = self.saved()[:-keep] if keep else []
+        best = self.best() if older else None
+        return [path for path in older if best is None or path != best[0]]
+
     def draft(self, step: int) -> Path:
         return self.checkpoints / f"{_UNFINISHED}{step}"
 
     def commit(self, step: int) -> None:
         self.draft(step).rename(self.checkpoints / f"step-{step:08d}")
-        sync_folder(self.checkpoints)
+        sync(self.checkpoints)
         self._has_saved.touch()
 
     def prune(self, keep: int) -> None:
-        for path in self._saved()[:-keep] if keep else ():
+        for path in (self.checkpoints / old.name for old in self.surplus(keep)):
             # Renamed first, so that a half-deleted checkpoint is never taken for a damaged one.
             shutil.rmtree(path.rename(path.with_name(_UNFINISHED + path.name)), ignore_errors=True)
 
@@ -165,7 +200,7 @@ class RunFolder:
         for path in self.checkpoints.glob(f"{_UNFINISHED}*"):
             shutil.rmtree(path, ignore_errors=True)
         for path in self._saved():
-            if int(path.name.removeprefix("step-")) > step:
+            if step_of(path) > step:
                 self.set_aside(path)
 
     def set_aside(self, path: Path) -> None:

@@ -2,6 +2,7 @@
 
 Tensors are grouped in sections (`weights`, `optimizer`, `carry`). The manifest says which file
 holds which range of each flattened tensor, so any other layout reads just the bytes that it needs.
+Beside them lie its parts: copies of the run's tokenizer and of its source model's other files.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import hashlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,9 @@ from fsdp_trainer.tensor_files import TensorFiles
 
 VERSION = 3
 MANIFEST = "manifest.json"
+TOKENIZER, SOURCE = PARTS = ("tokenizer", "source-files")
+BASE = "base-checkpoint"
+"""In an adapter run's folder, the copy of the checkpoint that is its base."""
 
 Offer = tuple[str, str, Shape, int, int]
 """A range that a rank holds: section, name, whole shape, start, stop."""
@@ -70,6 +74,28 @@ def _digest(body: Json) -> str:
 def manifest_text(contents: Json) -> str:
     body = json.loads(json.dumps({"version": VERSION, **contents}))
     return json.dumps({**body, "sha256": _digest(body)})
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def receipts(folder: Path, parts: Iterable[str]) -> Json:
+    """The entries of the manifest's `files` for everything in these subfolders."""
+    paths = (path for part in parts for path in sorted((folder / part).rglob("*")))
+    return {
+        path.relative_to(folder).as_posix(): {"bytes": path.stat().st_size, "sha256": _sha256(path)}
+        for path in filter(Path.is_file, paths)
+    }
+
+
+def run_of(checkpoint: remote.Place) -> remote.Place | None:
+    """The run folder that a checkpoint lies in. It, or its `checkpoints`, may be a link."""
+    for path in (checkpoint, checkpoint.resolve()):
+        if path.parent.name == "checkpoints":
+            return path.parent.parent
+    return None
 
 
 def _local(file: remote.Place) -> Path:
@@ -133,6 +159,33 @@ class Checkpoint:
     def config(self) -> Config:
         return stored_config(self.manifest)
 
+    @property
+    def run(self) -> remote.Place | None:
+        return run_of(self.folder)
+
+    @property
+    def base(self) -> Json:
+        """What identifies an adapter run's base. Before version 3 there was a mere sample."""
+        base = self.manifest["base"]
+        return base if isinstance(base, dict) else {}
+
+    @property
+    def holds_its_parts(self) -> bool:
+        """Before version 3, only the run folder had them."""
+        return bool(self.manifest["version"] >= 3)
+
+    def part_files(self, parts: Sequence[str] = PARTS) -> list[str]:
+        return [name for name in self.manifest["files"] if name.partition("/")[0] in parts]
+
+    def part(self, name: str) -> Path | None:
+        """One of `PARTS` as a local folder, if the run had it."""
+        if self.holds_its_parts:
+            return _local(self.folder / name) if self.part_files([name]) else None
+        for home in filter(None, (self.folder, self.run)):
+            if (path := remote.local_if_there(home / name)).is_dir():
+                return path
+        return None
+
     def section(self, name: str) -> SavedTensors:
         return SavedTensors(self._locate, self.manifest["tensors"].get(name, {}))
 
@@ -151,8 +204,7 @@ class Checkpoint:
                     raise Damaged(
                         f"{path} is damaged: it has {size:,} of its {expected['bytes']:,} bytes."
                     )
-                with copy.open("rb") as file:
-                    if hashlib.file_digest(file, "sha256").hexdigest() != expected["sha256"]:
-                        raise Damaged(f"{path} is damaged: it fails its checksum.")
+                if _sha256(copy) != expected["sha256"]:
+                    raise Damaged(f"{path} is damaged: it fails its checksum.")
             except OSError as error:
                 raise Damaged(f"{path} cannot be read: {error.strerror}.") from error

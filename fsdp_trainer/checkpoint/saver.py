@@ -6,13 +6,21 @@ import shutil
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 from torch import Tensor
 
 from fsdp_trainer import hardware
-from fsdp_trainer.checkpoint.folder import RunFolder, write_file, writing
-from fsdp_trainer.checkpoint.format import MANIFEST, assign, file_name, manifest_text
+from fsdp_trainer.checkpoint.folder import RunFolder, sync, write_file, writing
+from fsdp_trainer.checkpoint.format import (
+    MANIFEST,
+    PARTS,
+    assign,
+    file_name,
+    manifest_text,
+    receipts,
+)
 from fsdp_trainer.config.schema import CheckpointConfig
 from fsdp_trainer.contracts import Json, Shard
 from fsdp_trainer.distributed.world import World
@@ -39,6 +47,7 @@ class Saver:
         self._world = world.for_thread()
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
+        self._parts: list[Path] = []
 
     def save(self, progress: Json, sections: Mapping[str, Sequence[Shard]], keep: int) -> None:
         self.wait()
@@ -78,27 +87,50 @@ class Saver:
         draft = self._folder.draft(step)
 
         def write_mine() -> Json:
-            receipts = {}
+            written = {}
             with writing(draft, _REMEDY):
                 draft.mkdir(parents=True, exist_ok=True)
                 for name, tensors in files.items():
                     digest = write_tensors(draft / name, tensors)
-                    receipts[name] = {"bytes": (draft / name).stat().st_size, "sha256": digest}
-            return receipts
+                    written[name] = {"bytes": (draft / name).stat().st_size, "sha256": digest}
+            return written
 
-        def commit(receipts: list[Json]) -> None:
-            written = {name: receipt for each in receipts for name, receipt in each.items()}
+        def commit(by_rank: list[Json]) -> None:
+            written = {name: receipt for each in by_rank for name, receipt in each.items()}
             with writing(draft, _REMEDY):
+                self._copy_parts(draft)
+                written |= receipts(draft, PARTS)
                 write_file(draft / MANIFEST, manifest_text({**contents, "files": written}))
                 self._folder.commit(step)
                 self._folder.prune(keep)
 
         try:
-            receipts = self._world.each(write_mine)
-            self._world.first(lambda: commit(receipts))
+            by_rank = self._world.each(write_mine)
+            self._world.first(lambda: commit(by_rank))
         except UserError:
             shutil.rmtree(draft, ignore_errors=True)
             raise
+
+    def take_parts(self) -> None:
+        """Rank 0 calls this once the run folder has the files that each checkpoint copies."""
+        found = (path for part in PARTS for path in (self._folder.path / part).rglob("*"))
+        self._parts = [path.relative_to(self._folder.path) for path in found if path.is_file()]
+
+    def _copy_parts(self, draft: Path) -> None:
+        """Not as links, or one edit would damage every checkpoint."""
+        for name in self._parts:
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._folder.path / name, draft / name)
+            sync(draft / name)
+
+    def prune(self, keep: int) -> None:
+        self.wait()
+
+        def prune() -> None:
+            with writing(self._folder.checkpoints):
+                self._folder.prune(keep)
+
+        self._world.first(prune)
 
     def poll(self) -> None:
         """Raise the error of a background write that has failed."""

@@ -22,7 +22,7 @@ from pathlib import Path
 from fsdp_trainer import remote
 from fsdp_trainer.checkpoint.bucket import BucketFolder
 from fsdp_trainer.checkpoint.folder import RunFolder, write_file
-from fsdp_trainer.checkpoint.format import MANIFEST, Checkpoint, Damaged, file_name
+from fsdp_trainer.checkpoint.format import MANIFEST, PARTS, Checkpoint, Damaged, file_name
 from fsdp_trainer.checkpoint.saver import Saver
 from fsdp_trainer.contracts import Json, Shard
 from fsdp_trainer.distributed.world import World
@@ -34,9 +34,9 @@ logger = logging.getLogger(__name__)
 MIRROR_SECONDS = 60.0
 MARK = ".launch"
 _MARK_VERSION = 1
-_NEEDED_ON_RESUME = ("config.yaml", "metrics.jsonl", "wandb.json", "tokenizer", "source-files")
+_NEEDED_ON_RESUME = ("config.yaml", "metrics.jsonl", "wandb.json", *PARTS)
 _NOT_MIRRORED = ("checkpoints", "wandb")
-_TENSOR_FILE = re.compile(r"[a-z]+-\d{5}\.safetensors")
+_OF_A_CHECKPOINT = re.compile(rf"[a-z]+-\d{{5}}\.safetensors|({'|'.join(PARTS)})/.+")
 
 
 class Superseded(UserError):
@@ -219,18 +219,21 @@ class StagedFolder(BucketFolder):
 
     def upload(self, step: int, keep: int, world: World) -> None:
         """Every rank calls this once the staged checkpoint is whole."""
-        mine = self.draft(step).glob(file_name("*", world.rank))
-        self._upload(step, [path.name for path in mine], world)
-        kept = world.first(lambda: self._prune(keep))
+        mine = [path.name for path in self.draft(step).glob(file_name("*", world.rank))]
+        if world.rank == 0:
+            mine += Checkpoint.open(self.draft(step)).part_files()
+        self._upload(step, mine, world)
+        world.first(lambda: self.prune(keep))
         if world.local_rank == 0:
             shutil.rmtree(self.checkpoints, ignore_errors=True)
-            self._drop_copies(but=kept)
+            self.drop_copies()
 
-    def _prune(self, keep: int) -> list[Place]:
-        whole = [(url, files) for url, files in self._steps().values() if MANIFEST in files]
-        for url, files in whole[:-keep]:
-            self._remove(url, files)
-        return [url for url, _ in whole[-keep:]]
+    def prune(self, keep: int) -> None:
+        if surplus := self.surplus(keep):
+            self._require_ours()
+            for url, files in self._steps().values():
+                if url in surplus:
+                    self._remove(url, files)
 
     def _remove(self, url: Url, names: Sequence[str]) -> None:
         # The manifest first, so that a half-deleted checkpoint is never taken for a damaged one.
@@ -241,7 +244,7 @@ class StagedFolder(BucketFolder):
         self._require_ours()
         for saved, (url, files) in reversed(self._steps().items()):
             if MANIFEST not in files:
-                self._remove(url, list(filter(_TENSOR_FILE.fullmatch, files)))
+                self._remove(url, list(filter(_OF_A_CHECKPOINT.fullmatch, files)))
             elif saved > step:
                 self._move_aside(url, files)
 

@@ -6,7 +6,7 @@ from typing import Any
 from fsdp_trainer.config.schema import Config
 
 # Before version 3, `model.balance=auto` left the router biases of these families as they were.
-_FIXED_BIAS = ("ernie4_5_moe", "afmoe", "laguna", "longcat_flash")
+_FIXED_BIAS = ("ernie4_5_moe", "afmoe", "laguna", "longcat_flash", "zaya")
 
 
 def stored_config(manifest: Mapping[str, Any]) -> Config:

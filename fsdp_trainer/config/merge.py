@@ -97,6 +97,6 @@ def _brings_tokenizer(model: object) -> bool:
         return False
     path = Path(os.path.expanduser(model))
     places = ("tokenizer_config.json", "tokenizer.json", "tokenizer")
-    if path.parent.name == "checkpoints" and path.name.startswith("step-"):
-        path = path.parent.parent
+    if path.parent.name == "checkpoints" and os.path.exists(path.parent.parent / "tokenizer"):
+        return True  # A checkpoint before version 3 holds none itself.
     return not os.path.exists(path) or any(os.path.exists(path / place) for place in places)

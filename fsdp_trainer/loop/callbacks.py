@@ -107,6 +107,7 @@ class Saving(Callback):
     def __init__(self, run: Run, meter: Meter) -> None:
         super().__init__(run, meter)
         self._saved_step, self._saved_at = self.first_step, monotonic()
+        self._keep = 0
         # A rollback needs somewhere to go back to, and then a checkpoint that knows of it.
         restored = [rollback["restored"] for rollback in run.progress.rollbacks[-1:]]
         self._due = run.config.train.rollbacks > 0 and self.first_step in (0, *restored)
@@ -135,6 +136,11 @@ class Saving(Callback):
             self.run.saver.wait()
 
     @hangs.patient()
+    def after_completion(self) -> None:
+        if self.run.validation:  # The last evaluation may have made an older checkpoint surplus.
+            self.run.saver.prune(self._keep)
+
+    @hangs.patient()
     def _save(self) -> None:
         run, health = self.run, self.meter.health
         keep = run.config.checkpoint.keep if health.check() else 0
@@ -148,6 +154,7 @@ class Saving(Callback):
                 "carry": carry_shards(run),
             }
             run.saver.save(asdict(run.progress), sections, keep)
+        self._keep = keep
         self._saved_step, self._saved_at, self._due = run.progress.step, monotonic(), False
 
 

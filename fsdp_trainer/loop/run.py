@@ -40,7 +40,10 @@ Validations = Mapping[str, Validation]
 
 class CheckpointWriter(Protocol):
     def save(self, progress: Json, sections: Mapping[str, Sequence[Shard]], keep: int) -> None:
-        """Then delete all but the newest `keep`, unless that is 0."""
+        """Then prune."""
+
+    def prune(self, keep: int) -> None:
+        """Delete all but the newest `keep` and the best, unless `keep` is 0."""
 
     def poll(self) -> None: ...
 
@@ -54,6 +57,9 @@ class Checkpoints(Protocol):
 
     def steps(self) -> list[int]:
         """Oldest first."""
+
+    def best(self) -> tuple[str, float] | None:
+        """The one with the lowest validation loss, and that loss."""
 
     def restore(self, steps: Sequence[int]) -> None:
         """Load the first of these that is intact into the run, and set later ones aside."""
@@ -70,6 +76,8 @@ class Progress:
     elapsed_s: float = 0.0
     trend: Trend = field(default_factory=Trend)
     rollbacks: list[Json] = field(default_factory=list)
+    same_validation_from: int = 0
+    """Validation losses before this step were taken on other data, so do not compare."""
 
     @classmethod
     def stored(cls, values: Json) -> Progress:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fsdp_trainer import hardware
 from fsdp_trainer.contracts import Interrupted
+from fsdp_trainer.data import left_out
 from fsdp_trainer.loop.batches import BadData, Pass, fetch, reading_ahead
 from fsdp_trainer.loop.callbacks import CALLBACKS, Callback
 from fsdp_trainer.loop.health import Diverged
@@ -88,6 +89,14 @@ def _attempt(run: Run, meter: Meter) -> str:
             callback.close()
 
 
+def _summarise(run: Run, ending: str) -> None:
+    for line in left_out(run.progress.cursor):
+        logger.warning("%s", line)
+    if run.checkpoints and (best := run.checkpoints.best()):
+        logger.info("The best checkpoint is %s, with a validation loss of %.4f.", *best)
+    logger.info("%s The run is in %s.", ending, run.config.out)
+
+
 def train(run: Run) -> Result:
     run.backend.model.train()
     with run.stop:
@@ -99,6 +108,6 @@ def train(run: Run) -> Result:
             except Diverged as error:
                 run.progress.elapsed_s = meter.elapsed()
                 recover(run, error)
-    logger.info("%s The run is in %s.", ending, run.config.out)
+    _summarise(run, ending)
     out = run.config.out or ""
     return Result(out if is_url(out) else Path(out), run.progress.step, meter.loss, meter.val_loss)

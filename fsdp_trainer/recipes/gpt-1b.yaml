@@ -9,7 +9,6 @@ model:
   n_heads: 16
   n_kv_heads: 8
   d_ff: 5632
-  rope_theta: 10000
 data:
   train: HuggingFaceFW/fineweb-edu
   subset: sample-10BT

@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from fsdp_trainer.checkpoint.format import MANIFEST, Checkpoint, manifest_text
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf import files
 from tests.export.helpers import (
@@ -96,7 +97,12 @@ def test_a_run_with_no_copy_uses_the_original_wherever_it_now_is(tmp_path, caplo
     """Runs of the first release kept none."""
     source = save_multimodal(tmp_path / "base").state_dict()
     run = train(tmp_path).out
-    shutil.rmtree(run / "source-files")
+    for folder in list(run.rglob("source-files")):
+        shutil.rmtree(folder)
+    (checkpoint,) = (run / "checkpoints").iterdir()
+    manifest = Checkpoint.open(checkpoint).manifest
+    files = {name: file for name, file in manifest["files"].items() if "/" not in name}
+    (checkpoint / MANIFEST).write_text(manifest_text(manifest | {"version": 1, "files": files}))
     assert tensors_of(export(run)).keys() == source.keys()
     moved = (tmp_path / "base").rename(tmp_path / "moved")
     assert tensors_of(export(run, f"model.path={moved}")).keys() == source.keys()
@@ -301,4 +307,4 @@ def test_an_adapter_on_a_run_names_no_base_that_peft_cannot_open(tmp_path, caplo
     first = train(tmp_path, out="first").out
     run = train(tmp_path, {"model.init_from": str(first), "adapter.kind": "lora"}).out
     config = config_of(export(run, "--adapter"), "adapter_config.json")
-    assert config["base_model_name_or_path"] is None and f"{first}. Export it" in caplog.text
+    assert config["base_model_name_or_path"] is None and "step-00000001. Export it" in caplog.text

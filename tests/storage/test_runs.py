@@ -263,7 +263,7 @@ def test_a_pretrained_model_in_a_bucket_leaves_no_local_path_in_the_run(
     if key == "model.init_from":
         train(bucket / "next", out)
         assert str(second).encode() not in (bucket / "next/config.yaml").read()
-        assert f"tokenizer: {out}/tokenizer".encode() in (bucket / "next/config.yaml").read()
+        assert f"tokenizer: {out}/checkpoints/".encode() in (bucket / "next/config.yaml").read()
 
 
 def test_a_file_of_several_parts_arrives_whole(gate, bucket, tmp_path):

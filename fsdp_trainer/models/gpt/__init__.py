@@ -11,7 +11,9 @@ from fsdp_trainer.registry import MODELS, ModelKind
 if TYPE_CHECKING:
     from torch import nn
 
+    from fsdp_trainer.config.schema import Config
     from fsdp_trainer.contracts import LanguageModel
+    from fsdp_trainer.models.common.config import LlamaShape
 
 
 class GPTKind(ModelKind):
@@ -25,6 +27,11 @@ class GPTKind(ModelKind):
 
         with torch.device("meta"):
             return GPT(section)
+
+    def convert(self, source: Config) -> LlamaShape | None:
+        from fsdp_trainer.models.common.llama import llama_shape
+
+        return llama_shape(source)
 
     def peft_refusal(self, section: GPTConfig, model: Any, source: Callable[[], Any]) -> str | None:
         return None if section.init_from else "the run's base is random weights"

@@ -35,10 +35,10 @@ class HFKind(ModelKind):
     def describe(self, model: HFModel) -> Json:
         return model.describe()
 
-    def from_description(self, section: HFConfig, described: Json, kept: Path) -> HFConfig:
+    def from_description(self, section: HFConfig, described: Json, kept: Path | None) -> HFConfig:
         code = None  # Trust is given on the command line, never by a file.
         if section.trust_remote_code and "auto_map" in described:
-            code = str(kept) if kept.is_dir() else section.path
+            code = str(kept) if kept else section.path
         config = {k: v for k, v in described.items() if not (code and k == "auto_map")}
         return HFConfig(path=code, config=config, pretrained=False, fused_loss=section.fused_loss)
 
@@ -48,12 +48,22 @@ class HFKind(ModelKind):
     def inherit(self, old: HFConfig, new: HFConfig) -> HFConfig:
         from fsdp_trainer.models.hf.configs import is_whole, overridden
 
-        if new.path:
-            return new
+        # A recipe's own `path` gives way: it describes the model that these weights replace.
         section = new.changed(path=old.path, config=old.config | new.config)
         if is_whole(old.config) and not is_whole(new.config) and "model_type" not in new.config:
             return section.changed(config=overridden(old.config, new.config, section))
         return section
+
+    def convert(self, source: Config) -> HFConfig | None:
+        from fsdp_trainer.models import plain_model
+        from fsdp_trainer.models.gpt.model import GPT
+
+        if source.model.kind != "gpt":
+            return None
+        model = plain_model(source)
+        assert isinstance(model, GPT)
+        length = {"max_position_embeddings": source.data.seq_len}
+        return HFConfig(config=model.llama_config() | length)
 
     def open_pretrained(self, name: str) -> HFConfig:
         return HFConfig(path=name)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from fsdp_trainer.config.schema import Config
     from fsdp_trainer.contracts import Export, LanguageModel, TensorSource
+    from fsdp_trainer.models.common.config import LlamaShape
     from fsdp_trainer.models.ternary.model import Ternary
 
 
@@ -26,6 +27,7 @@ class TernaryKind(ModelKind):
     section = TernaryConfig
     has_linear_layers = False
     fixed_vocabulary = True
+    training_keys = (*ModelKind.training_keys, "mtp_weight")
 
     def build(self, section: TernaryConfig, module: nn.Module | None) -> LanguageModel:
         import torch
@@ -42,6 +44,11 @@ class TernaryKind(ModelKind):
                 "optim.in_backward updates each weight before the whole gradient is known, so "
                 "with sharded weights it cannot loop blocks. Set model.loops=1."
             )
+
+    def convert(self, source: Config) -> LlamaShape | None:
+        from fsdp_trainer.models.common.llama import llama_shape
+
+        return llama_shape(source)
 
     def read_folder(self, model: LanguageModel, folder: str) -> TensorSource:
         from fsdp_trainer.models.ternary.packing import unpack
