@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 _MIB, _GB, _TERA = 1 << 20, 1e9, 1e12
+_VEGA = ("gfx900", "gfx902", "gfx906", "gfx90c")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Card:
     """Bytes a second to the host, each way. By default 16 lanes of PCIe 4."""
     nvlink: float = 0.0
     """Bytes a second to the node's other GPUs, each way; 0 if they talk through the host."""
+    gfx: str = ""
+    """An AMD GPU's architecture, such as gfx1100."""
 
     def peak_flops(self, itemsize: int) -> float:
         """Of matrix products on numbers of that many bytes."""
@@ -31,7 +34,14 @@ class Card:
 
     @property
     def has_bf16(self) -> bool:
-        return self.rocm or self.capability >= (8, 0)
+        if self.rocm:
+            return self.capability[0] != 10 and self.gfx not in _VEGA
+        return self.capability >= (8, 0)
+
+    @property
+    def has_fused_attention(self) -> bool:
+        """AOTriton, which gives torch its attention on ROCm, begins with the MI200 and RDNA 3."""
+        return not self.rocm or (self.has_bf16 and self.gfx != "gfx908")
 
     @property
     def has_fp8(self) -> bool:
@@ -78,8 +88,10 @@ _BY_PRODUCT = {
 CARDS = {card.name: card for card in _BY_PRODUCT.values()}
 
 
-def identify(product: str, memory: int, capability: tuple[int, int], rocm: bool) -> Card:
+def identify(
+    product: str, memory: int, capability: tuple[int, int], rocm: bool, gfx: str = ""
+) -> Card:
     """An installed GPU. One that is not in the table has rates of 0, and is timed instead."""
     if known := _BY_PRODUCT.get(product.removeprefix("AMD ")):
-        return replace(known, memory=memory)
-    return Card(product, memory, capability, 0.0, 0.0, 0.0, rocm)
+        return replace(known, memory=memory, gfx=gfx)
+    return Card(product, memory, capability, 0.0, 0.0, 0.0, rocm, gfx=gfx)

@@ -6,7 +6,6 @@ import math
 import mmap
 import os
 import platform
-import re
 import resource
 import shutil
 import sys
@@ -24,6 +23,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from fsdp_trainer import drivers
 from fsdp_trainer.cards import Card, identify
 from fsdp_trainer.errors import UserError
 
@@ -47,22 +47,21 @@ def simulate(card: Card | None) -> Iterator[None]:
 
 
 def gpu(device: torch.device) -> Card | None:
-    """None for a CPU. Code asks this, not a tensor's device, so that `plan` can simulate a card."""
+    """None for a CPU. Kernels ask `device_spec.spec` instead."""
     if _simulated is not None or device.type != "cuda":
         return _simulated
     return _installed(device)
-
-
-def is_gpu(device: torch.device) -> bool:
-    """For compiled code, where `gpu` would have the compiler trace a query to the driver."""
-    return _simulated is not None or device.type == "cuda"
 
 
 @cache
 def _installed(device: torch.device) -> Card:
     found = torch.cuda.get_device_properties(device)
     capability, rocm = (found.major, found.minor), torch.version.hip is not None
-    return identify(found.name, found.total_memory, capability, rocm)
+    if rocm:
+        # Without it, Radeons take the attention kernel whose memory is quadratic in the length.
+        os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
+    gfx = found.gcnArchName.partition(":")[0] if rocm else ""
+    return identify(found.name, found.total_memory, capability, rocm, gfx)
 
 
 def count_cores() -> int:
@@ -73,6 +72,8 @@ def count_cores() -> int:
 def claim_device(wanted: str, local_rank: int | None, fraction: float) -> torch.device:
     """This rank's device, with its allocator set up. With no launcher, the caller's current one."""
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    if wanted != "cpu" and not count_gpus():
+        drivers.refuse_idle_gpu(torch.__version__, torch.version.cuda, torch.version.hip)
     if wanted == "cpu" or (wanted == "auto" and not count_gpus()):
         return CPU
     if local_rank is None:
@@ -83,35 +84,15 @@ def claim_device(wanted: str, local_rank: int | None, fraction: float) -> torch.
             "Start one rank for each GPU, or set device=cpu."
         )
     device = torch.device("cuda", local_rank)
-    if _installed(device).rocm:
-        # Without it, Radeons take the attention kernel whose memory is quadratic in the length.
-        os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
-    else:
-        _check_build(device)
+    card, built = _installed(device), torch.cuda.get_arch_list()
+    target = card.gfx or ".".join(map(str, card.capability))
+    drivers.refuse_missing_code(torch.__version__, device_name(device), target, built)
     torch.cuda.set_device(device)
     torch.cuda.set_per_process_memory_fraction(fraction, device)
     if "RTX 40" in device_name(device):
         # These cards have no peer-to-peer path, and NCCL can hang when it tries one.
         os.environ.setdefault("NCCL_P2P_DISABLE", "1")
     return device
-
-
-def _check_build(device: torch.device) -> None:
-    """Machine code runs on later GPUs of its own generation, and PTX on any later GPU."""
-    capability, built = _installed(device).capability, torch.cuda.get_arch_list()
-    targets = [
-        (kind, divmod(int(n), 10)) for kind, n in re.findall(r"(\w+)_(\d+)", " ".join(built))
-    ]
-    if targets and not any(
-        version <= capability and (kind == "compute" or version[0] == capability[0])
-        for kind, version in targets
-    ):
-        raise UserError(
-            f"device: torch {torch.__version__} has no code for the {device_name(device)}, whose "
-            f"compute capability is {capability[0]}.{capability[1]}; it was built for "
-            f"{', '.join(built)}. Install a build for this GPU from pytorch.org (for a V100, "
-            "the one for CUDA 12.6), or set device=cpu."
-        )
 
 
 def device_name(device: torch.device) -> str:

@@ -8,18 +8,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fsdp_trainer import hardware
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Shard
+from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost, operator
-from fsdp_trainer.kernels.updates.pieces import multi_tensor_cost
+from fsdp_trainer.kernels.updates.common import multi_tensor_cost
 from fsdp_trainer.private.torch import foreach_norm
 from fsdp_trainer.tensors import whole_shard
 
 GROWTH_INTERVAL = 1000
 SCALE, GOOD_STEPS = "loss_scale/scale", "loss_scale/good_steps"
-# On a CPU, torch sums a norm naively and first upcasts a whole 16-bit tensor.
-_CPU_PIECE = 1 << 18
 
 
 def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
@@ -30,33 +28,34 @@ def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
 def each_norm(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Of those that are not empty."""
     filled = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
-    if filled and hardware.gpu(next(iter(filled.values())).device):
+    if filled and spec(next(iter(filled.values())).device).asynchronous:
         return dict(zip(filled, foreach_norm([*filled.values()], 2, torch.float32), strict=True))
     return {name: sum_of_squares([tensor]).sqrt() for name, tensor in filled.items()}
 
 
 def _cost(tensors: list[Tensor]) -> Cost:
-    cost = multi_tensor_cost(tensors, passes=1)
-    if hardware.gpu(tensors[0].device):
+    cost, device = multi_tensor_cost(tensors, passes=1), spec(tensors[0].device)
+    if device.asynchronous:
         return replace(cost, launches=cost.launches + 5)
     launches = traffic = scratch = 0
     for tensor in tensors:
         size, narrow = tensor.numel(), tensor.dtype != torch.float32
-        launches += (2 + narrow) * -(-size // _CPU_PIECE)
+        launches += (2 + narrow) * -(-size // device.piece)
         traffic += size * (4 + narrow * (4 + tensor.itemsize))
-        scratch = max(scratch, 4 * narrow * min(size, _CPU_PIECE))
+        scratch = max(scratch, 4 * narrow * min(size, device.piece))
     return Cost(launches, traffic, scratch=scratch)
 
 
 @operator(fake=lambda tensors: tensors[0].new_empty((), dtype=torch.float32), cost=_cost)
 def sum_of_squares(tensors: list[Tensor]) -> Tensor:
-    if hardware.gpu(tensors[0].device):
+    device = spec(tensors[0].device)
+    if device.asynchronous:
         return torch.stack(foreach_norm(tensors, 2, torch.float32)).square().sum()
-    # One buffer and one sum: small results kept between freed copies would fragment the heap.
+    # On a CPU, torch's norm sums naively and first widens a whole 16-bit tensor.
     total = torch.zeros((), dtype=torch.float64)
     buffer = torch.empty(_cost(tensors).scratch // 4)
     for tensor in tensors:
-        for piece in tensor.reshape(-1).split(_CPU_PIECE):
+        for piece in tensor.reshape(-1).split(device.piece):
             wide = piece if piece.dtype == torch.float32 else buffer[: len(piece)].copy_(piece)
             total += wide.dot(wide)
     return total.float()

@@ -24,7 +24,6 @@ from fsdp_trainer.distributed.world import World
 from fsdp_trainer.gradients import make_method
 from fsdp_trainer.gradients.balance import Balanced
 from fsdp_trainer.kernels import transfer
-from fsdp_trainer.kernels.base import fuse_on_cpu
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.optim import make_filter, make_groups, make_optimizer
 from fsdp_trainer.registry import BACKENDS
@@ -45,7 +44,6 @@ def build_model(config: Config, module: nn.Module | None = None) -> LanguageMode
 
 
 def make_backend(model: LanguageModel, setup: Setup) -> Backend:
-    fuse_on_cpu(setup.config.compile is True)
     return BACKENDS[setup.config.backend.name].make(model, setup)
 
 

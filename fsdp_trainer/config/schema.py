@@ -166,6 +166,9 @@ class Config(Section):
     `fp8` and `fp8_pure` are `bf16` and `bf16_pure` with the blocks' matrix products in fp8."""
     compile: Literal["auto"] | bool = "auto"
     """Compile each block. `auto` does if there is a compiler and the run is long enough."""
+    kernels: Literal["auto", "fused", "plain"] = "auto"
+    """`auto` takes the forms that suit the device. `fused` takes a GPU's on any device, and fails
+    if one does not build. `plain` takes uncompiled PyTorch for all of them."""
     recompute: Literal["none", "selective", "full", "offload"] = "none"
     """Recompute in the backward pass: all but matrix products and attention, or whole blocks.
     `offload` is `full` with each block's input in host memory."""

@@ -66,9 +66,10 @@ class SequenceSplit:
         self.active = batch.targets is not None
         if batch.targets is None:
             return batch
-        pad = (0, -batch.inputs.shape[1] % self.group.size())
-        padded = batch.map(lambda t: F.pad(t, pad))
-        own = self.whole = padded._replace(targets=F.pad(batch.targets, pad, value=IGNORE))
+        if missing := -batch.inputs.shape[1] % self.group.size():
+            targets = F.pad(batch.targets, (0, missing), value=IGNORE)
+            batch = batch.map(lambda t: F.pad(t, (0, missing)))._replace(targets=targets)
+        own = self.whole = batch
         if own.positions is None:
             positions = torch.arange(own.inputs.shape[1], device=own.inputs.device)
             own = own._replace(positions=positions.expand_as(own.inputs))

@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fsdp_trainer import hardware
 from fsdp_trainer.config.gradient import GradientConfig
 from fsdp_trainer.contracts import (
     Backend,
@@ -27,6 +26,7 @@ from fsdp_trainer.contracts import (
     Totals,
     Update,
 )
+from fsdp_trainer.device_spec import spec
 from fsdp_trainer.gradients.noise import Noise, normal_table
 from fsdp_trainer.kernels.base import Cost, operator
 from fsdp_trainer.tensors import derive_seed
@@ -35,16 +35,11 @@ from fsdp_trainer.tensors import derive_seed
 _DRAW = Cost(18, 90, scratch=16)
 
 
-def _piece_size(weight: Tensor) -> int:
-    """Pieces stay in a CPU's cache; a GPU prefers fewer launches."""
-    return 1 << 23 if hardware.gpu(weight.device) else 1 << 17
-
-
 def _pieces(
     weight: Tensor, table: Tensor, seed: int, start: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Live pieces of a flat shard, each with its part of eps * z."""
-    noise, size = Noise(table), _piece_size(weight)
+    noise, size = Noise(table), spec(weight.device).piece
     for at in range(0, len(weight), size):
         piece = weight[at : at + size]
         yield piece, noise.between(seed, start + at, start + at + len(piece), weight.device)
@@ -52,7 +47,7 @@ def _pieces(
 
 def _cost(weight: Tensor, passes: int) -> Cost:
     """`passes` follow the drawing, and each moves at most three fp32 tensors."""
-    count, size = len(weight), _piece_size(weight)
+    count, size = len(weight), spec(weight.device).piece
     launches = -(-count // size) * (_DRAW.launches + passes)
     return Cost(launches, count * (_DRAW.bytes + 12 * passes), 0, min(count, size) * _DRAW.scratch)
 

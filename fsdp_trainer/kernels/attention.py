@@ -1,44 +1,34 @@
 """Causal attention, and attention that stays inside documents or a sliding window.
 
 Both limits are one integer for each token, its `reach`: how many earlier tokens it sees. For packed
-documents that is `Batch.positions`. The fused form skips what is out of reach. On a CPU it calls
-torch's kernel for each document, and on a GPU it is attention_triton.py, which needs no host wait.
+documents that is `Batch.positions`. The fused forms skip what is out of reach, with no host wait.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from fsdp_trainer import hardware
+from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost, Kernel, operator
-from fsdp_trainer.private.torch import (
-    CPU_ATTENTION,
-    CPU_ATTENTION_BACKWARD,
-    compile_time_constant,
-    is_faking,
-)
+from fsdp_trainer.kernels.documents import is_known, visible
+from fsdp_trainer.private.torch import compile_time_constant, is_faking
 from fsdp_trainer.tensors import to_autocast
 
+_FORMS = {"varlen": "attention_varlen", "triton": "attention_triton", "cpu": "cpu.attention"}
+"""The modules with a fused `forward` and `backward`, by `DeviceSpec.attention`."""
 _HALF = (torch.bfloat16, torch.float16)
 _LARGEST_FUSED_HEAD = 256
-# Shorter documents share a call on a CPU, and no band of the plain form is narrower.
-_SHORTEST_SPAN = 128
-_BANDS = 4
-
-
-def visible(reach: Tensor, first: int = 0) -> Tensor:
-    """[rows, 1, queries, keys], for the queries from `first` on and every key up to the last."""
-    keys = torch.arange(first + reach.shape[1], device=reach.device)
-    distance = keys[first:, None] - keys
-    return ((distance >= 0) & (distance <= reach[..., None])).unsqueeze(1)
+_NARROWEST_BAND, _BANDS = 128, 4
+_BAND_OF_SCORES = 512
 
 
 def _repeat_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,35 +36,40 @@ def _repeat_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return (k, v) if group == 1 else (k.repeat_interleave(group, 1), v.repeat_interleave(group, 1))
 
 
+def _by_scores(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float, scale: float
+) -> Tensor:
+    scores = torch.where(mask, (q * scale) @ k.mT, -torch.inf)
+    return F.dropout(scores.softmax(-1, dtype=torch.float32), dropout).to(v.dtype) @ v
+
+
 def plain_attention(
     q: Tensor, k: Tensor, v: Tensor, reach: Tensor, scale: float, dropout: float = 0.0
 ) -> Tensor:
-    """With a mask. Each band of queries stops at its last key, which keeps most of the causal
-    saving on GPUs that have only torch's memory-efficient kernel."""
+    """Attends with a mask, in bands of queries that each stop at their last key.
+
+    That keeps most of the causal saving. Where torch has no fused kernel, a band's scores are
+    computed again in the backward pass, so memory grows with the length and not with its square.
+    """
     k, v = _repeat_heads(q, k, v)
-    length, bands = q.shape[2], []
-    step = _SHORTEST_SPAN * -(-length // (_SHORTEST_SPAN * _BANDS))
+    length, bands, by_scores = q.shape[2], [], spec(q.device).attention == "scores"
+    step = _NARROWEST_BAND * -(-length // (_NARROWEST_BAND * _BANDS))
+    step = min(step, _BAND_OF_SCORES) if by_scores else step
+
+    def band(q: Tensor, k: Tensor, v: Tensor, reach: Tensor, first: int) -> Tensor:
+        form: Any = _by_scores if by_scores else F.scaled_dot_product_attention
+        out: Tensor = form(q, k, v, visible(reach, first), dropout, scale=scale)
+        return out
+
     for first in range(0, length, step):
         stop = first + step
-        band = q[:, :, first:stop], k[:, :, :stop], v[:, :, :stop]
-        mask = visible(reach[:, first:stop], first)
-        bands.append(F.scaled_dot_product_attention(*band, mask, dropout, scale=scale))
-    return torch.cat([band.transpose(1, 2) for band in bands], 1).transpose(1, 2)
+        parts = q[:, :, first:stop], k[:, :, :stop], v[:, :, :stop], reach[:, first:stop], first
+        bands.append(checkpoint(band, *parts, use_reentrant=False) if by_scores else band(*parts))
+    return torch.cat([each.transpose(1, 2) for each in bands], 1).transpose(1, 2)
 
 
-def _spans(reach: Tensor, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor | None]]:
-    """A row, whole documents in it, and their additive mask if causal attention is not enough."""
-    for index, seen in enumerate(reach.tolist()):
-        row, first = slice(index, index + 1), 0
-        stops = [token for token, count in enumerate(seen) if token and not count] + [len(seen)]
-        for stop, following in itertools.zip_longest(stops, stops[1:]):
-            if following and following - first <= _SHORTEST_SPAN:
-                continue
-            mask = None
-            if seen[stop - 1] < stop - 1 - first:
-                mask = torch.where(visible(reach[row, first:stop]), 0.0, -torch.inf).to(dtype)
-            yield row, slice(first, stop), mask
-            first = stop
+def _form(device: torch.device) -> Any:
+    return import_module(f"{__package__}.{_FORMS[spec(device).attention]}")
 
 
 def _new_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -92,16 +87,20 @@ def _product_flops(q: Tensor) -> float:
     return float(q.numel() * q.shape[1])
 
 
-def _forward_cost(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Cost:
-    scratch = 0 if hardware.gpu(q.device) else q.nbytes // len(q)
-    return Cost(1, 2 * q.nbytes + k.nbytes + v.nbytes, 2 * _product_flops(q), scratch)
+def _forward_cost(q: Tensor, k: Tensor, v: Tensor, reach: Tensor, *_: Any) -> Cost:
+    form, moved = spec(q.device).attention, 2 * q.nbytes + k.nbytes + v.nbytes
+    scratch = q.nbytes // len(q) if form == "cpu" else 0
+    waits = form == "varlen" and not is_known(reach)
+    return Cost(1, moved, 2 * _product_flops(q), scratch, waits)
 
 
 def _backward_cost(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Cost:
-    inputs = q.nbytes + k.nbytes + v.nbytes
-    if hardware.gpu(q.device):  # Both kernels compute the scores and their gradient.
+    form, inputs = spec(q.device).attention, q.nbytes + k.nbytes + v.nbytes
+    if form == "triton":  # Both kernels compute the scores and their gradient.
         return Cost(2, 3 * (inputs + q.nbytes), 7 * _product_flops(q), 4 * q.numel() // q.shape[3])
-    return Cost(1, 2 * (inputs + q.nbytes), 5 * _product_flops(q), inputs // len(q))
+    # Flash attention sums the queries' gradient in fp32, and gives each query head its own keys'.
+    scratch = inputs // len(q) if form == "cpu" else 4 * q.nbytes
+    return Cost(1, 2 * (inputs + q.nbytes), 5 * _product_flops(q), scratch)
 
 
 @operator(fake=_new_outputs, cost=_forward_cost)
@@ -109,15 +108,7 @@ def document_attention(
     q: Tensor, k: Tensor, v: Tensor, reach: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
     """On contiguous [rows, length, heads, head size]. Also gives each softmax's log-sum-exp."""
-    if hardware.gpu(q.device):
-        from fsdp_trainer.kernels import attention_triton
-
-        return attention_triton.forward(q, k, v, reach, scale)
-    out, lse = _new_outputs(q)
-    for row, span, mask in _spans(reach, q.dtype):
-        heads_first = (t[row, span].transpose(1, 2) for t in (q, k, v))
-        part, sums = CPU_ATTENTION(*heads_first, 0.0, True, attn_mask=mask, scale=scale)
-        out[row, span], lse[row, :, span] = part.transpose(1, 2), sums
+    out, lse = _form(q.device).forward(q, k, v, reach, scale)
     return out, lse
 
 
@@ -132,18 +123,7 @@ def document_attention_backward(
     lse: Tensor,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if hardware.gpu(q.device):
-        from fsdp_trainer.kernels import attention_triton
-
-        return attention_triton.backward(grad, q, k, v, reach, out, lse, scale)
-    d_q, d_k, d_v = _new_gradients(grad, q, k, v)
-    for row, span, mask in _spans(reach, q.dtype):
-        heads_first = (t[row, span].transpose(1, 2) for t in (grad, q, k, v, out))
-        parts = CPU_ATTENTION_BACKWARD(
-            *heads_first, lse[row, :, span], 0.0, True, attn_mask=mask, scale=scale
-        )
-        for whole, part in zip((d_q, d_k, d_v), parts, strict=True):
-            whole[row, span] = part.transpose(1, 2)
+    d_q, d_k, d_v = _form(q.device).backward(grad, q, k, v, reach, out, lse, scale)
     return d_q, d_k, d_v
 
 
@@ -167,7 +147,7 @@ torch.library.register_autograd(
 
 def fused_attention(q: Tensor, k: Tensor, v: Tensor, reach: Tensor, scale: float) -> Tensor:
     q, k, v = (t.transpose(1, 2).contiguous() for t in (q, k, v))
-    out, _ = document_attention(q, k, v, reach.expand(len(q), -1).contiguous(), scale)
+    out, _ = document_attention(q, k, v, reach, scale)
     return out.transpose(1, 2)
 
 
@@ -190,31 +170,32 @@ class _AttentionKernel(Kernel):
 
 
 @cache
-def _kernel(dtype: torch.dtype, size: int) -> Kernel:
-    """Each type and head size compiles to other code, so each has its own check on a GPU."""
+def attention_kernel(form: str, dtype: torch.dtype, size: int) -> Kernel:
+    """Each form, type and head size runs other code, so each has its own check."""
 
     def example(device: torch.device) -> tuple[Any, ...]:
         generator = torch.Generator().manual_seed(0)
-        tensors = (torch.randn(1, heads, 208, size, generator=generator) for heads in (2, 2, 1, 1))
-        reach = torch.cat([torch.arange(length) for length in (30, 1, 170, 7)])[None]
-        card = hardware.gpu(device)
-        narrow = torch.float32 if card is None else dtype if card.has_bf16 else torch.float16
-        return *(t.to(device, narrow) for t in tensors), reach.to(device), size**-0.5
+        tensors = (torch.randn(2, heads, 208, size, generator=generator) for heads in (2, 2, 1, 1))
+        documents = torch.cat([torch.arange(length) for length in (30, 1, 170, 7)])
+        reach = torch.stack([documents, torch.arange(208)]).clamp(max=99)
+        return *(t.to(device, dtype) for t in tensors), reach.to(device), size**-0.5
 
-    plain, fused = (partial(_with_gradients, form) for form in (plain_attention, fused_attention))
+    plain, fused = (partial(_with_gradients, each) for each in (plain_attention, fused_attention))
     return _AttentionKernel("document attention", plain, fused, example, tolerance=5e-2)
 
 
-KERNEL = _kernel(torch.bfloat16, 64)
-
-
 @compile_time_constant
-def _takes_fused(device: torch.device, dtype: torch.dtype, size: int) -> bool:
-    card = hardware.gpu(device)
-    # Triton uses no tensor cores on GPUs from before bf16.
-    if card and not (card.has_bf16 and dtype in _HALF):
+def _passes_check(device: torch.device, form: str, dtype: torch.dtype, size: int) -> bool:
+    return is_faking() or attention_kernel(form, dtype, size).is_right(device)
+
+
+def _takes_fused(q: Tensor) -> bool:
+    form, size = spec(q.device).attention, int(q.shape[3])
+    if form == "cpu":
+        return True
+    if form not in _FORMS or q.dtype not in _HALF or (form == "varlen" and size % 8):
         return False
-    return is_faking() or (_kernel(dtype, size) if card else KERNEL).is_right(device)
+    return _passes_check(q.device, form, q.dtype, size)
 
 
 def _busy_share(tasks: int) -> float:
@@ -223,15 +204,17 @@ def _busy_share(tasks: int) -> float:
 
 
 @compile_time_constant
-def _takes_fewer_key_heads(
-    device: torch.device, dtype: torch.dtype, query_heads: int, key_heads: int
-) -> bool:
-    """Heads are counted over all rows."""
-    if card := hardware.gpu(device):
-        # Of torch's other GPU kernels, only one that is quadratic in memory takes them.
-        return card.has_flash_attention and dtype in _HALF
-    # A CPU's backward pass gives each key head to one thread, which may leave others idle.
+def _keeps_threads_busy(query_heads: int, key_heads: int) -> bool:
+    """A CPU's backward pass gives each key head of each row to one thread."""
     return _busy_share(key_heads) > 0.9 * _busy_share(query_heads)
+
+
+def _takes_fewer_key_heads(q: Tensor, k: Tensor) -> bool:
+    device = spec(q.device)
+    if device.asynchronous:
+        # Of torch's other GPU kernels, only one that is quadratic in memory takes them.
+        return device.flash_attention and q.dtype in _HALF
+    return _keeps_threads_busy(len(q) * q.shape[1], len(k) * k.shape[1])
 
 
 def attend(
@@ -245,15 +228,16 @@ def attend(
     """On [rows, heads, length, head size]. `reach` is [rows or 1, length], or None for no limit."""
     q, k, v = to_autocast(q), to_autocast(k), to_autocast(v)
     usual_heads = q.shape[3] == v.shape[3] <= _LARGEST_FUSED_HEAD
+    if reach is None and spec(q.device).attention == "scores":
+        reach = torch.arange(q.shape[2], device=q.device)[None]
     if reach is None:
-        heads = (len(t) * t.shape[1] for t in (q, k))
-        if not (usual_heads and _takes_fewer_key_heads(q.device, q.dtype, *heads)):
+        if not (usual_heads and _takes_fewer_key_heads(q, k)):
             k, v = _repeat_heads(q, k, v)
         grouped = q.shape[1] != k.shape[1]
         return F.scaled_dot_product_attention(
             q, k, v, None, dropout, is_causal=True, scale=scale, enable_gqa=grouped
         )
     scale = q.shape[3] ** -0.5 if scale is None else scale
-    if usual_heads and not dropout and _takes_fused(q.device, q.dtype, int(q.shape[3])):
+    if usual_heads and not dropout and _takes_fused(q):
         return fused_attention(q, k, v, reach, scale)
     return plain_attention(q, k, v, reach, scale, dropout)

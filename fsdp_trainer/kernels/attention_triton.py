@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""Flash attention in which each query sees itself and the `reach` tokens before it.
+"""Flash attention for AMD GPUs, in which a query sees itself and the `reach` tokens before it.
 
 The bounds of every loop are read on the GPU, so the host needs to know nothing about documents.
 Tensors are contiguous [rows, length, heads, head size]; `lse` and `delta` [rows, heads, length].
@@ -184,6 +184,7 @@ def _launch(kernel: triton.JITFunction, heads: int, scale: float, *tensors: Tens
 
 def forward(q: Tensor, k: Tensor, v: Tensor, reach: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     rows, length, heads, _ = q.shape
+    reach = reach.expand(rows, -1).contiguous()
     out, lse = torch.empty_like(q), q.new_empty(rows, heads, length, dtype=torch.float32)
     _launch(forward_kernel, heads, scale, q, k, v, reach, out, lse)
     return out, lse
@@ -199,6 +200,7 @@ def backward(
     lse: Tensor,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    reach = reach.expand(len(q), -1).contiguous()
     d_q, d_k, d_v, delta = (torch.empty_like(t) for t in (q, k, v, lse))
     _launch(query_gradient_kernel, q.shape[2], scale, q, k, v, reach, out, lse, grad, delta, d_q)
     _launch(key_gradient_kernel, k.shape[2], scale, q, k, v, reach, lse, grad, delta, d_k, d_v)

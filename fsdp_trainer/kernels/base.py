@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from fsdp_trainer import hardware
+from fsdp_trainer.device_spec import spec
+from fsdp_trainer.errors import UserError
 from fsdp_trainer.private.torch import tree_leaves
 
 logger = logging.getLogger(__name__)
@@ -41,7 +43,10 @@ COSTS: dict[str, Callable[..., Cost]] = {}
 """By an operator's full name. Each takes the operator's arguments, which may be fake."""
 
 KERNELS: list[Kernel] = []
-_fused_on_cpu = False
+
+
+class Postponed(Exception):
+    """The compiler is held off for now, which says nothing about the kernel."""
 
 
 def operator(
@@ -60,16 +65,6 @@ def operator(
     return register
 
 
-def fuse_on_cpu(enabled: bool) -> None:
-    """Compiling takes seconds for each kernel, so a CPU does it only in a compiled run."""
-    global _fused_on_cpu
-    _fused_on_cpu = enabled
-
-
-def fuses(device: torch.device) -> bool:
-    return hardware.gpu(device) is not None or _fused_on_cpu
-
-
 @dataclass(eq=False)
 class Kernel:
     """Two forms of one function. The first argument is a tensor on the device that runs it."""
@@ -80,17 +75,17 @@ class Kernel:
     example: Callable[[torch.device], tuple[Any, ...]]
     """Small arguments, equal on every call. They may be changed in place."""
     tolerance: float = 1e-2
-    _verdicts: dict[Hashable, bool] = field(default_factory=dict)
+    _failures: dict[Hashable, str] = field(default_factory=dict)
+    """The cause for each check that has run, which is empty if it passed."""
 
     def __post_init__(self) -> None:
         KERNELS.append(self)
 
     def __call__(self, first: Tensor, *rest: Any) -> Any:
-        fused = fuses(first.device) and self.is_right(first.device)
-        return (self.fused if fused else self.plain)(first, *rest)
+        return (self.fused if self.is_right(first.device) else self.plain)(first, *rest)
 
     def is_right(self, device: torch.device) -> bool:
-        """Checks once for each device, and warns if the plain form has to stand in."""
+        """Checks once for each device."""
         return self._passes(device, device, lambda: self.check(device))
 
     def check(self, device: torch.device) -> None:
@@ -103,20 +98,31 @@ class Kernel:
         )
 
     def _passes(self, key: Hashable, device: torch.device, check: Callable[[], None]) -> bool:
-        if key not in self._verdicts:
+        first_use = key not in self._failures
+        if first_use:
             try:
                 check()
-                self._verdicts[key] = True
+                self._failures[key] = ""
             except Exception as error:  # Compilers raise types of their own.
-                if hardware.is_out_of_memory(error):  # Says nothing about the kernel.
+                if isinstance(error, Postponed) or hardware.is_out_of_memory(error):
                     raise
-                cause = str(error).strip().partition("\n")[0] or type(error).__name__
-                message = "The fused %s kernel failed its check on %s (%s). Using the plain one."
-                logger.warning(message, self.name, hardware.device_name(device), cause)
-                self._verdicts[key] = False
-        return self._verdicts[key]
+                self._failures[key] = str(error).strip().partition("\n")[0] or type(error).__name__
+        if not (cause := self._failures[key]):
+            return True
+        strict = spec(device).strict
+        if strict or first_use:
+            name = hardware.device_name(device)
+            failure = f"The fused {self.name} kernel failed its check on {name} ({cause})."
+            if strict:
+                raise UserError(f"kernels=fused: {failure} Set kernels=auto or kernels=plain.")
+            logger.warning("%s Using the plain one.", failure)
+        return False
 
 
 def results(form: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Tensor]:
     """What a call returns, and its arguments afterwards."""
     return [t for t in tree_leaves((form(*arguments), arguments)) if isinstance(t, Tensor)]
+
+
+def fuse_on_cpu(enabled: bool) -> None:
+    """Does nothing."""

@@ -1,20 +1,20 @@
-"""Operators whose fused form is torch code, compiled once for all sizes and all numbers.
-
-Only a GPU runs that form. On a CPU the plain forms, which work in cache, are faster.
-"""
+"""Kernels that are one torch function: compiled once for all sizes, or run in pieces."""
 
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from types import FunctionType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fsdp_trainer import hardware
-from fsdp_trainer.kernels.base import Cost, Function, Kernel, operator, results
+from fsdp_trainer.device_spec import spec
+from fsdp_trainer.kernels.base import Cost, Kernel, Postponed, operator, results
+from fsdp_trainer.kernels.pieces import InPieces, Split, as_inputs
 from fsdp_trainer.private.torch import configure_compiler
 
 _OPTIONS: dict[str, Any] = {
@@ -35,20 +35,24 @@ class CompiledKernel(Kernel):
     """On the norm of the difference. Rounding bf16 in another way exceeds it."""
 
     def __call__(self, first: Tensor, *rest: Any) -> Any:
-        arguments = (first, *rest)
-        if self.will_fuse(*arguments):
-            device, key = first.device, _variant(arguments)
-            if self._passes(key, device, lambda: self.check(device, arguments)):
+        arguments, device = (first, *rest), first.device
+        try:
+            if self.will_fuse(*arguments) and self._passes(
+                _variant(arguments), device, lambda: self.check(device, arguments)
+            ):
                 return self.fused(*arguments)
+        except Postponed:
+            pass
         return self.plain(*arguments)
 
     def will_fuse(self, *arguments: Any) -> bool:
-        """As far as is known without running the check."""
+        """Answers as far as is known without running the check."""
+        device = spec(arguments[0].device)
         return (
-            hardware.gpu(arguments[0].device) is not None
+            device.compiles
             # torch would compile another graph for a size of 0 or 1.
             and min(arguments[0].shape, default=1) > 1
-            and self._verdicts.get(_variant(arguments), True)
+            and (device.strict or not self._failures.get(_variant(arguments)))
         )
 
     def check(self, device: torch.device, like: Sequence[Any] | None = None) -> None:
@@ -82,21 +86,6 @@ def _adapted(example: Any, like: Any) -> Any:
     return like if like is None or isinstance(like, bool) else example
 
 
-@functools.lru_cache(maxsize=256)
-def _scalar(value: float, device: torch.device) -> Tensor:
-    """Filled, since a copy from the host would wait for the GPU."""
-    return torch.full((), value, dtype=torch.float32, device=device)
-
-
-def _as_inputs(value: Any, device: torch.device) -> Any:
-    """Floats become tensors and views forget their base, or torch would recompile for them."""
-    if isinstance(value, list | tuple):
-        return [_as_inputs(each, device) for each in value]
-    if isinstance(value, float):
-        return _scalar(value, device)
-    return value.detach() if isinstance(value, Tensor) else value
-
-
 @dataclass
 class Compiled:
     """A function that is compiled at its first call, since importing the compiler takes seconds."""
@@ -104,44 +93,64 @@ class Compiled:
     source: Callable[..., Any]
 
     @functools.cached_property
-    def _graph(self) -> Callable[..., Any]:
-        return torch.compile(self.source, dynamic=True, fullgraph=True, options=_OPTIONS)
+    def graph(self) -> Callable[..., Any]:
+        source = self.source
+
+        def traced(*arguments: Any) -> Any:
+            # While compiling is held off, torch would run this as it is, on whole tensors.
+            return (source(*arguments),) if torch.compiler.is_dynamo_compiling() else None
+
+        # torch keeps its graphs by code object, so each kernel needs its own.
+        code = traced.__code__.replace(co_name=source.__name__)
+        own = FunctionType(code, globals(), closure=traced.__closure__)
+        return torch.compile(own, dynamic=True, fullgraph=True, options=_OPTIONS)
 
     def __call__(self, *arguments: Any) -> Any:
         with torch.no_grad():
-            return self._graph(*_as_inputs(arguments, arguments[0].device))
+            result = self.graph(*as_inputs(arguments))
+        if result is None:
+            raise Postponed
+        return result[0]
 
 
 def fusable(
-    fused: Callable[..., Any],
     *,
+    split: Split | Callable[[Tensor], Split],
     example: Callable[[torch.device], tuple[Any, ...]],
     cost: Callable[..., Cost],
     mutates: Sequence[str],
     fake: Callable[..., Any] = lambda *_: None,
-) -> Callable[[Function], Function]:
-    """Make an operator of a plain form, which runs `fused` instead on a GPU.
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes an operator of a torch function, which is the one source of both its forms.
 
-    `fused` gets each float as a 0-d tensor. `cost` gets whether it will run, then the arguments.
-    The sizes and integers in `example` must differ from one another unless they always agree.
+    `split` may depend on the first argument. `cost` is that of the compiled form. The sizes and
+    integers in `example` must differ from one another unless they always agree.
     """
 
-    def register(plain: Function) -> Function:
-        kernel = CompiledKernel(plain.__name__, plain, Compiled(fused), example)
+    def register(source: Callable[..., Any]) -> Callable[..., Any]:
+        plain = InPieces(source, split if callable(split) else lambda _: split)
+        kernel = CompiledKernel(source.__name__, plain, Compiled(source), example)
 
-        @functools.wraps(plain)
+        @functools.wraps(source)
         def run(*arguments: Any) -> Any:
             return kernel(*arguments)
 
         def declared(*arguments: Any) -> Cost:
-            return cost(kernel.will_fuse(*arguments), *arguments)
+            return (cost if kernel.will_fuse(*arguments) else plain.cost)(*arguments)
 
-        return operator(fake=fake, cost=declared, mutates=mutates)(cast(Function, run))
+        signature = inspect.signature(source)
+        vars(run)["__signature__"] = signature.replace(
+            parameters=[
+                each.replace(annotation=each.annotation.replace("Number", "float"))
+                for each in signature.parameters.values()
+            ]
+        )
+        return operator(fake=fake, cost=declared, mutates=mutates)(run)
 
     return register
 
 
 def example_values(device: torch.device, count: int, *shape: int) -> list[Tensor]:
-    """Normal bf16 tensors, drawn without touching the global generator."""
+    """Draws normal bf16 tensors, without touching the global generator."""
     values = torch.randn(count, *shape, generator=torch.Generator().manual_seed(0), device="cpu")
     return [each.to(device, torch.bfloat16) for each in values]

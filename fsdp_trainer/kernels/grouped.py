@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsdp_trainer import hardware
+from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost, Kernel, operator
 
 _ALIGNMENT = 16
@@ -24,7 +24,7 @@ _ROWS_TO_REPAY_A_CAST = 128
 def work_dtype(stack: Tensor, rows: int) -> torch.dtype:
     """The type in which to multiply that many rows by the stack."""
     device = stack.device
-    sparse = not hardware.is_gpu(device) and rows < _ROWS_TO_REPAY_A_CAST * len(stack)
+    sparse = not spec(device).asynchronous and rows < _ROWS_TO_REPAY_A_CAST * len(stack)
     if torch.is_autocast_enabled(device.type) and not sparse:
         return torch.get_autocast_dtype(device.type)
     return stack.dtype
@@ -101,9 +101,8 @@ def torch_outer(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tenso
 
 
 def _suits_torch(x: Tensor, dtype: torch.dtype, *widths: int) -> bool:
-    card = hardware.gpu(x.device)
     aligned = all(width * x.itemsize % _ALIGNMENT == 0 for width in widths)
-    return bool(card and card.has_grouped_mm and aligned and x.dtype == dtype == torch.bfloat16)
+    return spec(x.device).grouped_mm and aligned and x.dtype == dtype == torch.bfloat16
 
 
 def _integers(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
@@ -144,10 +143,10 @@ def _product_cost(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> C
     used, matrix = min(groups, len(x)), height * width
     moved = len(x) * (height + width) * x.itemsize + used * matrix * stack.itemsize
     flops = 2.0 * len(x) * matrix
-    if hardware.gpu(x.device):
+    if _suits_torch(x, stack.dtype, height, width) or spec(x.device).triton:
         return Cost(1, moved, flops)
     cast = matrix * x.itemsize if x.dtype != stack.dtype else 0
-    return Cost(used * (2 if cast else 1), moved, flops, cast)
+    return Cost(used * (2 if cast else 1), moved, flops, cast, spec(x.device).asynchronous)
 
 
 def _outer_cost(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Cost:
@@ -156,18 +155,19 @@ def _outer_cost(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Cost:
     moved, flops = (a.numel() + b.numel()) * a.itemsize + written, 2.0 * len(a) * matrix
     if _suits_torch(a, dtype, a.shape[1], b.shape[1]):
         return Cost(4, moved + 2 * written, flops)
-    if hardware.gpu(a.device):
+    if spec(a.device).triton:
         return Cost(1, moved, flops)
     cast = matrix * a.itemsize if a.dtype != dtype else 0
-    return Cost(len(ends) * (2 if cast else 1), moved, flops, cast)
+    return Cost(len(ends) * (2 if cast else 1), moved, flops, cast, spec(a.device).asynchronous)
 
 
 @operator(fake=_new_product, cost=_product_cost)
 def grouped_product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> Tensor:
     """Rows `ends[e - 1]` to `ends[e]` of `x` times `stack[e]` or its transpose, in `x`'s type."""
     form: Any = plain_product
-    if hardware.gpu(x.device):
-        fused = torch_product if _suits_torch(x, stack.dtype, *stack.shape[1:]) else triton_product
+    suits_torch = _suits_torch(x, stack.dtype, *stack.shape[1:])
+    if suits_torch or spec(x.device).triton:
+        fused = torch_product if suits_torch else triton_product
         form = product_kernel(fused, x.dtype, stack.dtype, transposed, _is_sparse(x, ends))
     out: Tensor = form(x.contiguous(), stack, ends, transposed)
     return out
@@ -177,8 +177,9 @@ def grouped_product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) ->
 def grouped_outer(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
     """The stack of `a[group].T @ b[group]`, which is zero for an empty group."""
     form: Any = plain_outer
-    if hardware.gpu(a.device):
-        fused = torch_outer if _suits_torch(a, dtype, a.shape[1], b.shape[1]) else triton_outer
+    suits_torch = _suits_torch(a, dtype, a.shape[1], b.shape[1])
+    if suits_torch or spec(a.device).triton:
+        fused = torch_outer if suits_torch else triton_outer
         form = outer_kernel(fused, a.dtype, dtype, _is_sparse(a, ends))
     out: Tensor = form(a.contiguous(), b.contiguous(), ends, dtype)
     return out

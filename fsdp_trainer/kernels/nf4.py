@@ -15,10 +15,11 @@ from fsdp_trainer.costs import NF4_GROUP as GROUP
 from fsdp_trainer.costs import NF4_ROW as ROW
 from fsdp_trainer.kernels.base import Cost
 from fsdp_trainer.kernels.compiled import example_values, fusable
+from fsdp_trainer.kernels.pieces import Split
 
 _CODES = GROUP // 2
 _AT_ONCE = 1 << 11
-"""Groups at a time, so that temporaries stay in a CPU's cache."""
+"""Groups that are quantised at a time, so that temporaries stay in a CPU's cache."""
 
 
 @cache
@@ -59,45 +60,29 @@ def quantise_nf4(weights: Tensor) -> Tensor:
     return packed
 
 
-def _fused(packed: Tensor, pairs: Tensor, like: Tensor) -> Tensor:
-    # With these sizes known, the kernel's indices divide by constants.
-    packed, pairs = packed.unflatten(1, [ROW]), pairs.unflatten(1, [2])
-    # The compiler would copy the scales to view their two bytes as one number.
-    low, high = packed[:, -2:-1].int(), packed[:, -1:].int()
-    scales = (high << 24 | low << 16).view(torch.float32)
-    return (pairs[packed[:, :-2].int()] * scales.unsqueeze(2)).to(like.dtype).flatten(1)
-
-
 def _example(device: torch.device) -> tuple[Tensor, ...]:
     (weights,) = example_values(torch.device("cpu"), 1, 5003, GROUP)
     arguments = (quantise_nf4(weights), level_pairs(), weights[:3, :5])
     return tuple(each.to(device, copy=True) for each in arguments)
 
 
-def _new_weights(packed: Tensor, pairs: Tensor, like: Tensor) -> Tensor:
-    return like.new_empty(len(packed), GROUP)
-
-
-def _cost(fused: bool, packed: Tensor, pairs: Tensor, like: Tensor) -> Cost:
-    groups, weights = len(packed), len(packed) * GROUP
-    moved = packed.nbytes + weights * like.itemsize
-    if fused:
-        return Cost(1, moved)
-    pieces = -(-groups // _AT_ONCE)
-    return Cost(5 * pieces, moved + 20 * weights, scratch=6 * GROUP * min(groups, _AT_ONCE))
-
-
-@fusable(_fused, example=_example, cost=_cost, mutates=(), fake=_new_weights)
+@fusable(
+    split=Split(["packed"], row=GROUP),
+    example=_example,
+    cost=lambda packed, _, like: Cost(1, packed.nbytes + len(packed) * GROUP * like.itemsize),
+    mutates=(),
+    fake=lambda packed, _, like: like.new_empty(len(packed), GROUP),
+)
 def dequantise_nf4(packed: Tensor, pairs: Tensor, like: Tensor) -> Tensor:
     """[groups, 64] weights in the type of the matrix `like`.
 
     Give the matrix that they will multiply. A compiler then cannot merge the backward pass's call
     with the forward pass's, which would keep the weights in between.
     """
-    out = _new_weights(packed, pairs, like)
-    table = pairs.view(torch.int64).flatten()  # One look-up fetches both levels.
-    for rows, weights in zip(packed.split(_AT_ONCE), out.split(_AT_ONCE), strict=True):
-        levels = table.index_select(0, rows[:, :_CODES].int().flatten()).view(torch.float32)
-        weights.copy_(levels.view(-1, GROUP).mul_(rows[:, _CODES:].view(torch.bfloat16).float()))
-        del levels
-    return out
+    # With these sizes known, the kernel's indices divide by constants.
+    packed, pairs = packed.unflatten(1, [ROW]), pairs.unflatten(1, [2])
+    # The compiler would copy the scales to view their two bytes as one number.
+    low, high = packed[:, -2:-1].int(), packed[:, -1:].int()
+    scales = (high << 24 | low << 16).view(torch.float32)
+    levels = pairs.index_select(0, packed[:, :-2].int().flatten()).view(-1, GROUP)
+    return levels.mul_(scales).to(like.dtype)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fsdp_trainer import hardware
+from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost, operator
 from fsdp_trainer.private.torch import GPU_RMS_NORM, GPU_RMS_NORM_BACKWARD
 
@@ -27,14 +27,14 @@ def _new_gradients(grad: Tensor, x: Tensor, weight: Tensor, *_: Any) -> tuple[Te
 
 
 def _forward_cost(x: Tensor, *_: Any) -> Cost:
-    if hardware.gpu(x.device):
+    if spec(x.device).rms_norm:
         return Cost(1, 2 * x.nbytes)
     wide, narrows = 4 * x.numel(), x.dtype != torch.float32
     return Cost(8 + narrows, x.nbytes + 6 * wide + narrows * (wide + x.nbytes), 0, narrows * wide)
 
 
 def _backward_cost(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor, trained: bool) -> Cost:
-    if hardware.gpu(x.device):
+    if spec(x.device).rms_norm:
         return Cost(1 + trained, (3 + 2 * trained) * x.nbytes)
     casts = (2 + trained) * (x.dtype != torch.float32)
     return Cost(6 + 3 * trained + casts, (6 + 6 * trained) * x.nbytes)
@@ -43,7 +43,7 @@ def _backward_cost(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor, train
 @operator(fake=_new_outputs, cost=_forward_cost)
 def rms_norm_forward(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """The result, and the reciprocal of each vector's root mean square."""
-    if hardware.gpu(x.device):
+    if spec(x.device).rms_norm:
         out, scale = GPU_RMS_NORM(x.contiguous(), weight.shape, weight, eps)
         return out, scale
     wide = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
@@ -58,7 +58,7 @@ def rms_norm_backward(
 ) -> tuple[Tensor, Tensor]:
     """The weight's gradient is left unwritten unless it is `trained`."""
     width = len(weight)
-    if hardware.gpu(x.device):
+    if spec(x.device).rms_norm:
         d_x, d_weight = GPU_RMS_NORM_BACKWARD(grad, x, [width], scale, weight, (True, trained))
         return d_x, d_weight if trained else torch.empty_like(weight)
     d_weight = torch.empty_like(weight)

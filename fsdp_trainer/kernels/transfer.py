@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fsdp_trainer import hardware
 from fsdp_trainer.config.schema import Config
+from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost, operator
 
 
@@ -29,7 +30,7 @@ def streams_update(config: Config) -> bool:
 
 def update_device(config: Config, device: torch.device) -> torch.device | None:
     """None if weights are updated where they lie."""
-    return device if hardware.gpu(device) and streams_update(config) else None
+    return device if spec(device).asynchronous and streams_update(config) else None
 
 
 @operator(

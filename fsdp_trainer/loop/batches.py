@@ -31,6 +31,7 @@ from fsdp_trainer.distributed.mesh import CONTEXT, DATA
 from fsdp_trainer.distributed.node import any_on_node, shared_items
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.kernels import documents
 from fsdp_trainer.tensors import derive_seed
 
 BATCHES_AHEAD = 2
@@ -105,6 +106,13 @@ def _finite_rows(state: Tensor) -> Tensor:
     return torch.where(finite.view(-1, *[1] * (state.ndim - 1)), state, 0.0)
 
 
+def _to_device(batch: Batch, rows: slice, device: torch.device) -> Batch:
+    inputs, targets = (t[rows].to(device, non_blocking=True) for t in (batch.inputs, batch.targets))
+    if batch.positions is None:
+        return Batch(inputs, targets)
+    return Batch(inputs, targets, documents.to_device(batch.positions[rows], device))
+
+
 @dataclass(frozen=True)
 class Pass:
     """A `contracts.Sweep` over one global batch."""
@@ -125,9 +133,7 @@ class Pass:
         for number in range(count):
             at = slice(number * self.micro_rows, (number + 1) * self.micro_rows)
             part = mine[at] or range(1)
-            batch = self.batch.map(
-                lambda t, part=part: t[part.start : part.stop].to(device, non_blocking=True)  # type: ignore[misc]
-            )
+            batch = _to_device(self.batch, slice(part.start, part.stop), device)
             real = bool(mine[at])
             carry = self.carry and {
                 key: value[at] if real else value.new_zeros(1, *value.shape[1:])

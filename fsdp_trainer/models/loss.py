@@ -14,8 +14,13 @@ class Head(nn.Module):
         super().__init__()
         self.weight = weight
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        hidden: Tensor,
+        targets: Tensor | None = None,
+        extra: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
         """The summed loss, or without targets the logits."""
         if targets is None:
             return nn.functional.linear(hidden.to(self.weight.dtype), self.weight).float()
-        return head_loss(hidden, self.weight, targets)
+        return head_loss(hidden, self.weight, targets, extra=extra)

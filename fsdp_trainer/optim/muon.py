@@ -19,6 +19,7 @@ from torch.distributed import ProcessGroup
 
 from fsdp_trainer import hardware
 from fsdp_trainer.contracts import ParamGroup, Shape, Shard
+from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.updates.muon import muon_momentum, orthogonalise
 from fsdp_trainer.optim.adamw import AdamW
 from fsdp_trainer.optim.base import Job, Step
@@ -37,7 +38,8 @@ class Muon(AdamW):
 
     def _step(self, jobs: Sequence[Job], step: Step) -> None:
         # Emulated bf16 products are many times slower than fp32 ones.
-        dtype = torch.bfloat16 if hardware.has_bf16(self._device) else torch.float32
+        narrow = spec(self._device).bf16 or hardware.has_bf16(self._device)
+        dtype = torch.bfloat16 if narrow else torch.float32
         if self._process_group is None:
             team, share = self._replicas, _share_among_replicas
         else:

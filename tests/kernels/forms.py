@@ -1,13 +1,13 @@
-"""Runs the compiled kernels' GPU forms on a CPU."""
+"""Runs the kernels in each of their forms on a CPU."""
 
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 import torch
 
-from fsdp_trainer import hardware
-from fsdp_trainer.cards import CARDS
+from fsdp_trainer import device_spec
 from fsdp_trainer.kernels import all_kernels
 from fsdp_trainer.kernels.compiled import CompiledKernel
 
@@ -15,23 +15,33 @@ CPU = torch.device("cpu")
 COMPILED = {kernel.name: kernel for kernel in all_kernels() if isinstance(kernel, CompiledKernel)}
 
 
+def changed_spec(**changes):
+    return device_spec.using({"cpu": replace(device_spec.spec(CPU), **changes)})
+
+
 @contextmanager
-def as_on_a_gpu(compile=lambda source, **_: source):
-    """By default the fused forms run uncompiled, which is quick. No check may fail."""
+def whole_tensors(compile=None):
+    """Gives the compiled forms another compiler. With none they run as they are, which is quick."""
     with ExitStack() as stack:
-        stack.enter_context(hardware.simulate(CARDS["rtx4080"]))
-        stack.enter_context(patch.object(torch, "compile", compile))
+        if compile:
+            stack.enter_context(patch.object(torch, "compile", compile))
         for kernel in COMPILED.values():
-            stack.enter_context(patch.object(kernel, "_verdicts", {}))
-            stack.enter_context(patch.dict(vars(kernel.fused)))
-            vars(kernel.fused).pop("_graph", None)
+            stack.enter_context(patch.object(kernel, "_failures", {}))
+            own = stack.enter_context(patch.dict(vars(kernel.fused)))
+            own.pop("graph", None)
+            if not compile:
+                own["graph"] = lambda *arguments, source=kernel.fused.source: (source(*arguments),)
         yield
-        assert not [name for name, each in COMPILED.items() if not all(each._verdicts.values())]
+
+
+@contextmanager
+def as_on_a_gpu(compile=None):
+    with device_spec.choose("fused", CPU), whole_tensors(compile):
+        yield
 
 
 @pytest.fixture(params=["plain", "fused"])
 def form(request):
-    with ExitStack() as stack:
-        if request.param == "fused":
-            stack.enter_context(as_on_a_gpu())
+    """The plain form's pieces are so small that tiny tensors are cut in several, unevenly."""
+    with as_on_a_gpu() if request.param == "fused" else changed_spec(piece=2500):
         yield request.param

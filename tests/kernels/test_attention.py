@@ -4,18 +4,21 @@ import logging
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.flop_counter import FlopCounterMode
 
-from fsdp_trainer import hardware
-from fsdp_trainer.cards import CARDS
-from fsdp_trainer.kernels import attention, base
+from fsdp_trainer import UserError, device_spec, hardware
+from fsdp_trainer.cards import CARDS, identify
+from fsdp_trainer.kernels import attention, attention_varlen, base, documents
 from fsdp_trainer.kernels.base import COSTS
+from fsdp_trainer.kernels.cpu import attention as on_cpu
 from fsdp_trainer.transforms.blocks import _recomputed
 
 ROWS = [(1, 150, 3, 1, 1, 140, 4), (300,)]
@@ -81,8 +84,8 @@ def test_a_cpu_attends_document_by_document(monkeypatch):
         calls.append((q.shape[2], attn_mask is not None))
         return original(q, *args, attn_mask=attn_mask, **options)
 
-    calls, original = [], attention.CPU_ATTENTION
-    monkeypatch.setattr(attention, "CPU_ATTENTION", record)
+    calls, original = [], on_cpu.CPU_ATTENTION
+    monkeypatch.setattr(on_cpu, "CPU_ATTENTION", record)
     attention.fused_attention(*inputs(positions())[:3], positions(), 0.3)
     assert calls == [(1, False), (150, False), (5, True), (140, False), (4, False), (300, False)]
 
@@ -92,18 +95,99 @@ def test_the_declared_flops_are_those_of_the_causal_half():
     with FlopCounterMode(display=False) as counter:
         x = q.transpose(1, 2)
         (x @ x.mT) @ x
-    assert COSTS["fsdp_trainer::document_attention"](q, q, q).flops == counter.get_total_flops() / 2
+    assert (
+        COSTS["fsdp_trainer::document_attention"](q, q, q, None).flops
+        == counter.get_total_flops() / 2
+    )
 
 
+def flash(q, k, v, bounds, key_bounds, longest, longest_keys, dropout, causal, scale, **sides):
+    """Variable-length attention as torch documents it, on [tokens, heads, size]."""
+    assert bounds.dtype == torch.int32 and bounds is key_bounds and not dropout
+    assert bounds[0] == 0 and bounds[-1] == len(q) and bounds.diff().min() > 0
+    assert longest == longest_keys >= bounds.diff().max()
+    assert not sides if causal else sides["window_size_right"] == 0
+    reach = positions([bounds.diff().tolist()]).clamp(max=sides.get("window_size_left", len(q)))
+    out = direct(*(t.transpose(0, 1)[None] for t in (q, k, v)), reach, scale)
+    return out[0].transpose(0, 1).contiguous().to(q.dtype)
+
+
+@pytest.fixture
+def nvidia(monkeypatch):
+    """torch has no CPU form of its two operators, but it checks their arguments on meta tensors."""
+    real = attention_varlen.VARLEN_ATTENTION, attention_varlen.VARLEN_ATTENTION_BACKWARD
+
+    def on_meta(operator, arguments, options):
+        return operator(*(a.to("meta") if torch.is_tensor(a) else a for a in arguments), **options)
+
+    def forward(*arguments, **options):
+        on_meta(real[0], arguments, options)
+        q = arguments[0]
+        return flash(*arguments[:9], **options), torch.zeros(q.shape[1], len(q))
+
+    def backward(grad, q, k, v, out, lse, *rest, **options):
+        on_meta(real[1], (grad, q, k, v, out, lse, *rest), options)
+        assert lse.shape == (q.shape[1], len(q))
+        with ThreadPoolExecutor(1) as pool:  # An operator's own thread records no gradient.
+            leaves = [t.detach().requires_grad_() for t in (q, k, v)]
+            out = pool.submit(flash, *leaves, *rest[:6], **options).result()
+            grads = pool.submit(torch.autograd.grad, out, leaves, grad).result()
+        return [each.contiguous() for each in grads]
+
+    monkeypatch.setattr(attention_varlen, "VARLEN_ATTENTION", forward)
+    monkeypatch.setattr(attention_varlen, "VARLEN_ATTENTION_BACKWARD", backward)
+    monkeypatch.setattr(
+        attention, "attention_kernel", cache(attention.attention_kernel.__wrapped__)
+    )
+    monkeypatch.setattr(base, "KERNELS", [])
+    with hardware.simulate(CARDS["h100"]):
+        yield
+
+
+@pytest.mark.usefixtures("nvidia")
+@pytest.mark.parametrize("window", [1, 20, 1000])
+def test_torch_s_variable_length_kernel_gets_the_documents_and_the_window(window):
+    assert_right(attention.fused_attention, documents.within(positions(), window))
+
+
+def test_one_row_of_reach_serves_all_and_a_row_begins_a_document():
+    bounds, longest, window = documents.layout(torch.tensor([[5, 6, 0, 1, 2]]), 2)
+    assert (bounds.tolist(), longest, window) == ([0, 2, 5, 7, 10], 3, 2)
+    with pytest.raises(UserError, match="positions"):
+        documents.layout(torch.tensor([[0, 1, 2, 1, 2]]), 1)
+
+
+def test_the_host_knows_a_reach_that_it_sent_but_not_a_part_of_it():
+    sent = documents.to_device(positions(), torch.device("meta"))
+    assert documents.layout(documents.within(sent.detach(), 20), 2)[1:] == (300, 19)
+    assert not documents.is_known(sent[1:]) and not documents.is_known(sent.clone())
+
+
+@pytest.mark.usefixtures("nvidia")
 def test_a_wrong_kernel_is_reported_and_not_used(monkeypatch, caplog):
-    original = attention.CPU_ATTENTION
-    monkeypatch.setattr(attention, "CPU_ATTENTION", lambda q, *a, **k: original(2 * q, *a, **k))
-    monkeypatch.setattr(attention.KERNEL, "_verdicts", {})
+    original = attention_varlen.VARLEN_ATTENTION
+    monkeypatch.setattr(
+        attention_varlen, "VARLEN_ATTENTION", lambda q, *a, **k: original(2 * q, *a, **k)
+    )
     with caplog.at_level(logging.WARNING):
-        assert_right(attention.attend, positions())
+        assert_right(attention.attend, positions(), 1e-2, dtype=torch.half)
     assert "document attention" in caplog.text
 
 
+@pytest.mark.parametrize("isolated", [False, True])
+def test_a_gpu_with_no_fused_attention_keeps_no_scores(isolated):
+    reach, saved = positions() if isolated else torch.arange(300).expand(2, -1), []
+
+    def attend(q, k, v, reach, scale):
+        with saved_tensors_hooks(lambda t: saved.append(t.shape[-1]) or t, lambda t: t):
+            return attention.attend(q, k, v, reach if isolated else None, scale)
+
+    with hardware.simulate(identify("Radeon RX 6800", 16 << 30, (10, 3), True, "gfx1030")):
+        assert_right(attend, reach)
+    assert saved.count(8) == 3 * 3 and len(saved) <= 5 * 3, "three bands' inputs"
+
+
+@pytest.mark.usefixtures("nvidia")
 def test_a_gpu_checks_the_type_and_head_size_that_it_uses(monkeypatch, caplog):
     def wrong_at_128(q, k, v, reach, scale):
         seen.append((q.dtype, q.shape[3]))
@@ -111,26 +195,25 @@ def test_a_gpu_checks_the_type_and_head_size_that_it_uses(monkeypatch, caplog):
 
     seen = []
     monkeypatch.setattr(attention, "fused_attention", wrong_at_128)
-    monkeypatch.setattr(attention, "_kernel", cache(attention._kernel.__wrapped__))
-    monkeypatch.setattr(base, "KERNELS", [])
-    with hardware.simulate(CARDS["h100"]), caplog.at_level(logging.WARNING):
+    with caplog.at_level(logging.WARNING):
         for size in (64, 128):
             assert_right(attention.attend, positions([(9, 7)]), 2e-2, size=size, dtype=torch.half)
     assert seen == [(torch.half, 64), (torch.half, 64), (torch.half, 128)]
     assert caplog.text.count("document attention") == 1
 
 
+@pytest.mark.usefixtures("nvidia")
 @pytest.mark.parametrize("selective", [False, True])
-def test_the_check_may_run_inside_a_recomputed_block(monkeypatch, selective):
-    monkeypatch.setattr(attention.KERNEL, "_verdicts", {})
-    assert_right(_recomputed(attention.attend, selective), positions())
-    assert attention.KERNEL._verdicts == {hardware.CPU: True}
+def test_the_check_may_run_inside_a_recomputed_block(selective):
+    with device_spec.choose("fused", hardware.CPU):
+        assert_right(_recomputed(attention.attend, selective), positions(), 1e-2, dtype=torch.half)
+    assert attention.attention_kernel("varlen", torch.half, 8)._failures == {hardware.CPU: ""}
 
 
-def test_the_check_passes_in_inference_mode(monkeypatch):
-    monkeypatch.setattr(attention.KERNEL, "_verdicts", {})
+@pytest.mark.usefixtures("nvidia")
+def test_the_check_passes_in_inference_mode():
     with torch.inference_mode():
-        assert attention.KERNEL.is_right(hardware.CPU)
+        assert attention.attention_kernel("varlen", torch.half, 8).is_right(hardware.CPU)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +255,7 @@ def test_a_cpu_repeats_keys_if_that_keeps_more_threads_busy(monkeypatch, threads
 def interpret():
     reach = positions([(1, 70, 3, 1, 75), (150,)])
     reach[1].clamp_(max=40)
-    with hardware.simulate(CARDS["h100"]):
+    with hardware.simulate(CARDS["rx7900gre"]):
         assert_right(attention.fused_attention, reach, size=24)
         assert_right(attention.fused_attention, reach[:1], 1e-2, size=16, dtype=torch.float16)
 

@@ -1,6 +1,7 @@
 """The fused forms under the compiler, driven by the real optimizers and the real loss."""
 
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 from fsdp_trainer.kernels.loss import LogitMap, head_loss
 from fsdp_trainer.kernels.nf4 import dequantise_nf4, level_pairs, quantise_nf4
-from tests.kernels.forms import COMPILED, as_on_a_gpu
+from tests.kernels.forms import COMPILED, as_on_a_gpu, changed_spec
 from tests.optim.harness import NAMES, SHAPES, Run
 
 COMPILE = torch.compile
@@ -29,7 +30,7 @@ def assert_same_noise(got, expected):
 
 @pytest.fixture(autouse=True)
 def fresh_compiler(monkeypatch):
-    monkeypatch.setattr("fsdp_trainer.hardware.has_bf16", lambda device: False)
+    monkeypatch.setattr("fsdp_trainer.hardware.has_bf16", lambda device: True)
     torch.compiler.reset()
 
 
@@ -45,7 +46,7 @@ def test_no_size_step_or_rate_compiles_again():
 
     def counting(source, options, **settings):
         def backend(graph, inputs):
-            graphs[source] += 1
+            graphs[source.__name__] += 1
             return graph
 
         return COMPILE(source, backend=backend, **settings)
@@ -57,7 +58,7 @@ def test_no_size_step_or_rate_compiles_again():
             hidden, weight = torch.randn(tokens, 8), torch.randn(vocabulary, 8, requires_grad=True)
             head_loss(hidden, weight, torch.arange(tokens) % 7, shape=LogitMap(tokens / 9))
             dequantise_nf4(quantise_nf4(torch.randn(tokens, 64)), level_pairs(), hidden)
-        checked = {kernel.fused.source: len(kernel._verdicts) for kernel in COMPILED.values()}
+        checked = {name: len(kernel._failures) for name, kernel in COMPILED.items()}
     assert graphs == checked
 
 
@@ -80,3 +81,19 @@ def test_the_compiled_loss_gives_torch_s_values_and_gradients():
     theirs = F.cross_entropy(logits, targets, reduction="sum")
     got, expected = ((loss, *torch.autograd.grad(loss, leaves)) for loss in (ours, theirs))
     torch.testing.assert_close(got, expected, rtol=2e-3, atol=2e-2)
+
+
+def test_while_the_compiler_is_held_off_a_kernel_runs_in_pieces_and_stays_unchecked():
+    """As in the trial before a save. On a whole chunk the function would hold it seven times."""
+    hidden, weight = torch.randn(64, 8), torch.randn(1000, 8)
+    targets, kernel = torch.arange(64), COMPILED["chunk_loss"]
+    with (
+        as_on_a_gpu(COMPILE),
+        changed_spec(piece=4000),
+        torch.compiler.set_stance("eager_on_recompile"),
+        patch.object(kernel.plain, "_source", wraps=kernel.fused.source) as source,
+    ):
+        loss = head_loss(hidden, weight, targets)
+        assert not kernel._failures
+    assert [len(call.args[0]) for call in source.call_args_list] == [4] * 16
+    torch.testing.assert_close(loss, F.cross_entropy(hidden @ weight.T, targets, reduction="sum"))

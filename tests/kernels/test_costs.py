@@ -8,7 +8,7 @@ import transformers
 from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from fsdp_trainer import hardware
+from fsdp_trainer import device_spec, hardware
 from fsdp_trainer.backends.scaling import squared_norm, sum_of_squares
 from fsdp_trainer.cards import CARDS
 from fsdp_trainer.config.optim import OptimConfig
@@ -18,11 +18,11 @@ from fsdp_trainer.kernels.base import COSTS
 from fsdp_trainer.kernels.compiled import _adapted
 from fsdp_trainer.kernels.loss import head_loss
 from fsdp_trainer.kernels.nf4 import ROW
-from fsdp_trainer.kernels.updates import muon, pieces
+from fsdp_trainer.kernels.updates import muon
 from fsdp_trainer.optim import make_optimizer
 from fsdp_trainer.tensors import whole_shard
 from tests.kernels.counting import Dispatches, count_fused, count_plain
-from tests.kernels.forms import COMPILED, CPU
+from tests.kernels.forms import COMPILED, CPU, changed_spec
 from tests.optim.harness import stage
 
 GPU = CARDS["rtx4080"]
@@ -71,9 +71,8 @@ def assert_true(cost, counts):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_plain_form_costs_what_it_declares(case, monkeypatch):
-    monkeypatch.setattr(pieces, "CPU_PIECE", 70_000)
-    monkeypatch.setattr(cross_entropy, "CPU_TILE", 70_000)
+@changed_spec(piece=70_000)
+def test_a_plain_form_costs_what_it_declares(case):
     name, changes = CASES[case]
     arguments, operator = variant(name, **changes), getattr(torch.ops.fsdp_trainer, name).default
     assert_true(COSTS[operator.name()](*arguments), count_plain(operator, arguments))
@@ -112,8 +111,8 @@ def test_newton_schulz_costs_what_it_declares(shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_norm_and_the_scaling_cost_what_they_declare(dtype, monkeypatch):
-    monkeypatch.setattr(cross_entropy, "CPU_TILE", 70_000)
+@changed_spec(piece=70_000)
+def test_the_norm_and_the_scaling_cost_what_they_declare(dtype):
     grads, scale = [torch.randn(n).to(dtype) for n in (600_000, 7)], torch.tensor(0.3)
     for operator, arguments in [
         (cross_entropy.scale_gradient, [grads[0], None, scale]),
@@ -167,3 +166,14 @@ def test_adafactor_s_step_on_qwen3():
             norm = squared_norm(grads.values(), CPU)
             optimizer.update(grads, stage(1, [0.1]), norm, norm == 0)
     assert 310 < mode.counts.launches <= 1500 and 10e9 < mode.counts.bytes <= 40e9
+
+
+def test_nf4_without_triton_takes_pieces_that_suit_a_gpu():
+    """Qwen3-8B's 252 matrices, once forward and twice backward."""
+    shapes = [(4096, 4096)] * 2 + [(1024, 4096)] * 2 + [(12288, 4096)] * 3
+    with device_spec.simulate(GPU, "plain"), FakeTensorMode():
+        pairs, like = torch.empty(256, 2), torch.empty(0, 0, dtype=torch.bfloat16)
+        packed = [torch.empty(m * n // 64, ROW, dtype=torch.uint8) for m, n in shapes]
+        costs = [COSTS["fsdp_trainer::dequantise_nf4"](each, pairs, like) for each in packed]
+    assert 3 * 36 * sum(cost.launches for cost in costs) < 50_000
+    assert max(cost.scratch for cost in costs) < 100 << 20

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from fsdp_trainer import hardware
-from fsdp_trainer.kernels import cpu_products
+from fsdp_trainer.kernels.cpu import products as cpu_products
 
 pytestmark = pytest.mark.filterwarnings("error:.*Overriding")
 

@@ -5,6 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fsdp_trainer import hardware
 from fsdp_trainer.cards import CARDS
+from fsdp_trainer.device_spec import describe, spec, using
 from fsdp_trainer.kernels import grouped
 from fsdp_trainer.kernels.base import COSTS
 from tests.kernels.grouped_cases import compare
@@ -77,9 +78,9 @@ def test_declared_launches_are_those_made(card, form, dtype):
         assert (cost.launches, cost.flops) == (launches.count, 2 * 8**3)
 
 
-def test_compiled_code_does_not_query_the_driver():
-    def step(x):
-        return x + hardware.is_gpu(device)
-
-    device = torch.device("cuda", 0)
-    assert torch.compile(step, backend="eager", fullgraph=True)(torch.zeros(())) == 1
+def test_compiled_code_does_not_query_the_driver_and_follows_the_description():
+    gpu = torch.device("cuda", 0)
+    step = torch.compile(lambda x: x + spec(gpu).triton, backend="eager", fullgraph=True)
+    for kernels, expected in (("auto", 1), ("plain", 0)):
+        with using({"cuda": describe(CARDS["h100"], kernels)}):
+            assert step(torch.zeros(())) == expected

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from fsdp_trainer import hardware
+from fsdp_trainer import device_spec
 from fsdp_trainer.cards import CARDS
 from fsdp_trainer.contracts import IGNORE, Batch
-from fsdp_trainer.kernels import cross_entropy, loss
+from fsdp_trainer.kernels import loss
 from fsdp_trainer.kernels.loss import LogitMap, head_loss
 from fsdp_trainer.models.gpt.config import GPTConfig
 from fsdp_trainer.models.gpt.model import GPT
@@ -48,7 +48,6 @@ def _assert_same(ours, theirs, leaves, tolerance):
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, None), (0.3, None), (1.0, 2.0), (1.7, 3.0)])
 def test_any_chunking_gives_the_plain_loss_and_gradients(monkeypatch, rows, scale, cap):
     monkeypatch.setattr(loss, "_MAX_CHUNK_ROWS", rows)
-    monkeypatch.setattr(cross_entropy, "CPU_TILE", 3 * VOCAB)
     (hidden, weight, bias), targets = _inputs()
     ours = head_loss(hidden, weight, targets, bias, LogitMap(scale, cap))
     theirs = _whole(hidden, weight, bias, targets, scale, cap)
@@ -117,12 +116,22 @@ def test_a_16_bit_gradient_is_scaled_by_the_unrounded_factor(autocast):
     assert sizes[1] / sizes[0] == pytest.approx(1.001, abs=2e-4)
 
 
-def test_the_plain_form_on_a_gpu_masks_ignored_rows_and_padding(monkeypatch):
-    monkeypatch.setattr("fsdp_trainer.kernels.compiled.CompiledKernel.will_fuse", lambda *_: False)
+def test_the_plain_form_on_a_gpu_masks_ignored_rows_and_padding():
     leaves, targets = _inputs()
-    with hardware.simulate(CARDS["t4"]), torch.autocast("cpu", torch.float16):
+    with device_spec.simulate(CARDS["t4"], "plain"), torch.autocast("cpu", torch.float16):
         ours = head_loss(leaves[0], leaves[1], targets, leaves[2] - 6, LogitMap(0.7, 9.0))
     _assert_same(ours, _whole(*leaves[:2], leaves[2] - 6, targets, 0.7, 9.0), leaves, 0.002)
+
+
+@both_forms
+def test_extra_logits_are_added_before_the_cap(monkeypatch):
+    monkeypatch.setattr(loss, "_MAX_CHUNK_ROWS", 64)
+    (hidden, weight, bias), targets = _inputs()
+    ids, values = torch.tensor([7, 100, 3]), hidden[:, :3].detach().mul(3).requires_grad_()
+    ours = head_loss(hidden, weight.detach(), targets, bias, LogitMap(0.7, 9.0), (ids, values))
+    logits = F.linear(hidden, weight, bias) + values @ F.one_hot(ids, VOCAB).float()
+    theirs = F.cross_entropy(9 * torch.tanh(logits * 0.7 / 9), targets, reduction="sum")
+    _assert_same(ours, theirs, (hidden, bias, values), 1e-5)
 
 
 def test_a_cpu_multiplies_only_the_counted_rows():

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from fsdp_trainer import hardware
+from fsdp_trainer import UserError, device_spec, hardware
 from fsdp_trainer.cards import CARDS
 from fsdp_trainer.kernels import all_kernels, base
 from fsdp_trainer.kernels.base import Kernel
-from fsdp_trainer.kernels.compiled import Compiled, CompiledKernel
+from fsdp_trainer.kernels.compiled import CompiledKernel
 from fsdp_trainer.kernels.updates import sgd
 from tests.kernels.forms import COMPILED, CPU
 
@@ -61,14 +61,21 @@ def test_running_out_of_memory_is_not_blamed_on_the_kernel(kind):
 
 
 @either_class
-@pytest.mark.parametrize("compiled_run", [False, True])
-def test_which_form_a_cpu_takes(kind, compiled_run, monkeypatch):
+def test_under_kernels_fused_a_failure_ends_the_run(kind):
+    kernel = doubling(kind, no_compiler)
+    kernel(torch.ones(3))  # An earlier run of this process went on without it.
+    with device_spec.choose("fused", CPU), pytest.raises(UserError, match="doubling.*no compiler"):
+        kernel(torch.ones(3))
+
+
+@pytest.mark.parametrize("card", [None, "rtx4080"])
+@pytest.mark.parametrize("kernels", ["auto", "fused", "plain"])
+def test_which_form_is_taken(card, kernels):
     calls = []
-    kernel = doubling(kind, lambda x: calls.append(x) or x.add_(x))
-    monkeypatch.setattr(base, "_fused_on_cpu", compiled_run)
-    with hardware.simulate(None):
+    kernel = doubling(CompiledKernel, lambda x: calls.append(x) or x.add_(x))
+    with device_spec.simulate(CARDS.get(card), kernels):
         assert kernel(torch.ones(3)).sum() == 6
-    assert bool(calls) == (compiled_run and kind is Kernel)
+    assert bool(calls) == (kernels == "fused" or (kernels == "auto" and card is not None))
 
 
 def test_each_type_has_its_own_check(caplog):
@@ -81,13 +88,15 @@ def test_each_type_has_its_own_check(caplog):
 
 
 def test_rounding_to_nearest_fails_the_check(monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda source, **_: source)
+    def to_nearest(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(sgd, "store", lambda out, values, *_: out.copy_(values))
+            real.plain(*arguments)
+
     real = COMPILED["sgd_update"]
-    kernel = CompiledKernel("sgd", real.plain, Compiled(real.fused.source), real.example)
-    kernel.check(CPU)
-    monkeypatch.setattr(sgd, "store", lambda out, values, *_: out.copy_(values))
+    CompiledKernel("sgd", real.plain, real.plain, real.example).check(CPU)
     with pytest.raises(ArithmeticError):
-        kernel.check(CPU)
+        CompiledKernel("sgd", real.plain, to_nearest, real.example).check(CPU)
 
 
 def test_every_kernel_is_listed_and_its_check_leaves_the_generator_alone():

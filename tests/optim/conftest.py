@@ -1,16 +1,16 @@
 import pytest
 
 from fsdp_trainer import hardware
-from fsdp_trainer.kernels.updates import pieces
 from fsdp_trainer.optim import muon
-from tests.kernels.forms import form  # noqa: F401
+from tests.kernels.forms import changed_spec, form  # noqa: F401
 
 
 @pytest.fixture
 def small_pieces(monkeypatch):
     """So that tiny tensors are cut in several, unevenly."""
-    monkeypatch.setattr(pieces, "CPU_PIECE", 2500)
     monkeypatch.setattr(muon, "STACK_ELEMENTS", 2500)
+    with changed_spec(piece=2500):
+        yield
 
 
 @pytest.fixture(params=[True, False], ids=["cpu_with_bf16", "cpu_without_bf16"])

@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.contracts import ParamGroup
-from fsdp_trainer.kernels.updates import pieces
+from fsdp_trainer.device_spec import spec
 from fsdp_trainer.optim import make_optimizer
 from fsdp_trainer.tensors import whole_shard
 from tests.kernels.counting import Dispatches
@@ -102,7 +102,7 @@ def test_no_fp32_copy_of_an_embedding_and_no_wait_for_the_device(name):
     optimizer = make_optimizer(OptimConfig(name=name), groups, params, seed=0, group=None)
     with Watch() as watch:
         optimizer.update({"w": torch.ones_like(weight)}, stage(1, [0.1]), ONE, NO)
-    assert 0 < watch.largest <= pieces.CPU_PIECE
+    assert 0 < watch.largest <= spec(weight.device).piece
     assert not watch.reads
     per_weight = {"adamw": 4, "muon": 4, "sgd": 2, "adamw8bit": 2.125, "adafactor": 0.067}[name]
     state = sum(shard.data.nbytes for shard in optimizer.state())

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fsdp_trainer.kernels.updates import pieces
 from fsdp_trainer.tensors import InMemory, fill
+from tests.kernels.forms import changed_spec
 from tests.optim.harness import NAMES, SHAPES, Run, assert_identical, reference, update_error
 from tests.ranks import run_ranks
 
@@ -23,8 +23,8 @@ def describe(run):
     return {s.name: (s.shape, s.start, s.data.clone()) for s in run.shards()}
 
 
+@changed_spec(piece=2500)
 def on_each_rank():
-    pieces.CPU_PIECE = 2500
     world, results = dist.group.WORLD, {}
     for name, dtype in CASES:
         run = start(name, dtype, group=world).steps(1, 2)

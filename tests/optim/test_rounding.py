@@ -3,7 +3,7 @@ import torch
 
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.contracts import ParamGroup
-from fsdp_trainer.kernels.updates.rounding import PERIOD, noise_offset, noise_table, round_into
+from fsdp_trainer.kernels.updates.rounding import PERIOD, noise_offset, noise_table, store
 from fsdp_trainer.optim import make_optimizer
 from fsdp_trainer.tensors import whole_shard
 from tests.optim.harness import NAMES, stage
@@ -12,7 +12,7 @@ from tests.optim.harness import NAMES, stage
 def rounded(values, seed=0, name="w", step=1, position=0):
     out = torch.empty_like(values, dtype=torch.bfloat16)
     noise = noise_table(seed, torch.device("cpu"))
-    round_into(out, values.clone(), noise, noise_offset(seed, name, step, position))
+    store(out, values, torch.tensor(False), noise, noise_offset(seed, name, step, position))
     return out
 
 

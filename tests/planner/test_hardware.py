@@ -20,6 +20,7 @@ def install(monkeypatch):
 
     def claim(name, major, minor, built=CUDA_13, hip=None):
         found = SimpleNamespace(name=name, major=major, minor=minor, total_memory=8 << 30)
+        found.gcnArchName = built[0]
         answers = {"is_available": True, "device_count": 1, "get_arch_list": built}
         answers |= {"get_device_properties": found, "get_device_name": name}
         answers |= {"set_device": None, "set_per_process_memory_fraction": None}

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fsdp_trainer.kernels.base import operator
 from fsdp_trainer.kernels.compiled import example_values, fusable
-from fsdp_trainer.kernels.updates import pieces
+from fsdp_trainer.kernels.pieces import Number, Split
+from fsdp_trainer.kernels.updates import common
 from fsdp_trainer.kernels.updates.rounding import store
 from fsdp_trainer.private.torch import fused_adamw_
 
@@ -19,7 +20,7 @@ EXAMPLE_SETTINGS = [0.5, 0.1, 0.8, 0.9, 1e-3]
 
 @operator(
     fake=lambda *_: None,
-    cost=lambda weights, *_: pieces.multi_tensor_cost(weights, passes=8),
+    cost=lambda weights, *_: common.multi_tensor_cost(weights, passes=8),
     mutates=["weights", "first", "second", "grads"],
 )
 def adamw_fp32(
@@ -61,7 +62,7 @@ def stepped(
     count: Tensor,
     settings: Sequence[Tensor],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The form to compile: the new weight and moments, from fp32 values."""
+    """Returns the new weight and moments, from fp32 values."""
     lr, decay, beta1, beta2, eps = settings
     first = beta1 * first + (1 - beta1) * grad
     second = beta2 * second + (1 - beta2) * grad * grad
@@ -69,34 +70,16 @@ def stepped(
     return weight - lr * (decay * weight + first / (1 - beta1**count) / spread), first, second
 
 
-def _fused(
-    weight: Tensor,
-    first: Tensor,
-    second: Tensor,
-    grad: Tensor,
-    count: Tensor,
-    divisor: Tensor,
-    skip: Tensor,
-    noise: Tensor,
-    offsets: list[int],
-    settings: list[Tensor],
-) -> None:
-    wide = weight.float(), first.float(), second.float(), grad.float() / divisor
-    results = stepped(*wide, count, settings)
-    for out, values, offset in zip((weight, first, second), results, offsets, strict=True):
-        store(out, values, skip, noise, offset)
-
-
 def _example(device: torch.device) -> tuple[Any, ...]:
-    weight, first, second, grad = example_values(device, 4, pieces.EXAMPLE_SIZE)
-    step, noise = pieces.example_step(device), pieces.example_noise(device, 3)
+    weight, first, second, grad = example_values(device, 4, common.EXAMPLE_SIZE)
+    step, noise = common.example_step(device), common.example_noise(device, 3)
     return weight, first, second.abs(), grad, *step, *noise, EXAMPLE_SETTINGS
 
 
 @fusable(
-    _fused,
+    split=Split(["weight", "first", "second", "grad"]),
     example=_example,
-    cost=lambda fused, *a: pieces.update_cost(fused, a[:3], a[3:4], launches=2, passes=8),
+    cost=lambda *tensors: common.one_pass(tensors[:3], tensors[3:4]),
     mutates=["weight", "first", "second"],
 )
 def adamw_update(
@@ -109,8 +92,10 @@ def adamw_update(
     skip: Tensor,
     noise: Tensor,
     offsets: list[int],
-    settings: list[float],
+    settings: list[Number],
 ) -> None:
-    """One flat weight, where it or its gradient has 16 bits."""
-    for _, (w, m, v, g) in pieces.in_pieces([weight, first, second], [grad], noise, offsets):
-        adamw_fp32([w], [m], [v], [g], [count], divisor, skip, settings)
+    """Updates one flat weight, where it or its gradient has 16 bits."""
+    wide = weight.float(), first.float(), second.float(), grad.float() / divisor
+    results = stepped(*wide, count, settings)
+    for out, values, offset in zip((weight, first, second), results, offsets, strict=True):
+        store(out, values, skip, noise, offset)

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from fsdp_trainer.kernels.base import Cost, operator
 from fsdp_trainer.kernels.compiled import example_values, fusable
-from fsdp_trainer.kernels.updates import pieces
-from fsdp_trainer.kernels.updates.adamw import EXAMPLE_SETTINGS, adamw_fp32, stepped
+from fsdp_trainer.kernels.pieces import Number, Split
+from fsdp_trainer.kernels.updates import common
+from fsdp_trainer.kernels.updates.adamw import EXAMPLE_SETTINGS, stepped
 from fsdp_trainer.kernels.updates.rounding import store
 from fsdp_trainer.private.torch import assume
 
@@ -63,49 +64,28 @@ def _block_scales(moment: Tensor) -> Tensor:
     return torch.maximum(moment.amax(1), -moment.amin(1)).clamp(min=1e-12)
 
 
-def _fused(
-    weight: Tensor,
-    codes: list[Tensor],
-    scales: list[Tensor],
-    grad: Tensor,
-    tables: list[Tensor],
-    count: Tensor,
-    divisor: Tensor,
-    skip: Tensor,
-    noise: Tensor,
-    offsets: list[int],
-    settings: list[Tensor],
-) -> None:
-    # Told this, the compiler keeps a block's moments in registers, and not in two fp32 tensors.
-    assume(weight.shape[1] <= LARGEST_BLOCK)
-    values, lookup = tables
-    first, second = (values[at][codes[at].int()] * scales[at][:, None] for at in range(2))
-    wide, *moments = stepped(weight.float(), first, second, grad.float() / divisor, count, settings)
-    store(weight, wide, skip, noise, offsets[0])
-    for at, moment in enumerate(moments):
-        scale = _block_scales(moment)
-        keys = ((moment / scale[:, None]).view(torch.int32) >> DROPPED_BITS) & (KEYS - 1)
-        codes[at].copy_(torch.where(skip, codes[at], lookup[at][keys]))
-        scales[at].copy_(torch.where(skip, scales[at], scale))
+def _look_up(table: Tensor, index: Tensor) -> Tensor:
+    return table.index_select(0, index.flatten()).view(index.shape)
 
 
 def _example(device: torch.device) -> tuple[Any, ...]:
     weight, grad, *drawn = example_values(device, 4, 520, 192)
     codes = [each.mul(60).abs().clamp(max=255).to(torch.uint8) for each in drawn]
     scales = [each[:, 0].float().abs() for each in drawn]
-    step, noise = pieces.example_step(device), pieces.example_noise(device, 1)
+    step, noise = common.example_step(device), common.example_noise(device, 1)
     return weight, codes, scales, grad, list(code_tables(weight)), *step, *noise, EXAMPLE_SETTINGS
 
 
-def _cost(
-    fused: bool, weight: Tensor, codes: list[Tensor], scales: Any, grad: Tensor, *_: Any
-) -> Cost:
-    if fused:
-        return pieces.update_cost(fused, [weight, *codes, *scales], [grad], launches=0, passes=0)
-    return pieces.update_cost(fused, [weight], [grad], launches=30, passes=38.5, buffers=3.25)
+def _cost(weight: Tensor, codes: list[Tensor], scales: list[Tensor], grad: Tensor, *_: Any) -> Cost:
+    return common.one_pass([weight, *codes, *scales], [grad])
 
 
-@fusable(_fused, example=_example, cost=_cost, mutates=["weight", "codes", "scales"])
+@fusable(
+    split=Split(["weight", "codes", "scales", "grad"]),
+    example=_example,
+    cost=_cost,
+    mutates=["weight", "codes", "scales"],
+)
 def adamw8bit_update(
     weight: Tensor,
     codes: list[Tensor],
@@ -117,24 +97,17 @@ def adamw8bit_update(
     skip: Tensor,
     noise: Tensor,
     offsets: list[int],
-    settings: list[float],
+    settings: list[Number],
 ) -> None:
-    """One weight, viewed as [blocks, block size], with the codes and scales of both moments."""
-    (values, lookup), shape = tables, (pieces.piece_rows(weight), weight.shape[1])
-    decoded = [values.new_empty(shape) for _ in codes]
-    index = values.new_empty(shape, dtype=torch.int32)
-    for rows, (wide, part) in pieces.in_pieces([weight], [grad], noise, offsets):
-        moments = [each[: len(wide)] for each in decoded]
-        for at, moment in enumerate(moments):
-            keys = index[: len(wide)].copy_(codes[at][rows]).view(-1)
-            torch.index_select(values[at], 0, keys, out=moment.view(-1))
-            moment *= scales[at][rows, None]
-        adamw_fp32([wide], [moments[0]], [moments[1]], [part], [count], divisor, skip, settings)
-        for at, moment in enumerate(moments):
-            scale, old_codes, old_scale = _block_scales(moment), codes[at][rows], scales[at][rows]
-            keys = moment.div_(scale[:, None]).view(-1).view(torch.int32)
-            keys.bitwise_right_shift_(DROPPED_BITS).bitwise_and_(KEYS - 1)
-            new_codes = lookup[at].index_select(0, keys).view_as(old_codes)
-            torch.where(skip, old_codes, new_codes, out=old_codes)
-            torch.where(skip, old_scale, scale, out=old_scale)
-            del new_codes
+    """Updates a weight viewed as [blocks, block size], and both moments' codes and scales."""
+    # Told this, the compiler keeps a block's moments in registers, and not in two fp32 tensors.
+    assume(weight.shape[1] <= LARGEST_BLOCK)
+    values, lookup = tables
+    first, second = (_look_up(values[at], codes[at].int()) * scales[at][:, None] for at in range(2))
+    wide, *moments = stepped(weight.float(), first, second, grad.float() / divisor, count, settings)
+    store(weight, wide, skip, noise, offsets[0])
+    for at, moment in enumerate(moments):
+        scale = _block_scales(moment)
+        keys = ((moment / scale[:, None]).view(torch.int32) >> DROPPED_BITS) & (KEYS - 1)
+        codes[at].copy_(torch.where(skip, codes[at], _look_up(lookup[at], keys)))
+        scales[at].copy_(torch.where(skip, scales[at], scale))

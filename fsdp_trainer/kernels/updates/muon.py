@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fsdp_trainer.kernels.base import Cost, operator
 from fsdp_trainer.kernels.compiled import example_values, fusable
-from fsdp_trainer.kernels.updates import pieces
+from fsdp_trainer.kernels.pieces import Number, Split
+from fsdp_trainer.kernels.updates import common
 from fsdp_trainer.kernels.updates.rounding import store
 
 COEFFICIENTS = (3.4445, -4.775, 2.0315)
@@ -18,34 +19,17 @@ ITERATIONS = 5
 EPS = 1e-7
 
 
-def _fused(
-    buffer: Tensor,
-    grad: Tensor,
-    divisor: Tensor,
-    skip: Tensor,
-    noise: Tensor,
-    offsets: list[int],
-    settings: list[Tensor],
-) -> None:
-    (momentum, share), wide = settings, grad.float() / divisor
-    moved = buffer.float().lerp(wide, share)
-    grad.copy_(wide.lerp(moved, momentum))
-    store(buffer, moved, skip, noise, offsets[0])
-
-
 def _example(device: torch.device) -> tuple[Any, ...]:
-    (_, divisor, skip), noise = pieces.example_step(device), pieces.example_noise(device, 1)
-    return *example_values(device, 2, pieces.EXAMPLE_SIZE), divisor, skip, *noise, [0.8731, 0.1269]
+    (_, divisor, skip), noise = common.example_step(device), common.example_noise(device, 1)
+    return *example_values(device, 2, common.EXAMPLE_SIZE), divisor, skip, *noise, [0.8731, 0.1269]
 
 
-def _cost(fused: bool, buffer: Tensor, grad: Tensor, *_: Any) -> Cost:
-    if fused:
-        return pieces.update_cost(fused, [buffer, grad], [], launches=0, passes=0)
-    passes = 12 + grad.itemsize / 4
-    return pieces.update_cost(fused, [buffer], [grad], launches=5, passes=passes, buffers=1)
-
-
-@fusable(_fused, example=_example, cost=_cost, mutates=["buffer", "grad"])
+@fusable(
+    split=Split(["buffer", "grad"]),
+    example=_example,
+    cost=lambda *tensors: common.one_pass(tensors[:2]),
+    mutates=["buffer", "grad"],
+)
 def muon_momentum(
     buffer: Tensor,
     grad: Tensor,
@@ -53,18 +37,16 @@ def muon_momentum(
     skip: Tensor,
     noise: Tensor,
     offsets: list[int],
-    settings: list[float],
+    settings: list[Number],
 ) -> None:
     """Update the flat momentum buffer, and overwrite the gradient with Nesterov's direction.
 
     `settings` are the momentum and 1 - momentum, which fp32 would not subtract as exactly.
     """
-    momentum, share = settings
-    spare = divisor.new_empty(pieces.piece_rows(grad))
-    for at, (kept, wide) in pieces.in_pieces([buffer], [grad], noise, offsets):
-        moved = torch.lerp(kept, wide.div_(divisor), share, out=spare[: len(kept)])
-        grad[at].copy_(wide.lerp_(moved, momentum))
-        torch.where(skip, kept, moved, out=kept)
+    (momentum, share), wide = settings, grad.float() / divisor
+    moved = buffer.float().lerp(wide, share)
+    grad.copy_(wide.lerp(moved, momentum))
+    store(buffer, moved, skip, noise, offsets[0])
 
 
 def _orthogonalise_cost(matrices: Tensor) -> Cost:

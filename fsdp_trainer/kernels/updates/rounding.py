@@ -31,22 +31,18 @@ def noise_offset(seed: int, name: str, step: int, position: int) -> int:
     return PERIOD + (derive_seed(seed, name, step) + position) % PERIOD
 
 
-def round_into(out: Tensor, values: Tensor, noise: Tensor, offset: int) -> None:
-    """The plain form, for flat tensors. It overwrites the fp32 `values`."""
-    noise = noise[offset % PERIOD :][:PERIOD]
-    bits = values.view(torch.int32)
-    cycles, rest = divmod(len(bits), PERIOD)
-    if cycles:
-        bits[: cycles * PERIOD].view(cycles, PERIOD).add_(noise)
-    bits[cycles * PERIOD :].add_(noise[:rest])
-    bits.bitwise_and_(-(1 << 16))
-    out.copy_(values)
+def _noise_for(out: Tensor, noise: Tensor, offset: int) -> Tensor:
+    size = out.numel()
+    if torch.compiler.is_compiling():
+        return noise[(torch.arange(size, device=out.device).view(out.shape) + offset) % PERIOD]
+    # The same numbers. Uncompiled, the index would cost more than the whole update.
+    period = noise[offset % PERIOD :][:PERIOD]
+    return torch.cat([*[period] * (size // PERIOD), period[: size % PERIOD]]).view(out.shape)
 
 
 def store(out: Tensor, values: Tensor, skip: Tensor, noise: Tensor, offset: int) -> None:
-    """The form to compile: write fp32 `values` unless skipping, rounded if `out` is bf16."""
+    """Writes fp32 `values` unless skipping, rounded if `out` is bf16."""
     if out.dtype != torch.float32:
-        places = torch.arange(out.numel(), device=out.device).view(out.shape)
-        bits = values.view(torch.int32) + noise[(places + offset) % PERIOD]
-        values = (bits & -(1 << 16)).view(torch.float32)
-    out.copy_(torch.where(skip, out, values))
+        bits = values.view(torch.int32) + _noise_for(out, noise, offset)
+        values = bits.bitwise_and_(-(1 << 16)).view(torch.float32)
+    out.copy_(torch.where(skip, out, values.to(out.dtype)))

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_trainer import hardware
+from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost, operator
 from fsdp_trainer.kernels.compiled import example_values, fusable
-from fsdp_trainer.kernels.updates import pieces
+from fsdp_trainer.kernels.pieces import Number, Split
+from fsdp_trainer.kernels.updates import common
 from fsdp_trainer.kernels.updates.rounding import store
 from fsdp_trainer.private.torch import fused_sgd_
 
@@ -25,8 +26,8 @@ def _fp32_cost(
     divisor: Tensor | None,
     *_: Any,
 ) -> Cost:
-    rewrites = divisor is not None and hardware.gpu(divisor.device) is not None
-    return pieces.multi_tensor_cost(weights, passes=3 + 2 * bool(buffers) + rewrites)
+    rewrites = divisor is not None and spec(divisor.device).asynchronous
+    return common.multi_tensor_cost(weights, passes=3 + 2 * bool(buffers) + rewrites)
 
 
 @operator(fake=lambda *_: None, cost=_fp32_cost, mutates=["weights", "buffers", "grads"])
@@ -40,7 +41,7 @@ def sgd_fp32(
 ) -> None:
     """torch's own fused kernel, on many weights at once. Without momentum there are no buffers."""
     (lr, decay, momentum), dampening = settings, 0.0
-    if divisor is not None and hardware.gpu(divisor.device) is None:
+    if divisor is not None and not spec(divisor.device).asynchronous:
         # The kernel would write the divided gradients back. A CPU can read the divisor at no
         # cost, and fold it into the other factors.
         by, divisor = divisor.item(), None
@@ -62,36 +63,18 @@ def sgd_fp32(
     )
 
 
-def _fused(
-    weight: Tensor,
-    buffers: list[Tensor],
-    grad: Tensor,
-    divisor: Tensor,
-    skip: Tensor,
-    noise: Tensor,
-    offsets: list[int],
-    settings: list[Tensor],
-) -> None:
-    lr, decay, momentum = settings
-    direction = grad.float() / divisor + decay * weight.float()
-    if buffers:
-        direction = direction + momentum * buffers[0].float()
-        store(buffers[0], direction, skip, noise, offsets[1])
-    store(weight, weight.float() - lr * direction, skip, noise, offsets[0])
-
-
 def _example(device: torch.device) -> tuple[Any, ...]:
-    weight, buffer, grad = example_values(device, 3, pieces.EXAMPLE_SIZE)
-    (_, divisor, skip), noise = pieces.example_step(device), pieces.example_noise(device, 2)
+    weight, buffer, grad = example_values(device, 3, common.EXAMPLE_SIZE)
+    (_, divisor, skip), noise = common.example_step(device), common.example_noise(device, 2)
     return weight, [buffer], grad, divisor, skip, *noise, [0.53, 0.11, 0.87]
 
 
-def _cost(fused: bool, weight: Tensor, buffers: list[Tensor], grad: Tensor, *_: Any) -> Cost:
-    passes = 5 + 2 * len(buffers)
-    return pieces.update_cost(fused, [weight, *buffers], [grad], launches=3, passes=passes)
-
-
-@fusable(_fused, example=_example, cost=_cost, mutates=["weight", "buffers"])
+@fusable(
+    split=Split(["weight", "buffers", "grad"]),
+    example=_example,
+    cost=lambda weight, buffers, grad, *_: common.one_pass([weight, *buffers], [grad]),
+    mutates=["weight", "buffers"],
+)
 def sgd_update(
     weight: Tensor,
     buffers: list[Tensor],
@@ -100,8 +83,12 @@ def sgd_update(
     skip: Tensor,
     noise: Tensor,
     offsets: list[int],
-    settings: list[float],
+    settings: list[Number],
 ) -> None:
-    """One flat weight of either type, with its momentum buffer or none."""
-    for _, (wide, *kept, part) in pieces.in_pieces([weight, *buffers], [grad], noise, offsets):
-        sgd_fp32([wide], kept, [part.div_(divisor)], None, skip, settings)
+    """Updates one flat weight of either type, with its momentum buffer or none."""
+    lr, decay, momentum = settings
+    direction = grad.float() / divisor + decay * weight.float()
+    if buffers:
+        direction = direction + momentum * buffers[0].float()
+        store(buffers[0], direction, skip, noise, offsets[1])
+    store(weight, weight.float() - lr * direction, skip, noise, offsets[0])

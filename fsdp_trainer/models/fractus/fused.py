@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_trainer import hardware
+from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost, Kernel, operator
 from fsdp_trainer.kernels.grouped import grouped_product, work_dtype
 from fsdp_trainer.models.fractus.experts import Experts
@@ -90,7 +90,7 @@ torch.library.register_autograd("fsdp_trainer::kuramoto", _backward, setup_conte
 
 class FusedKuramoto(Kuramoto):
     def mean_angle(self, theta: Tensor, omega: Tensor, coupling: Tensor) -> Tensor:
-        fused = hardware.is_gpu(theta.device) and len(omega) <= MAX_OSCILLATORS
+        fused = spec(theta.device).triton and len(omega) <= MAX_OSCILLATORS
         return (kuramoto if fused else mean_angle)(theta, omega, coupling)
 
 
@@ -102,7 +102,7 @@ class FusedExperts(Experts):
         return grouped_product(x, stack, ends, transposed)
 
     def lookup(self, rows: Tensor, owners: Tensor, ends: Tensor) -> Callable[[Tensor], Tensor]:
-        if not hardware.is_gpu(rows.device):
+        if not spec(rows.device).asynchronous:
             return super().lookup(rows, owners, ends)
         # As a product with ones it is one launch each way, casts included.
         ones = rows.new_ones(len(rows), 1)

@@ -73,11 +73,15 @@ class FusedHead(nn.Linear):
         return _probe(self.out_features, hidden.device)
 
     def forward(
-        self, hidden: Tensor, targets: Tensor | None = None, shape: LogitMap | None = None
+        self,
+        hidden: Tensor,
+        targets: Tensor | None = None,
+        shape: LogitMap | None = None,
+        extra: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         if targets is None or shape is None:
             return super().forward(hidden)
-        return head_loss(hidden, self.weight, targets, self.bias, shape)
+        return head_loss(hidden, self.weight, targets, self.bias, shape, extra)
 
     def loss(self, run_model: Callable[[], Any], targets: Tensor) -> tuple[Tensor, Any]:
         """The summed loss, and the model's output, whose logits are not real."""

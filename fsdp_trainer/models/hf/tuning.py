@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsdp_trainer.distributed.sequences import active_split
-from fsdp_trainer.kernels.attention import attend, visible
+from fsdp_trainer.kernels.attention import attend
+from fsdp_trainer.kernels.documents import to_device, visible, within
 from fsdp_trainer.models.common.layers import RMSNorm
 from fsdp_trainer.private.transformers import (
     attention_name,
@@ -23,7 +24,7 @@ from fsdp_trainer.private.transformers import (
 from fsdp_trainer.tensors import to_autocast
 
 _ATTENTION = "fsdp_trainer"
-_REACH = torch.int32  # No other mask has this type.
+_REACH = torch.int32  # As `within` gives it. No other mask has this type.
 _EXTRAS = ("softcap", "s_aux", "position_bias")
 
 
@@ -94,9 +95,11 @@ def _mask(**arguments: Any) -> Tensor | None:
         )
         return mask if reach is None else mask & visible(reach)
     if window is not None and window < length:
-        reach = torch.arange(length, device=arguments["device"])[None] if reach is None else reach
-        reach = reach.clamp(max=window - 1)
-    return None if reach is None else reach.to(_REACH)
+        reach = (
+            to_device(torch.arange(length)[None], arguments["device"]) if reach is None else reach
+        )
+        return within(reach, window)
+    return None if reach is None else within(reach, length)
 
 
 def _attention(
