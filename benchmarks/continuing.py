@@ -1,21 +1,34 @@
-"""The main job from the command line: SmolLM2-135M continues training on real text."""
+"""SmolLM2-135M trains on real input under kernels=fused, as on a GPU, and under kernels=plain."""
 
 import argparse
 import json
-import subprocess
+import os
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import torch
-import yaml
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
+from fsdp_trainer import build, load_recipe, loop
 from fsdp_trainer.bench.tables import save_table
+from fsdp_trainer.loop.inference import validate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-STEPS, ROWS, LENGTH, HELD_OUT_ROWS = 10, 2, 256, 8
+STEPS, LENGTH, HELD_OUT_TOKENS, LIMIT = 200, 128, 4096, 0.01
+TEXT = {
+    "model": {"kind": "hf", "path": MODEL},
+    "data": {"seq_len": LENGTH},
+    "train": {"steps": STEPS, "global_batch": 1},
+    "optim": {"lr": 5e-5, "warmup": 10},
+}
+QLORA = ["adapter.kind=lora", "adapter.base=nf4", "adapter.rank=16", "optim.lr=1e-3"]
+RUNS = {
+    "Text, Adafactor": (TEXT, ["optim.name=adafactor"]),
+    "Text, AdamW": (TEXT, []),
+    "smollm2-chat": ("smollm2-chat", []),
+    "smollm2-chat, QLoRA": ("smollm2-chat", QLORA),
+}
 QUICK = ["model.pretrained=false", "model.config.num_hidden_layers=1", "train.steps=2"]
 
 
@@ -26,64 +39,73 @@ def split_text():
     return [p for i, p in enumerate(passages) if i % 20], passages[::20]
 
 
-def command(*words):
-    done = subprocess.run(
-        [sys.executable, "-m", "fsdp_trainer", *map(str, words)], stderr=subprocess.PIPE, text=True
-    )
-    if done.returncode or "failed its check" in done.stderr:
-        sys.exit(done.stderr)
+def write_text(folder):
+    """Returns the two files, by their keys in `data`."""
+    paths = {key: Path(folder, f"{key}.jsonl") for key in ("train", "val")}
+    for path, passages in zip(paths.values(), split_text(), strict=True):
+        path.write_text("".join(json.dumps({"text": passage}) + "\n" for passage in passages))
+    return {key: str(path) for key, path in paths.items()}
 
 
-@torch.no_grad()
-def transformers_loss(path, passages):
-    tokens = AutoTokenizer.from_pretrained(MODEL).encode("\n\n".join(passages), verbose=False)
-    rows = torch.tensor(tokens[: HELD_OUT_ROWS * LENGTH]).view(-1, LENGTH)
-    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
-    return model(rows, labels=rows).loss.item()
+def losses(config, tokens):
+    """Returns the held-out loss before and after training."""
+    with build.training(config) as run:
+
+        def held_out():
+            found, _ = validate(run.backend, run.world, run.validation, run.config, tokens)
+            return found["val_loss"]
+
+        before, run.final_save = held_out(), False
+        loop.train(run)
+        return before, held_out()
+
+
+def one_run(name, kernels, quick):
+    recipe, overrides = RUNS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        text = write_text(folder) if recipe is TEXT else {}
+        words = [*overrides, *(f"data.{key}={path}" for key, path in text.items())]
+        words += [f"out={folder}/run", f"kernels={kernels}", "precision=bf16_pure", "compile=false"]
+        words += ["eval.every=1000", f"eval.tokens={LENGTH}", *(QUICK if quick else [])]
+        found = losses(load_recipe(recipe, words), LENGTH if quick else HELD_OUT_TOKENS)
+    print(name, kernels, *found, flush=True)
+    return found
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="one random block, to try the script")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time, on one thread each")
     parser.add_argument("--out", default=Path(__file__).parent / "results/continuing.json")
     args = parser.parse_args()
-    training, held_out = split_text()
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        text, run, export = folder / "text.jsonl", folder / "run", folder / "export"
-        text.write_text("".join(json.dumps({"text": passage}) + "\n" for passage in training))
-        recipe = {
-            "out": str(run),
-            "model": {"kind": "hf", "path": MODEL},
-            "data": {"train": str(text), "seq_len": LENGTH},
-            "train": {"steps": STEPS, "global_batch": ROWS},
-            "optim": {"lr": 1e-4, "warmup": 2},
+    if args.jobs > 1:
+        os.environ["OMP_NUM_THREADS"] = "1"
+    with ProcessPoolExecutor(args.jobs, get_context("spawn")) as pool:
+        started = {
+            name: [pool.submit(one_run, name, form, args.quick) for form in ("fused", "plain")]
+            for name in RUNS
         }
-        (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-        # A run this short would not repay compiling, so `auto` would leave it off.
-        settings = ["compile=true", *(QUICK if args.quick else [])]
-        command("train", folder / "recipe.yaml", *settings, "--fit", "16GB")
-        command("export", run, "--out", export)
-        config = yaml.safe_load((run / "config.yaml").read_text())
-        before = transformers_loss(export if args.quick else MODEL, held_out)
-        after = transformers_loss(export, held_out)
-    chosen = [config["precision"], config["train"]["micro_batch"], config["recompute"]]
-    print(f"Held-out loss went from {before:.3f} to {after:.3f}.")
+    rows, held = [], True
+    for name, futures in started.items():
+        (before, fused), (plain_before, plain) = (future.result() for future in futures)
+        held &= fused < before and plain < plain_before and abs(fused / plain - 1) < LIMIT
+        figures = (f"{loss:.4f}" for loss in (before, fused, plain))
+        rows.append([name, *figures, f"{fused / plain - 1:+.2%}"])
     save_table(
         args.out,
-        title="Continuing SmolLM2-135M on real text",
+        title="SmolLM2-135M on a GPU's path",
         method=(
-            f"train --fit 16GB takes {config['train']['steps']} AdamW steps of {ROWS} × {LENGTH} "
-            "tokens of Python's reference manual, compiled. A CPU runs the plain forms of the "
-            "fused loss and update. "
-            "transformers then scores the original and the export on "
-            f"{HELD_OUT_ROWS * LENGTH:,} held-out tokens."
+            "The pretrained model trains in bf16_pure under kernels=fused and kernels=plain, from "
+            f"one seed. Text is {STEPS} steps of {LENGTH} tokens of Python's reference manual. "
+            "smollm2-chat is the recipe's 20 steps of 2 × 512 tokens; its QLoRA has rank 16 on NF4 "
+            f"weights. Held-out loss is over at most {HELD_OUT_TOKENS:,} tokens. On a CPU the fused "
+            "kernels are compiled to C++, and attention inside documents takes a mask."
         ),
-        columns=["Precision", "Micro-batch", "Recompute", "Held-out loss before", "After"],
-        rows=[[*chosen, f"{before:.3f}", f"{after:.3f}"]],
+        columns=["Run", "Held-out loss before", "After, fused", "After, plain", "Difference"],
+        rows=rows,
     )
-    if not args.quick and not after < before:
-        sys.exit("The held-out loss did not fall.")
+    if not args.quick and not held:
+        sys.exit(f"A held-out loss did not fall, or the two forms differ by over {LIMIT:.0%}.")
 
 
 if __name__ == "__main__":

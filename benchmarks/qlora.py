@@ -1,31 +1,15 @@
 """SmolLM2-135M continues training on real text with LoRA, and with QLoRA from the same seed."""
 
 import argparse
-import json
 import tempfile
 from pathlib import Path
 
-from continuing import MODEL, split_text
+from continuing import MODEL, QUICK, losses, write_text
 
-from fsdp_trainer import build, load_recipe, loop
+from fsdp_trainer import load_recipe
 from fsdp_trainer.bench.tables import save_table
-from fsdp_trainer.loop.inference import validate
 
 STEPS, ROWS, LENGTH, HELD_OUT_TOKENS, RATE = 20, 2, 256, 2048, 1e-3
-QUICK = ["model.pretrained=false", "model.config.num_hidden_layers=1", "train.steps=2"]
-
-
-def losses(config):
-    """Held-out, before and after training."""
-    with build.training(config) as run:
-
-        def held_out():
-            found, _ = validate(run.backend, run.world, run.validation, run.config, HELD_OUT_TOKENS)
-            return found["val_loss"]
-
-        before = held_out()
-        loop.train(run)
-        return before, held_out()
 
 
 def main():
@@ -35,11 +19,7 @@ def main():
     args = parser.parse_args()
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        data = {"seq_len": LENGTH}
-        for key, passages in zip(("train", "val"), split_text(), strict=True):
-            path = Path(folder, f"{key}.jsonl")
-            path.write_text("".join(json.dumps({"text": passage}) + "\n" for passage in passages))
-            data[key] = str(path)
+        data = {"seq_len": LENGTH, **write_text(folder)}
         for name, base in [("LoRA", "full"), ("QLoRA", "nf4")]:
             recipe = {
                 "out": f"{folder}/{base}",
@@ -51,7 +31,9 @@ def main():
                 "optim": {"lr": RATE, "warmup": 2},
                 "eval": {"tokens": LENGTH},
             }
-            before, after = losses(load_recipe(recipe, QUICK if args.quick else []))
+            before, after = losses(
+                load_recipe(recipe, QUICK if args.quick else []), HELD_OUT_TOKENS
+            )
             rows.append([name, *(f"{loss:.3f}" for loss in (before, after, before - after))])
             print(*rows[-1], sep="  ", flush=True)
     save_table(

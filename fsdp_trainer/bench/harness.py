@@ -133,6 +133,9 @@ def run_suite(
     path, scratch = out / f"{suite.name}.json", out.resolve() / f".{suite.name}.scratch"
     results = _starting_point(suite, names, path)
     launches, cases = list(_launches(suite, names, repeats)), results["cases"]
+    if path.exists() and not read_results(path)["unfinished"]:
+        # The new results start empty, and may never be finished.
+        shutil.copyfile(path, path.with_suffix(".json.previous"))
     tables.write_json(path, results)
     # Not the system's temporary folder: that may be in memory, and a checkpoint is large.
     shutil.rmtree(scratch, ignore_errors=True)
