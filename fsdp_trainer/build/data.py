@@ -80,7 +80,7 @@ def training_data(config: Config, model: LanguageModel, tokenizer: Tokenizer | N
         config.data,
         seed=config.seed,
         epochs=config.train.epochs,
-        hold_out=config.eval.every > 0,
+        hold_out=config.eval.every > 0 or config.version >= 3,
         **_reading(config, model, tokenizer),
     )
 
@@ -114,6 +114,16 @@ def open_data(
     apply_chat_settings(tokenizer, facts["chat"])  # All ranks must end a sample together.
     elsewhere = _ReadElsewhere(facts)
     return elsewhere, dict.fromkeys(facts["validation"], elsewhere)
+
+
+def require_enough(config: Config, source: DataSource, tokens: int, world: World) -> None:
+    """Refuse data that is known to end within `tokens` of its cursor."""
+
+    def require() -> None:
+        if isinstance(source, TrainingLoader):
+            source.require_enough(tokens, config.train.global_batch)
+
+    world.first(require)
 
 
 def announce_passes(source: DataSource, tokens: int, world: World) -> None:

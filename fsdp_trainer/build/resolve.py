@@ -16,7 +16,7 @@ from torch import nn
 from fsdp_trainer import capabilities, hardware
 from fsdp_trainer.build.adapter import resolve_adapter
 from fsdp_trainer.build.base import base_places
-from fsdp_trainer.build.data import announce_passes, open_data, pin_revisions
+from fsdp_trainer.build.data import announce_passes, open_data, pin_revisions, require_enough
 from fsdp_trainer.build.resume import continued, reading_on, same_run
 from fsdp_trainer.build.room import require_room
 from fsdp_trainer.build.stored import Stored, open_stored, own_copies
@@ -112,6 +112,7 @@ def resolve(
 
     steps = _count_steps(config, data)
     tokens = steps * config.train.global_batch * config.data.seq_len
+    require_enough(config, data, tokens, world)
     announce_passes(data, tokens, world)
     data_from = resumed.manifest.get("data_from") if resumed else None
     if previous and (cursor := _carried_cursor(previous, config, data)):

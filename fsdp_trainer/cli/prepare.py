@@ -34,6 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--revision", metavar="REF", help="its branch, tag or commit")
     add("--bos", default="auto", choices=BOS, help="begin documents with BOS (default: auto)")
     add("--bad-records", default="0", metavar="COUNT", help="how many may be skipped (default: 0)")
+    add(
+        "--max-left-out",
+        default="0.05",
+        metavar="SHARE",
+        help="of records with no text (default: 0.05)",
+    )
     add("--holdout", default="0", metavar="SHARE", help="set this share aside for validation")
     add("--shard-tokens", default="100M", metavar="COUNT", help="tokens in a file (default: 100M)")
     add("--trust-remote-code", action="store_true", help="let the tokenizer run code of its own")
@@ -87,13 +93,15 @@ def _progress() -> Iterator[Progress]:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fsdp_trainer.config.base import BelowOne, Count, Size
+    from fsdp_trainer.config.base import BelowOne, Count, Fraction, Size
 
     remote.require_local(args.out, "--out")
     holdout = _number("--holdout", args.holdout, BelowOne)
     bad_records = _number("--bad-records", args.bad_records, Count)
+    max_left_out = _number("--max-left-out", args.max_left_out, Fraction)
     shard_tokens = _number("--shard-tokens", args.shard_tokens, Size)
 
+    from fsdp_trainer.data.account import Tally
     from fsdp_trainer.data.prepare import prepare
 
     with _progress() as show:
@@ -109,6 +117,7 @@ def run(args: argparse.Namespace) -> None:
             holdout=holdout,
             bos=BOS[args.bos],
             bad_records=bad_records,
+            max_left_out=max_left_out,
             shard_tokens=shard_tokens,
             trust_remote_code=args.trust_remote_code,
             progress=show,
@@ -119,4 +128,6 @@ def run(args: argparse.Namespace) -> None:
             f"{split.documents:,} document(s), {len(split.shards)} file(s)"
             + (f", {split.bad_records:,} bad record(s) skipped" if split.bad_records else "")
         )
+        if (tally := Tally.stored(split.account)).left_out:
+            print(f"{name}: left out {tally}.")
     print(f"Train on it with {shlex.quote(f'data.train={args.out}')}")

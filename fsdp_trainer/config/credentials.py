@@ -15,9 +15,14 @@ _IN_TEXT = re.compile(
     r"|(?<![A-Za-z0-9])hf_[A-Za-z0-9]{30,}"
     r"|(?<![A-Za-z0-9])wandb_v1_\w{30,}"
 )
-_IN_QUERY = re.compile(
-    r"([?&][\w-]{0,40}(?:token|key|secret|password|signature|sig|credential)=)[^&\s]+", re.I
+# Errors of HTTP libraries often quote a query without its host.
+_QUERY = re.compile(r"""(https?://[^\s?]+\?|(?<=\S)\?(?=[\w.%\[\]-]+=))([^\s"]*[^\s"':,.)])""")
+_HARMLESS = re.compile(
+    r"((download|dl|raw|inline|alt|export|format|output|ref|rev|revision|version|config|split)"
+    r"=[\w./-]{0,40})?",
+    re.I,
 )
+_SECRET_NAME = re.compile(r"(token|key|secret|password|signature|sig|credential)$", re.I)
 # Not every `*_token`: a model's config names its eos_token and pad_token.
 _NAME = re.compile(
     r"token|(.*_)?((hf|hub|auth|access|api|session)_token|(api|access|secret)_?key|secret|password)",
@@ -25,17 +30,35 @@ _NAME = re.compile(
 )
 
 
-def scrub_text(text: str) -> str:
-    return _IN_QUERY.sub(rf"\g<1>{HIDDEN}", _IN_TEXT.sub(HIDDEN, text))
+def _scrub_field(field: str, version: int) -> str:
+    name, equals, _ = field.partition("=")
+    if _HARMLESS.fullmatch(field) or (version < 3 and not (equals and _SECRET_NAME.search(name))):
+        return field
+    # A token may be the whole field, and base64 ends in equals signs.
+    return f"{name}={HIDDEN}" if "=" in field.rstrip("=") else HIDDEN
 
 
-def scrub(value: Any) -> Any:
+def scrub_text(text: str, version: int = 3) -> str:
+    """A value in a URL's query is hidden unless it is known to be harmless.
+
+    A config from before version 3 must still open, so there only the usual names count.
+    """
+
+    def query(match: re.Match[str]) -> str:
+        return match[1] + "&".join(_scrub_field(field, version) for field in match[2].split("&"))
+
+    return _QUERY.sub(query, _IN_TEXT.sub(HIDDEN, text))
+
+
+def scrub(value: Any, version: int = 3) -> Any:
     """A copy of plain data with every credential hidden."""
     if isinstance(value, dict):
         return {
-            key: HIDDEN if isinstance(item, str) and _NAME.fullmatch(str(key)) else scrub(item)
+            key: HIDDEN
+            if isinstance(item, str) and _NAME.fullmatch(str(key))
+            else scrub(item, version)
             for key, item in value.items()
         }
     if isinstance(value, list):
-        return [scrub(item) for item in value]
-    return scrub_text(value) if isinstance(value, str) else value
+        return [scrub(item, version) for item in value]
+    return scrub_text(value, version) if isinstance(value, str) else value

@@ -1,6 +1,7 @@
 """Training and validation data, in stages. docs/data.md is the manual.
 
 sources.py    a path or a name -> files
+held_back.py  files -> those that are not validation data
 formats/      a file -> entries
 documents.py  entries -> documents, held out and shuffled
 account.py    the records that are left out, counted

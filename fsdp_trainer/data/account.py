@@ -34,6 +34,11 @@ class Tally:
     longest: int = 0
     """In tokens, of those that are too long."""
 
+    @classmethod
+    def stored(cls, state: Json | None) -> Tally:
+        """From `Account.state`."""
+        return cls(**state["tally"]) if state else cls()
+
     def __add__(self, other: Tally) -> Tally:
         sums = [ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)]
         return replace(Tally(*sums), longest=max(self.longest, other.longest))
@@ -61,7 +66,7 @@ class Account:
 
     def restore(self, state: Json | None) -> None:
         """A cursor that was stored without an account begins one where it stands."""
-        self.tally = Tally(**state["tally"]) if state else Tally()
+        self.tally = Tally.stored(state)
         self._counted: list[int] = state["counted"] if state else []
 
     def state(self) -> Json:
@@ -109,8 +114,7 @@ def left_out(cursor: Json) -> list[str]:
     """A sentence for each source that has left out records, up to a run's cursor."""
     sources = {f"data.mix.{name}": own for name, own in cursor.get("sources", {}).items()}
     tallies = {
-        key: Tally(**own["account"]["tally"])
+        key: Tally.stored(own.get("account"))
         for key, own in (sources or {"data.train": cursor}).items()
-        if "account" in own
     }
     return [f"{key}: left out {tally}." for key, tally in tallies.items() if tally.left_out]

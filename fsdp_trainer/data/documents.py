@@ -179,9 +179,13 @@ class Corpus:
         reader, start = document.reader, document.start
         if count > self._bad_records:
             place = files.retrying(reader.path, reader.where, start, error.lines_down)
+            usual = Counter(map(files.suffix, self.paths))
+            usual[files.suffix(reader.path)] -= 1
+            stray = f" If this file is not data, give a glob such as *{usual.most_common()[0][0]}."
             raise UserError(
-                f"{place}: {error.cause}.\n{error.remedy}. To skip such records instead, set "
-                f"data.bad_records (--bad-records) to {count} or more, which a resume allows."
+                f"{place}: {error.cause}.\n{error.remedy}.{stray * (len(self.paths) > 1)} To skip "
+                f"such records instead, set data.bad_records (--bad-records) to {count} or more, "
+                "which a resume allows."
             )
         if (key := (reader.path, start, error.lines_down)) not in self._reported:
             self._reported.add(key)
@@ -290,11 +294,19 @@ class Corpus:
                     whole = False
                     break
                 budget -= _OVERHEAD
-                with suppress(BadRecord):  # These have a count of their own, as they are read.
-                    if (content := self._content(reader, entry, counts)) is not None:
-                        contents.append(content)
-                        counts["records"] += entry.ends
-                        budget -= self.parser.size(content)
+                try:
+                    if (content := self._content(reader, entry, counts)) is None:
+                        continue
+                except BadRecord as error:
+                    # Bad records are counted as they are read, but a stray file need not wait.
+                    if isinstance(error, MissingField) and not self._bad_records:
+                        self.skip(
+                            Document(None, True, True, Place(), reader, entry.start), error, 1
+                        )
+                    continue
+                contents.append(content)
+                counts["records"] += entry.ends
+                budget -= self.parser.size(content)
         return Survey(Tally(**counts), contents, whole)
 
     def is_empty(self) -> bool:

@@ -15,7 +15,10 @@ logger = logging.getLogger(__name__)
 
 _OTHER_NAMES = {"content", "contents", "body", "document", "texts", "sentence", "raw_content"}
 _BOOKKEEPING = {"", "id", "idx", "index", "url", "source", "meta", "metadata"}
-_REMEDY = "Name the one with the text in data.text_column (--text-column), nested ones as a.b"
+_REMEDY = (
+    "Name the one with the text in data.text_column (--text-column), nested ones as a.b. For "
+    "questions and answers, set data.columns.prompt and data.columns.completion"
+)
 
 
 class MissingField(BadRecord):

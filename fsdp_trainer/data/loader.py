@@ -11,12 +11,14 @@ import numpy as np
 import torch
 
 from fsdp_trainer.contracts import IGNORE, Batch, Json
+from fsdp_trainer.data.ending import Ending
 from fsdp_trainer.data.rows import Row, RowSource
 from fsdp_trainer.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-CURSOR_VERSION = 2
+CURSOR_VERSION = 3
+"""Earlier ones lack the account of what is left out."""
 
 
 def collate(rows: Sequence[Row], width: int, length: int | None = None) -> Batch:
@@ -45,8 +47,10 @@ class TrainingLoader:
         seq_len: int,
         fingerprint: Callable[[], Json],
         whole_rows: str | None = None,
+        ending: Sequence[Ending] = (),
     ) -> None:
         """`whole_rows` is the reason, if there is one, why a sequence cannot be split."""
+        self._ending = ending
         self.rows, self._seq_len, self._whole_rows = rows, seq_len, whole_rows
         self._fingerprint = cache(fingerprint)
         self._first, self._ended = rows.cursor(), False
@@ -64,13 +68,18 @@ class TrainingLoader:
         return {"version": CURSOR_VERSION, **self.rows.cursor()}
 
     def seek(self, cursor: Json) -> None:
-        if cursor.get("version") not in (1, CURSOR_VERSION):
+        if cursor.get("version") not in range(1, CURSOR_VERSION + 1):
             raise UserError(
                 f"The checkpoint's data cursor has version {cursor.get('version')}, and this "
                 f"release reads up to version {CURSOR_VERSION}. Upgrade fsdp-trainer."
             )
         self.rows.seek({key: value for key, value in cursor.items() if key != "version"})
         self._ended = False
+
+    def require_enough(self, tokens: int, rows: int) -> None:
+        """Refuse data that is known to end within `tokens`, in steps of `rows` sequences."""
+        for source in self._ending:
+            source.require(tokens, rows, self._seq_len)
 
     def read(self, rows: int, length: int) -> Batch | None:
         """Shorter rows are parts of whole sequences, so the length changes no step's tokens."""

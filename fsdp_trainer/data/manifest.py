@@ -11,12 +11,13 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from fsdp_trainer import remote
+from fsdp_trainer.contracts import Json
 from fsdp_trainer.errors import UserError
 
 NAME = "manifest.json"
 FORMAT = "fsdp-trainer tokens"
-VERSION = 2
-"""Version 1 has no BOS, no count of bad records, and the legacy selection of files."""
+VERSION = 3
+"""Version 1 has no BOS and no count of bad records, and version 2 no account."""
 TOKENIZER_FOLDER = "tokenizer"
 
 
@@ -32,6 +33,8 @@ class Split(BaseModel):
     """Tokens in each file."""
     documents: int = 0
     bad_records: int = 0
+    account: Json | None = None
+    """Of the records that were left out."""
     position: list[int] | None = []
     """Where to go on in the text, or None when done."""
 

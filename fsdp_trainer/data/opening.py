@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
+from itertools import permutations
+from typing import Any
 
 from fsdp_trainer import remote
 from fsdp_trainer.config.data import DataConfig
 from fsdp_trainer.contracts import Json, Tokenizer
 from fsdp_trainer.data import bucket, hub
 from fsdp_trainer.data.chat.source import ConversationRows
+from fsdp_trainer.data.ending import Ending
 from fsdp_trainer.data.files import is_remote
+from fsdp_trainer.data.held_back import Reserved, file_identity
 from fsdp_trainer.data.loader import TrainingLoader, ValidationLoader
 from fsdp_trainer.data.manifest import TOKENIZER_FOLDER, manifests
 from fsdp_trainer.data.mixing import MixedRows
@@ -37,8 +42,32 @@ def require_tokenizer(config: DataConfig) -> None:
             raise UserError(f"data.tokenizer is not set, and {own.train} needs one. Name it.")
 
 
-def _shared_val(config: DataConfig) -> frozenset[str]:
-    return Pipeline("", config).val_paths() if config.mix else frozenset()
+def _reserved(pipelines: Mapping[str, Pipeline], source: Pipeline) -> Reserved:
+    """Before version 3, a source kept clear of `data.val` and its own validation files only."""
+    every = pipelines.values() if source.version >= 3 else (pipelines[""], source)
+    return {key: paths for one in every for key, paths in one.reserved.items()}
+
+
+def _require_holdouts_apart(sources: Mapping[str, Pipeline], reserved: Reserved) -> None:
+    """Two sources hold out the same records only if they have the same files and share."""
+    files = {
+        name: list(map(file_identity, one.training_files(reserved)))
+        for name, one in sources.items()
+    }
+    for (name, one), (other, two) in permutations(sources.items(), 2):
+        alike = (one.holdout, files[name]) == (two.holdout, files[other])
+        same_text = one.config.text_column == two.config.text_column
+        if one.holdout and same_text and not alike and set(files[name]) & set(files[other]):
+            raise UserError(
+                f"{two.key('train')} would train on what {one.key('holdout')} sets aside, since "
+                f"they share files.\nGive them separate files, or set {one.key('holdout')}=0."
+            )
+
+
+def _pipelines(config: DataConfig, *shared: Any) -> dict[str, Pipeline]:
+    """Of each source, and under "" that of `data.train` or `data.val`."""
+    configs = {"": config, **config.sources()}
+    return {name: Pipeline(name, own, *shared) for name, own in configs.items()}
 
 
 def open_training(
@@ -55,8 +84,6 @@ def open_training(
 ) -> TrainingLoader:
     """With `epochs` the data repeats, since the loop decides the length of the run."""
     require_data(config)
-    if version < 3:
-        config = config.model_copy(update={"max_left_out": 1.0})
     if config.mix and lanes:
         raise UserError(
             "data.mix: each row of a recurrent model continues one stream of text, so sources "
@@ -65,15 +92,25 @@ def open_training(
     auto = True if config.mix else None  # Shares hold only while every source lasts.
     repeat = epochs is not None or (auto if config.repeat == "auto" else config.repeat)
     rows, fingerprints = {}, []
-    shared = (tokenizer, vocab_size, lanes, version == 1, isolates, _shared_val(config))
-    for name, own in config.sources().items():
-        rows[name], fingerprint = Pipeline(name, own, *shared).training(seed, repeat, hold_out)
+    pipelines = _pipelines(config, tokenizer, vocab_size, lanes, version, isolates)
+    sources = {name: pipelines[name] for name in config.sources()}
+    if config.mix and version >= 3:
+        _require_holdouts_apart(sources, _reserved(pipelines, pipelines[""]))
+    for name, source in sources.items():
+        reserved = _reserved(pipelines, source)
+        rows[name], fingerprint = source.training(seed, repeat, hold_out, reserved)
         fingerprints.append(fingerprint)
     whole_rows = "Each row of a recurrent model continues its own lane" if lanes else None
     if any(isinstance(one, ConversationRows) for one in rows.values()):
         whole_rows = "Shorter rows would cut conversations"
+    total = sum(one.weight for one in config.mix.values())
+    ending = [
+        Ending(one, key_of(name, "train"), config.mix[name].weight / total if name else 1.0)
+        for name, one in rows.items()
+        if not sources[name].repeats(repeat) and version >= 3
+    ]
     if not config.mix:
-        return TrainingLoader(rows[""], config.seq_len, fingerprints[0], whole_rows)
+        return TrainingLoader(rows[""], config.seq_len, fingerprints[0], whole_rows, ending)
     mixed = MixedRows(
         rows, {name: one.weight for name, one in config.mix.items()}, config.bad_records
     )
@@ -83,7 +120,7 @@ def open_training(
         shares = {name: round(share, 9) for name, share in mixed.shares.items()}
         return {**facts, "data.train": None, "data.mix": shares}
 
-    return TrainingLoader(mixed, config.seq_len, of_all, whole_rows)
+    return TrainingLoader(mixed, config.seq_len, of_all, whole_rows, ending)
 
 
 def open_validations(
@@ -92,14 +129,13 @@ def open_validations(
     tokenizer: Tokenizer | None,
     vocab_size: int,
     lanes: bool,
-    version: int = 2,
+    version: int = 3,
     isolates: Callable[[], bool] = lambda: True,
 ) -> dict[str, ValidationLoader]:
     """By the names of a mixture's sources, and under "" that of `data.train` or `data.val`."""
-    shared = (tokenizer, vocab_size, lanes, version == 1, isolates, _shared_val(config))
+    pipelines = _pipelines(config, tokenizer, vocab_size, lanes, version, isolates)
     opened = {
-        name: Pipeline(name, own, *shared).validation()
-        for name, own in {"": config, **config.sources()}.items()
+        name: one.validation(partial(_reserved, pipelines, one)) for name, one in pipelines.items()
     }
     return {name: data for name, data in opened.items() if data is not None}
 

@@ -65,12 +65,15 @@ def _cut(stream: TextStream, size: int, start: Position, key: object = None) -> 
         yield Round(TextTokens(np.concatenate(parts)), start, chunk.bad, tallies)
 
 
-def _rounds(data: Tokens | TextStream, order: Order, rows: int, cursor: Json) -> Iterator[Round]:
+def _round_size(order: Order, lanes: int) -> int:
     length = order.seq_len
-    size = length * -(-(ORDERED_ROUND if order.seed is None else SHUFFLED_ROUND) // length)
     if order.lanes:
-        size = rows * length * -(-max(LANE_ROUND // rows, LEAST_LANE) // length)
-    first, start = cursor["round"], Position(*cursor["position"])
+        return lanes * length * -(-max(LANE_ROUND // lanes, LEAST_LANE) // length)
+    return length * -(-(ORDERED_ROUND if order.seed is None else SHUFFLED_ROUND) // length)
+
+
+def _rounds(data: Tokens | TextStream, order: Order, rows: int, cursor: Json) -> Iterator[Round]:
+    size, first, start = _round_size(order, rows), cursor["round"], Position(*cursor["position"])
     for epoch in itertools.count(cursor["epoch"]):
         if isinstance(data, TextStream):
             key = None if order.seed is None else (order.seed, epoch)
@@ -88,6 +91,7 @@ class PackedRows:
 
     def __init__(self, data: Tokens | TextStream, order: Order, isolate: bool) -> None:
         self._data, self._order, self._isolate = data, order, isolate
+        self.is_text = isinstance(data, TextStream)
         opened = data.account if isinstance(data, TextStream) else Account
         self._account = opened(order.key, order.max_left_out)
         self.seek({"epoch": 0, "round": 0, "position": Position(), "used": 0, "lanes": None})
@@ -123,6 +127,12 @@ class PackedRows:
 
     def estimate_tokens(self) -> int:
         return self._data.estimate() if isinstance(self._data, TextStream) else len(self._data)
+
+    def tokens_used(self) -> int:
+        """Of this epoch."""
+        cursor, lanes = self._cursor, self._cursor["lanes"] or 1
+        earlier = cursor["round"] * _round_size(self._order, lanes)
+        return int(earlier + cursor["used"] * lanes * self._order.seq_len)
 
     def _too_small(self, tokens: int, rows: int) -> UserError:
         length = self._order.seq_len

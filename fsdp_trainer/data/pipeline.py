@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 from fsdp_trainer.config.data import DataConfig, SourceConfig
@@ -19,10 +18,11 @@ from fsdp_trainer.data.fields import TextField
 from fsdp_trainer.data.files import digest
 from fsdp_trainer.data.formats import holds_tokens, open_reader
 from fsdp_trainer.data.formats.builtin import BUILT_IN
+from fsdp_trainer.data.held_back import Reserved, training_files
 from fsdp_trainer.data.loader import ValidationLoader
 from fsdp_trainer.data.manifest import manifests
 from fsdp_trainer.data.rows import Order, RowSource
-from fsdp_trainer.data.selection import Selection, listing
+from fsdp_trainer.data.selection import Selection, in_order, listing
 from fsdp_trainer.data.sources import Location
 from fsdp_trainer.data.tokenizer import choose_bos, identity
 from fsdp_trainer.data.tokens import TextStream, TokenFiles, TokenRange, Tokens
@@ -39,13 +39,6 @@ def key_of(name: str, leaf: str) -> str:
     return f"data.mix.{name}.{own}" if name and own in SourceConfig.model_fields else f"data.{leaf}"
 
 
-def _without(train: list[str], val: frozenset[str], key: str) -> list[str]:
-    rest = [path for path in train if not val or os.path.realpath(path) not in val]
-    if not rest:
-        logger.warning("%s is the training data: its loss will flatter.", key)
-    return rest or train
-
-
 @dataclass(frozen=True)
 class Pipeline:
     """`config` is the source's own, with `train` set."""
@@ -55,12 +48,15 @@ class Pipeline:
     tokenizer: Tokenizer | None = None
     vocab_size: int = 0
     lanes: bool = False
-    legacy: bool = False
-    """A run of version 1 carries on as it began: no BOS, the same files, every EOS an end."""
+    version: int = 3
+    """A run carries on by the rules that it began with."""
     isolates: Callable[[], bool] = lambda: True
     """Whether the model can keep packed conversations apart. Finding out may take a trial."""
-    shared_val: frozenset[str] = frozenset()
-    """The `val_paths` of `data.val`, which no source of a mixture trains on."""
+
+    @property
+    def legacy(self) -> bool:
+        """Version 1 has no BOS and no conversations, and every EOS ends a document."""
+        return self.version == 1
 
     def key(self, leaf: str) -> str:
         return key_of(self.name, leaf)
@@ -70,16 +66,27 @@ class Pipeline:
         config = self.config
         assert config.train
         source = Location(
-            config.train, self.key("train"), config.subset, config.revision, self.legacy
+            config.train, self.key("train"), config.subset, config.revision, self.version
         )
-        found = source.training(config.split, None if config.val else config.val_split)
-        return replace(found, train=_without(found.train, self.shared_val, "data.val"))
+        return source.training(config.split, None if config.val else config.val_split)
 
-    def val_paths(self) -> frozenset[str]:
-        with suppress(UserError):  # Opening it will say why, if the run validates.
+    @cached_property
+    def reserved(self) -> Reserved:
+        """Its validation files, whether or not the run evaluates."""
+        with suppress(UserError):  # Opening them will say why, if the run needs them.
             if self.config.val:
-                return frozenset(map(os.path.realpath, self._val_files(announce=False)))
-        return frozenset()
+                return {self.key("val"): self._val_files(announce=False)}
+            if self.config.train and self.version >= 3:
+                return {f"the split or names of {self.key('train')}": self.files.val}
+        return {}
+
+    def training_files(self, reserved: Reserved) -> list[str]:
+        return training_files(self.files, reserved, self.key("train"), self.version)
+
+    @property
+    def holdout(self) -> float:
+        """The share that is set aside, which validation files make needless."""
+        return 0.0 if self.config.val or self.files.val else self.config.holdout
 
     def _val_files(self, announce: bool) -> list[str]:
         config = self.config
@@ -87,7 +94,7 @@ class Pipeline:
         same = (
             (config.subset, config.revision) if config.train in (None, config.val) else (None, None)
         )
-        source = Location(config.val, self.key("val"), *same, legacy=self.legacy)
+        source = Location(config.val, self.key("val"), *same, version=self.version)
         return source.validation(config.val_split, announce)
 
     def _token_files(self, key: str, paths: Sequence[str]) -> TokenFiles:
@@ -107,13 +114,17 @@ class Pipeline:
                 )
             if tokenizer and not manifest.inputs.get("--bos") and self._bos_id() is not None:
                 logger.warning("%s was prepared with no BOS. To add it, `prepare` again.", folder)
-        tokens = TokenFiles(paths, self.vocab_size, config.token_type, eos_id, self.legacy)
+        tokens = TokenFiles(paths, self.vocab_size, config.token_type, eos_id, self.version)
         if config.isolate_documents and not tokens.knows_ends:
             raise UserError(
                 f"data.isolate_documents: nothing says which token ends a document in {paths[0]}.\n"
                 "Set data.tokenizer to the tokenizer that wrote it."
             )
         return tokens
+
+    @property
+    def _max_left_out(self) -> float:
+        return self.config.max_left_out if self.version >= 3 else 1.0
 
     def _bos_id(self) -> int | None:
         assert self.tokenizer
@@ -160,25 +171,28 @@ class Pipeline:
             raise UserError(f"{key}: {paths[0]} is empty. Check the path and data.text_column.")
         return data
 
-    def _training_files(self, hold_out: bool) -> list[str]:
-        config, key = self.config, self.key("train")
-        found = self.files
-        found.announce(key)
-        if found.val_was_matched and (config.val or not hold_out):
-            logger.warning("%s: leaving out the validation files %s", key, listing(found.val))
-        return _without(found.train, self.val_paths(), self.key("val"))
+    def repeats(self, repeat: bool | None) -> bool:
+        """With no `repeat`, it depends on the kind of data."""
+        if repeat is None:
+            return self.config.train in BUILT_IN or holds_tokens(self.files.train[0])
+        return repeat
 
     def training(
-        self, seed: int, repeat: bool | None, hold_out: bool
+        self, seed: int, repeat: bool | None, hold_out: bool, reserved: Reserved
     ) -> tuple[RowSource, Callable[[], Json]]:
-        """The rows, and their fingerprint. With no `repeat`, it depends on the kind of data."""
-        config, paths = self.config, self._training_files(hold_out)
-        holdout = config.holdout if hold_out and not (config.val or self.files.val) else 0.0
+        """The rows, and their fingerprint."""
+        config, found, paths = self.config, self.files, self.training_files(reserved)
+        found.announce(self.key("train"))
+        unused = in_order(set(found.train) - set(paths)) + found.val * found.val_was_matched
+        if unused:
+            logger.info(
+                "%s: not training on the validation files %s", self.key("train"), listing(unused)
+            )
+        holdout = self.holdout if hold_out else 0.0
         data = self._open(self.key("train"), paths, holdout, held=False)
-        if repeat is None:
-            repeat = not isinstance(data, Stream) or config.train in BUILT_IN
+        repeat = self.repeats(repeat)
         shuffle = config.shuffle and not self.lanes
-        key, limit = self.key("train"), config.max_left_out
+        key, limit = self.key("train"), self._max_left_out
         order = Order(config.seq_len, seed if shuffle else None, self.lanes, repeat, key, limit)
 
         def fingerprint() -> Json:
@@ -202,7 +216,7 @@ class Pipeline:
             return ConversationRows(data, order), fingerprint
         return packing.PackedRows(data, order, config.isolate_documents), fingerprint
 
-    def validation(self) -> ValidationLoader | None:
+    def validation(self, reserved: Callable[[], Reserved]) -> ValidationLoader | None:
         """`val`, else the validation files beside `train`, else its held-out share."""
         config, key, holdout = self.config, self.key("val"), 0.0
         if config.val:
@@ -210,12 +224,15 @@ class Pipeline:
         elif config.train and (paths := self.files.val):
             logger.info("%s: validating on %s", self.key("train"), listing(paths))
         elif config.train and config.holdout:
-            key, paths, holdout = self.key("train"), self.files.train, config.holdout
+            key, paths, holdout = self.key("train"), self.training_files(reserved()), config.holdout
         else:
             return None
         data = self._open(key, paths, holdout, held=holdout > 0)
         if isinstance(data, ConversationStream):
             data.require_one_that_fits(config.seq_len)
+        if isinstance(data, Stream) and not holdout:
+            data.account(key, self._max_left_out)  # A loss over what little is left would mislead.
+        if isinstance(data, ConversationStream):
             return ValidationLoader(data.validation_rows, lanes=False, keep=True)
         rows = partial(packing.validation_rows, data, config.isolate_documents, self.lanes)
         return ValidationLoader(rows, self.lanes, keep=isinstance(data, TextStream))

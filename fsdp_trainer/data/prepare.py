@@ -7,8 +7,10 @@ are on disk, so carrying on means cutting the files back to it.
 from __future__ import annotations
 
 import fcntl
+import itertools
 import logging
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,23 +19,27 @@ from typing import Literal
 
 import numpy as np
 
+from fsdp_trainer.config.credentials import scrub_text
 from fsdp_trainer.contracts import Tokenizer
+from fsdp_trainer.data.account import Account
 from fsdp_trainer.data.chat.fields import holds_conversations
 from fsdp_trainer.data.documents import Corpus, Position
 from fsdp_trainer.data.fields import TextField
 from fsdp_trainer.data.files import suffix
 from fsdp_trainer.data.formats import holds_tokens, open_reader
 from fsdp_trainer.data.formats.token_headers import TOKEN_SUFFIXES
+from fsdp_trainer.data.held_back import training_files
 from fsdp_trainer.data.manifest import (
     NAME,
     TOKENIZER_FOLDER,
+    VERSION,
     Manifest,
     Split,
     TokenizerRecord,
     load_manifest,
     shard_name,
 )
-from fsdp_trainer.data.selection import TESTS, Selection, listing, role, roles
+from fsdp_trainer.data.selection import TESTS, Selection, is_ambiguous, listing, role, roles
 from fsdp_trainer.data.sources import Location
 from fsdp_trainer.data.tokenizer import choose_bos, identity, load_tokenizer
 from fsdp_trainer.data.tokens import IDS, TextStream, TextTokens
@@ -56,14 +62,21 @@ class _ShardWriter:
         self._folder, self._name, self._counts = folder, name, split.shards
         self._dtype, self._most = np.dtype(dtype), most
         for index, count in enumerate(self._counts):
-            path, size = self._path(index), _HEADER + count * self._dtype.itemsize
-            if not path.is_file() or path.stat().st_size < size:
+            path = self._path(index)
+            if not path.is_file() or path.stat().st_size < self._size(count):
                 raise UserError(f"{path}: is missing or cut short. Start again in a new folder.")
-            if path.stat().st_size > size:
-                os.truncate(path, size)
-        counted = {self._path(index) for index in range(len(self._counts))}
-        for path in set(folder.glob(f"{name}_{'[0-9]' * 6}.npy")) - counted:
+
+    def rewind(self) -> None:
+        """Take back what an interrupted attempt wrote after its last commit."""
+        for index, count in enumerate(self._counts):
+            if self._path(index).stat().st_size > self._size(count):
+                os.truncate(self._path(index), self._size(count))
+        later = map(self._path, itertools.count(len(self._counts)))
+        for path in reversed(list(itertools.takewhile(Path.exists, later))):
             path.unlink()
+
+    def _size(self, tokens: int) -> int:
+        return _HEADER + tokens * self._dtype.itemsize
 
     def _path(self, index: int) -> Path:
         return self._folder / shard_name(self._name, index)
@@ -95,29 +108,37 @@ def _find_inputs(
     sources: Sequence[Location], split: str | None, val_split: str | None
 ) -> dict[str, list[str]]:
     files: dict[str, list[str]] = {"train": [], "val": [], "test": []}
+    version, ambiguous = sources[0].version, set()
     # A shell has often expanded a glob into these, so names count as they would in a folder.
     names = [os.path.basename(os.path.normpath(source.spec)) for source in sources]
-    named = roles(names, sources[0].legacy)
+    named = roles(names, version == 1)
     if "train" not in named:
         named = ["train"] * len(named)
-    for source, name in zip(sources, named, strict=True):
+    for source, name, one in zip(sources, names, named, strict=True):
         found = source.training(split, val_split)
         if holds_tokens(found.train[0]):
             raise UserError(f"{source.spec}: holds tokens already. Give it as data.train instead.")
         found.announce("INPUT")
-        files[name] += found.train
+        files[one] += found.train
         files["val"] += found.val
+        among_others = len(sources) > 1 and is_ambiguous(name, name)
+        ambiguous.update(found.train if among_others else found.ambiguous)
+    train, val, test = (list(dict.fromkeys(paths)) for paths in files.values())
     doubtful = [name for name, one in zip(names, named, strict=True) if one != role(name)]
-    Selection([], left_out={TESTS: files.pop("test")}, doubtful=doubtful).announce("INPUT")
-    if files["val"]:
-        logger.info("INPUT: these are validation data: %s", listing(files["val"]))
-    return {name: list(dict.fromkeys(paths)) for name, paths in files.items() if paths}
+    found = Selection(train, val, False, {TESTS: test}, doubtful, frozenset(ambiguous))
+    reserved = {"its split or name": val} if version >= 3 else {}
+    train = training_files(found, reserved, "INPUT", version)
+    found.announce("INPUT")
+    if not val:
+        return {"train": train}
+    logger.info("INPUT: these are validation data: %s", listing(val))
+    return {"train": train, "val": val}
 
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as lock:
+    with (folder / ".lock").open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -127,12 +148,22 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _begin(out: Path, fresh: Manifest, tokenizer: Tokenizer) -> Manifest:
+def _keep_tokenizer(out: Path, tokenizer: Tokenizer) -> None:
+    """It appears whole or not at all."""
+    with tempfile.TemporaryDirectory(prefix=".", dir=out) as scratch:
+        (draft := Path(scratch, TOKENIZER_FOLDER)).mkdir()
+        tokenizer.save(str(draft))
+        draft.rename(out / TOKENIZER_FOLDER)
+
+
+def _begin(out: Path, fresh: Manifest, tokenizer: str) -> Manifest:
+    """`tokenizer` is its name, which may be the very folder that its copy would go to."""
     if (earlier := load_manifest(out)) is None:
+        given = Path(tokenizer.removesuffix("/tokenizer.json")).expanduser().resolve()
         for path in out.iterdir():
-            if suffix(path.name) in TOKEN_SUFFIXES or path.name == NAME:
+            foreign = path.name == TOKENIZER_FOLDER and path.resolve() != given
+            if suffix(path.name) in TOKEN_SUFFIXES or path.name == NAME or foreign:
                 raise UserError(f"{out}: already holds {path.name}. Give --out a new folder.")
-        tokenizer.save(str(out / TOKENIZER_FOLDER))
         fresh.save(out)
         return fresh
     before = {"--bos": 0, **earlier.inputs}
@@ -161,14 +192,15 @@ def prepare(
     holdout: float = 0.0,
     bos: Literal["auto"] | bool = "auto",
     bad_records: int = 0,
+    max_left_out: float = 0.05,
     shard_tokens: int = SHARD_TOKENS,
     trust_remote_code: bool = False,
     progress: Progress | None = None,
 ) -> Manifest:
     """The tokens are those that streaming the same text with `data.shuffle=false` gives."""
     out = Path(out).expanduser()
-    legacy = (earlier := load_manifest(out)) is not None and earlier.version == 1
-    sources = [Location(spec, "INPUT", subset, revision, legacy, str(out)) for spec in inputs]
+    version = earlier.version if (earlier := load_manifest(out)) else VERSION
+    sources = [Location(spec, "INPUT", subset, revision, version, str(out)) for spec in inputs]
     files = _find_inputs(sources, split, val_split)
     if holdout and "val" in files:
         raise UserError(f"--holdout: {files['val'][0]} is validation data already. Drop one.")
@@ -186,10 +218,17 @@ def prepare(
         if corpora[name].is_empty():
             raise UserError(f"{paths[0]}: has no text for `{name}`. Check the input.")
     loaded = load_tokenizer(tokenizer, trust_remote_code)
-    bos_id = choose_bos(loaded, False if legacy and bos == "auto" else bos)
+    bos_id = choose_bos(loaded, False if version == 1 and bos == "auto" else bos)
+    streams = {n: TextStream(one, loaded, loaded.vocab_size, bos_id) for n, one in corpora.items()}
+    # A held-out share passes over the same records as the rest, which has counted them.
+    accounts = {
+        name: stream.account("INPUT", max_left_out if version >= 3 else 1.0)
+        for name, stream in streams.items()
+        if name == "train" or not holdout
+    }
     fresh = Manifest(
         tokenizer=TokenizerRecord(
-            name=tokenizer,
+            name=scrub_text(tokenizer),
             identity=identity(loaded),
             vocab_size=loaded.vocab_size,
             eos_id=loaded.eos_id,
@@ -206,10 +245,11 @@ def prepare(
     )
     try:
         with _locked(out):
-            manifest = _begin(out, fresh, loaded)
-            for name, corpus in corpora.items():
-                stream = TextStream(corpus, loaded, loaded.vocab_size, bos_id)
-                for done in _write(stream, manifest, name, out):
+            manifest = _begin(out, fresh, tokenizer)
+            if not (out / TOKENIZER_FOLDER).exists():
+                _keep_tokenizer(out, loaded)
+            for name, stream in streams.items():
+                for done in _write(stream, accounts.get(name), manifest, name, out):
                     if progress is not None:
                         progress(name, done, sum(manifest.splits[name].shards))
     except OSError as error:
@@ -220,12 +260,17 @@ def prepare(
     return manifest
 
 
-def _write(stream: TextStream, manifest: Manifest, name: str, out: Path) -> Iterator[float | None]:
+def _write(
+    stream: TextStream, account: Account | None, manifest: Manifest, name: str, out: Path
+) -> Iterator[float | None]:
     """Yields the share that is done."""
     split, segments = manifest.splits[name], stream.corpus.segments
     writer = _ShardWriter(out, name, split, manifest.dtype, int(manifest.inputs["--shard-tokens"]))
     if split.position is None:
         return
+    writer.rewind()
+    if account:
+        account.restore(split.account)
     committed = time.monotonic()
     for chunk, marked in stream.encoded(Position(*split.position)):
         if time.monotonic() - committed >= COMMIT_SECONDS:
@@ -233,6 +278,9 @@ def _write(stream: TextStream, manifest: Manifest, name: str, out: Path) -> Iter
             writer.sync()
             manifest.save(out)
             committed = time.monotonic()
+        if account:
+            account.add(0, chunk.place, chunk.tally())
+            split.account = account.state()
         writer.append(TextTokens(marked)[:][:, IDS])
         split.documents += sum(document.ends for document in chunk.documents)
         split.bad_records = chunk.bad

@@ -1,17 +1,21 @@
 """Which of a folder's files are data, and which of those are for validation, by their names.
 
-With `legacy`, the rules are those that runs and prepared folders of version 1 began with: any of
+Runs and prepared folders keep the rules of the `version` that they began with. In version 1, any of
 the usual words in a name gives its role, and Markdown and duplicates get no special treatment.
+Before version 3, Feather files were not read, while a run's own files and statistics were.
 """
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
+from fsdp_trainer import remote
 from fsdp_trainer.data.files import COMPRESSED, file_type, is_remote, read_range, suffix
 from fsdp_trainer.data.formats.base import MARKUP, TEXT_SUFFIXES
 from fsdp_trainer.data.formats.token_headers import TOKEN_SUFFIXES
@@ -30,6 +34,14 @@ _NOT_DATA = re.compile(
     r"|(dataset_(infos?|dict)|tokenizer(_config)?)\.json",
     re.I,
 )
+_ABOUT_DATA = re.compile(
+    r"(.*[_.-])?(stats|statistics|info|summary|config|meta(data)?)\.json", re.I
+)
+_OF_A_RUN = re.compile(
+    r"(?:^|/)(?=(config\.yaml|metrics\.jsonl|wandb\.json|report\.\w+)$"
+    r"|(checkpoints|base-checkpoint|tokenizer|source-files|set-aside|tensorboard|wandb)/)"
+)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -42,14 +54,16 @@ class Selection:
     """By the reason."""
     doubtful: list[str] = field(default_factory=list)
     """Training files with a word such as `test` in their names."""
+    ambiguous: frozenset[str] = frozenset()
+    """Files of records with such a word. They may be a benchmark, so the user is asked."""
 
     def announce(self, key: str) -> None:
         for reason, paths in self.left_out.items():
             if paths:
                 level = logging.INFO if reason == NOT_DATA else logging.WARNING
                 logger.log(level, "%s: leaving out %s: %s", key, reason, listing(paths))
-        if self.doubtful:
-            names = listing(self.doubtful)
+        if doubtful := [path for path in self.doubtful if path not in self.ambiguous]:
+            names = listing(doubtful)
             logger.warning("%s: taking these as training data, despite their names: %s", key, names)
 
 
@@ -93,6 +107,47 @@ def roles(names: Sequence[str], legacy: bool) -> list[str]:
     ]
 
 
+def _role_words(name: str) -> list[str]:
+    words = (word.lower() for word in _WORD.findall(name))
+    return [word for word in words if word in ("train", "test", *VALIDATION)]
+
+
+def is_ambiguous(name: str, spec: str = "") -> bool:
+    """For a file that would be trained on. A glob that spells the word out has asked for it."""
+    if suffix(name) not in TEXT_SUFFIXES or suffix(name) == ".txt":
+        return False
+    asked = _role_words(spec[spec.partition("*")[0].rfind("/") + 1 :]) if "*" in spec else []
+    return ["train", *_role_words(name)][-1] not in ("train", *asked)
+
+
+def _written_by_runs(paths: Iterable[str]) -> set[str]:
+    """A run's folder may lie among its data. It holds its lock before it looks at the data."""
+
+    @cache
+    def is_run(folder: str) -> bool:
+        if is_remote(folder) and not remote.is_url(folder):
+            return False
+        place, marks = remote.place(folder), (".lock", "metrics.jsonl", "checkpoints")
+        return (place / "config.yaml").exists() and any((place / one).exists() for one in marks)
+
+    return {
+        path
+        for path in paths
+        if any(is_run(path[: match.end()]) for match in _OF_A_RUN.finditer(path))
+    }
+
+
+def _describes_data(path: str) -> bool:
+    """Named like stats.json, and one JSON object with no text."""
+    if not _ABOUT_DATA.fullmatch(os.path.basename(path)):
+        return False
+    try:
+        content = json.loads(read_range(path, 0, 1 << 22))
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(content, dict) and not isinstance(content.get("text"), str)
+
+
 def _may_be_text(path: str) -> bool:
     """Some formats' marks are letters, such as BM and GIF, with which a text can begin too."""
     if is_remote(path):
@@ -103,14 +158,14 @@ def _may_be_text(path: str) -> bool:
     return b"\0" not in head and suffix(path) != f".{kind}"
 
 
-def _of_one_kind(paths: list[str], text_only: bool, legacy: bool) -> list[str]:
+def _of_one_kind(paths: list[str], text_only: bool, version: int) -> list[str]:
     def having(suffixes: Sequence[str]) -> list[str]:
         return [path for path in paths if suffix(path) in suffixes]
 
     if not text_only and (tokens := having(TOKEN_SUFFIXES)):
         return tokens
-    text = having(TEXT_SUFFIXES)
-    if legacy:
+    text = having([one for one in TEXT_SUFFIXES if version >= 3 or one != ".feather"])
+    if version == 1:
         return text or paths
     if any(suffix(path) != ".txt" for path in text):
         return text  # Markdown beside records describes them.
@@ -120,11 +175,20 @@ def _of_one_kind(paths: list[str], text_only: bool, legacy: bool) -> list[str]:
 
 
 def select(
-    paths: Iterable[str], hidden: Sequence[str] = (), *, text_only: bool = False, legacy: bool
+    paths: Iterable[str],
+    hidden: Sequence[str] = (),
+    *,
+    spec: str = "",
+    text_only: bool = False,
+    version: int,
 ) -> Selection:
-    everything = in_order(paths)
+    """`spec` is the folder or glob that gave the paths."""
+    everything, legacy = in_order(paths), version == 1
     data = [path for path in everything if not _NOT_DATA.fullmatch(os.path.basename(path))]
-    kind = _of_one_kind(data, text_only, legacy)
+    if version >= 3:
+        of_runs = _written_by_runs(data)
+        data = [path for path in data if path not in of_runs and not _describes_data(path)]
+    kind = _of_one_kind(data, text_only, version)
     present = set() if legacy else set(kind)
     kept = [
         path
@@ -140,7 +204,7 @@ def select(
         [path for path, one in zip(kept, found, strict=True) if one == wanted]
         for wanted in ("train", "val", "test")
     )
-    doubtful = [name for name, one in zip(names, found, strict=True) if one != role(name)]
+    doubtful = [path for path, one in zip(kept, found, strict=True) if one != role(path[shared:])]
     if not train:
         train, val, test = (val, [], test) if val else (test, [], [])
     left_out = {
@@ -149,4 +213,5 @@ def select(
         "compressed copies of other files": in_order(set(kind) - set(kept)),
         NOT_DATA: [] if tokens else in_order({*everything, *hidden} - set(data)),
     }
-    return Selection(train, val, bool(val), left_out, doubtful)
+    ambiguous = frozenset(one for one in train if version >= 3 and is_ambiguous(one[shared:], spec))
+    return Selection(train, val, bool(val), left_out, doubtful, ambiguous)

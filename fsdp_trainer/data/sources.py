@@ -68,7 +68,7 @@ def _saved_files(folder: str) -> list[str]:
     return [os.path.join(folder, item["filename"]) for item in _listed(state, "_data_files")]
 
 
-def _beside(train: Sequence[str], legacy: bool) -> list[str]:
+def _beside(train: Sequence[str], version: int) -> list[str]:
     """x_val_0.bin for x_train_7.bin, and val/* for train/*."""
 
     def family(path: str) -> tuple[str, str, str] | None:
@@ -89,7 +89,7 @@ def _beside(train: Sequence[str], legacy: bool) -> list[str]:
         if os.path.basename(folder).lower() == "train":
             for other in (os.path.join(os.path.dirname(folder), name) for name in VALIDATION):
                 if os.path.isdir(other):
-                    files = _saved_files(other) or select(_walk(other, []), legacy=legacy).train
+                    files = _saved_files(other) or select(_walk(other, []), version=version).train
                     found.update(path for path in files if suffix(path) in suffixes)
     return in_order(found - set(paths))
 
@@ -107,7 +107,8 @@ class Location:
     key: str
     subset: str | None = None
     revision: str | None = None
-    legacy: bool = False
+    version: int = 3
+    """Of the run or the prepared folder, which keeps its rules for choosing files."""
     preparing: str | None = None
     """The output folder of `prepare`, which takes only the text that it is given."""
 
@@ -152,7 +153,7 @@ class Location:
     def _files(self) -> Selection:
         spec = self._path
         if remote.is_url(spec):
-            listed = bucket.selection(spec, self.key, bool(self.preparing), self.legacy)
+            listed = bucket.selection(spec, self.key, bool(self.preparing), self.version)
             return bucket.with_tokens_copied(spec, listed)
         if spec in BUILT_IN or (is_remote(spec) and "*" not in spec):
             return Selection([spec])
@@ -163,7 +164,8 @@ class Location:
             return Selection(named)
         hidden: list[str] = []
         paths = self._expand(hidden)
-        found = select(paths, hidden, text_only=bool(self.preparing), legacy=self.legacy)
+        text_only = bool(self.preparing)
+        found = select(paths, hidden, spec=spec, text_only=text_only, version=self.version)
         if not found.train:
             raise UserError(f"{self.key}: {spec} holds no data files. Check the path.")
         return found
@@ -183,7 +185,7 @@ class Location:
             # What lies beside a local copy depends on the machine.
             if found.val or self.preparing or remote.is_url(self.spec):
                 return found
-            return replace(found, val=_beside(found.train, self.legacy))
+            return replace(found, val=_beside(found.train, self.version))
         split = split or (next(iter(splits)) if len(splits) == 1 else "train")
         val_split = val_split or next((n for n in VALIDATION if n in splits and n != split), None)
         val = self._split(splits, val_split, "val_split") if val_split else []

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +20,8 @@ from fsdp_trainer.errors import UserError
 BYTES = "bytes"
 # A tokenizer's folder is often a model's, whose weights need not be downloaded.
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx")
+_CONFIGS = ("tokenizer_config.json", "config.json", "special_tokens_map.json")
+_USUAL_ENDS = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>"}
 # llama.cpp turns every space into this character before it looks tokens up.
 _SPACE = "\u2581"
 # To keep its own three bytes in transformers, that character is replaced by their tokens' names,
@@ -91,7 +95,7 @@ class ByteTokenizer:
 
     def save(self, folder: str) -> None:
         if "pretrained" in vars(self):  # It may have been given a chat template.
-            self.pretrained.save_pretrained(folder)
+            _save(self.pretrained, folder)
             return
         Path(folder).mkdir(parents=True, exist_ok=True)
         for name, content in _byte_files().items():
@@ -111,14 +115,44 @@ def _holds_bytes(folder: Path) -> bool:
         return False
 
 
+def _from_lone_file(file: str) -> Any:
+    """The `tokenizers` library saves this file alone, and it does not say which token is EOS."""
+    from transformers import PreTrainedTokenizerFast
+
+    pretrained = PreTrainedTokenizerFast(tokenizer_file=file)
+    ends = sorted(pretrained.get_added_vocab().keys() & _USUAL_ENDS)
+    if len(ends) != 1:
+        config = os.path.join(os.path.dirname(file), "tokenizer_config.json")
+        raise UserError(
+            f"data.tokenizer: {file} does not say which token ends a document.\nWith the file "
+            f'named tokenizer.json, write {{"eos_token": "THAT TOKEN"}} to {config}.'
+        )
+    pretrained.eos_token = ends[0]
+    return pretrained
+
+
+def _save(pretrained: Any, folder: str) -> None:
+    try:
+        pretrained.save_pretrained(folder)
+    except Exception as error:
+        # The Rust library raises a plain Exception for a full disk.
+        if code := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise
+
+
 class HFTokenizer:
     def __init__(self, name: str, trust_remote_code: bool) -> None:
         from transformers import AutoTokenizer
 
         try:
-            self.pretrained = AutoTokenizer.from_pretrained(
-                name, trust_remote_code=trust_remote_code
+            self.pretrained = (
+                _from_lone_file(name)
+                if os.path.isfile(name)
+                else AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
             )
+        except UserError:
+            raise
         except Exception as error:  # The Rust parser raises plain Exception.
             cause = (str(error).strip() or repr(error)).splitlines()[0]
             remedy = "Give `bytes`, a Hugging Face name, or a folder with tokenizer files."
@@ -161,7 +195,7 @@ class HFTokenizer:
         return self.pretrained.decode([int(one) for one in ids], clean_up_tokenization_spaces=False)
 
     def save(self, folder: str) -> None:
-        self.pretrained.save_pretrained(folder)
+        _save(self.pretrained, folder)
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
@@ -177,6 +211,10 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
         if name != BYTES and (path / "chat_template.jinja").is_file():
             tokenizer.pretrained = HFTokenizer(str(path), False).pretrained
         return tokenizer
+    if (path / "tokenizer.json").is_file() and not any((path / one).exists() for one in _CONFIGS):
+        path /= "tokenizer.json"
+    if path.suffix == ".json" and path.is_file():
+        return HFTokenizer(str(path), False)
     if not path.is_dir() and name.startswith(("/", ".", "~")):
         raise UserError(f"data.tokenizer: {name} is not a folder. Check the path.")
     return HFTokenizer(str(path) if path.is_dir() else name, trust_remote_code)

@@ -21,6 +21,7 @@ from fsdp_trainer.data.account import Account
 from fsdp_trainer.data.documents import Chunk, Corpus, Document, Position, chunks
 from fsdp_trainer.data.files import is_remote, retrying, spread, suffix
 from fsdp_trainer.data.formats.arrow import read_shards
+from fsdp_trainer.data.formats.base import ARROW_SUFFIXES
 from fsdp_trainer.data.formats.token_headers import Column, TokenShard, read_header
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.hardware import count_cores
@@ -104,9 +105,11 @@ class TextStream:
 
     def account(self, key: str, limit: float) -> Account:
         """A new one, unless a survey shows that too many records are left out."""
-        account, survey = Account(key, limit), self.corpus.survey()
-        account.judge(survey.tally, survey.whole)
-        account.expect(survey.tally.records, survey.whole)
+        account = Account(key, limit)
+        if limit < 1:
+            survey = self.corpus.survey()
+            account.judge(survey.tally, survey.whole)
+            account.expect(survey.tally.records, survey.whole)
         return account
 
     def count(self) -> int:
@@ -143,16 +146,16 @@ class TokenFiles:
         vocab_size: int,
         token_type: str = "auto",
         eos_id: int | None = None,
-        cut_at_eos: bool = False,
+        version: int = 3,
     ) -> None:
-        """With `cut_at_eos`, an EOS inside a row ends a document too."""
-        self._vocab_size, self._eos_id, self._cut_at_eos = vocab_size, eos_id, cut_at_eos
+        """In version 1, an EOS inside a row ends a document too."""
+        self._vocab_size, self._eos_id, self._cut_at_eos = vocab_size, eos_id, version == 1
         shards: list[TokenShard] = []
         for path in paths:
             if is_remote(path):
                 raise UserError(f"{path}: token files are read in place. Download it first.")
-            if suffix(path) == ".arrow":
-                shards += retrying(path, read_shards, path)
+            if suffix(path) in ARROW_SUFFIXES:
+                shards += retrying(path, read_shards, path, version)
             else:
                 shards.append(retrying(path, read_header, path, token_type))
         self._shards = [shard for shard in shards if shard.ids.count]
@@ -184,8 +187,8 @@ class TokenFiles:
         span = _span(self._checked(shard.ids, start, stop), eos_id)
         if shard.labels is not None:
             span[:, LABELS] = self._checked(shard.labels, start, stop, labels=True)
-        if shard.mask is not None:
-            span[shard.mask.read(start, stop) == 0, LABELS] = IGNORE
+        for mask in shard.masks:
+            span[mask.read(start, stop) == 0, LABELS] = IGNORE
         if isinstance(shard.rows, int):
             span[(-start - 1) % shard.rows :: shard.rows, ENDS] = 1
         elif shard.rows is not None:

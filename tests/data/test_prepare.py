@@ -2,7 +2,9 @@
 
 import errno
 import json
+import resource
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -206,8 +208,8 @@ def test_refusals(tmp_path, corpus, bpe):
     with pytest.raises(UserError, match="train_000002.npy: is missing"):
         training(out)
     manifest = out / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"version": 2', '"version": 3'))
-    with pytest.raises(UserError, match="version 3"):
+    manifest.write_text(manifest.read_text().replace('"version": 3', '"version": 4'))
+    with pytest.raises(UserError, match="version 4"):
         training(out)
     manifest.write_text(manifest.read_text()[:99])
     with pytest.raises(UserError, match="damaged"):
@@ -215,3 +217,51 @@ def test_refusals(tmp_path, corpus, bpe):
     manifest.unlink()
     with pytest.raises(UserError, match="already holds"):
         prepare([corpus], "bytes", out)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_it_overwrites_no_file_that_it_did_not_write(tmp_path, corpus, bpe):
+    out = tmp_path / "out"
+    shutil.copytree(bpe, out / "tokenizer")
+    (out / ".lock").write_text("the user's")
+    before = contents(out)
+    with pytest.raises(UserError, match="already holds tokenizer"):
+        prepare([corpus], "bytes", out)
+    assert contents(out) == before
+    prepare([corpus], str(out / "tokenizer"), out)
+    assert contents(out).items() > before.items()
+    np.save(out / "train_000001.npy", [1, 2, 3])
+    before = contents(out)
+    prepare([corpus], bpe, out)
+    assert contents(out) == before
+
+
+def test_a_full_disk_while_the_tokenizer_is_saved(tmp_path, corpus, bpe):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2048, limits[1]))
+    try:
+        with pytest.raises(UserError, match="out: cannot be written: File too large"):
+            prepare([corpus], bpe, tmp_path / "out")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not (tmp_path / "out/tokenizer").exists()
+    assert prepare([corpus], bpe, tmp_path / "out").complete
+    assert identity(load_tokenizer(str(tmp_path / "out/tokenizer"))) == identity(
+        load_tokenizer(bpe)
+    )
+
+
+def test_a_lone_tokenizer_file(tmp_path, bpe):
+    text = Path(bpe, "tokenizer.json").read_text()
+    (tmp_path / "own.json").write_text(text)
+    (tmp_path / "tokenizer.json").write_text(text)
+    for name in ("", "tokenizer.json", "own.json"):
+        assert identity(load_tokenizer(str(tmp_path / name))) == identity(load_tokenizer(bpe))
+    (tmp_path / "tokenizer.json").write_text(text.replace("</s>", "<stop>"))
+    with pytest.raises(UserError, match='ends a document.\n.*"eos_token".*tokenizer_config.json'):
+        load_tokenizer(str(tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<stop>"}')
+    assert load_tokenizer(str(tmp_path)).eos_id == 1

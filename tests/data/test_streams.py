@@ -92,8 +92,8 @@ def test_resuming_late_tokenises_no_more_than_a_round_of_the_past(corpus, small)
 
 def test_a_newer_cursor_is_refused(corpus):
     source = training(corpus)
-    with pytest.raises(UserError, match="version 3"):
-        source.seek({**source.cursor(), "version": 3})
+    with pytest.raises(UserError, match="version 4"):
+        source.seek({**source.cursor(), "version": 4})
 
 
 def test_a_dropped_source_leaves_no_thread(corpus, small):

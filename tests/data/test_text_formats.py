@@ -10,6 +10,7 @@ import lzma
 import tracemalloc
 
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 
@@ -30,6 +31,12 @@ def table(delimiter=",", header=("id", "text"), end="\n", **options):
 def parquet(documents=DOCS, column="text"):
     out = io.BytesIO()
     pq.write_table(pa.table({"n": range(len(documents)), column: documents}), out, 7)
+    return out.getvalue()
+
+
+def feather(**options):
+    out = io.BytesIO()
+    pyarrow.feather.write_feather(pa.table({"n": range(len(DOCS)), "text": DOCS}), out, **options)
     return out.getvalue()
 
 
@@ -70,6 +77,8 @@ SAME = {
     "title.csv": "My corpus,\n,\n" + table(),
     "utf16.tsv": table("\t").encode("utf-16"),
     "a.csv.gz": gzip.compress(table().encode()),
+    "lz4.feather": feather(chunksize=7),
+    "first.feather": feather(version=1),
     "plain.parquet": parquet(),
     "nulls.parquet": parquet([None, *DOCS, ""], "TEXT"),
 }

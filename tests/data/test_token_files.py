@@ -243,12 +243,25 @@ def test_isolation_needs_to_know_the_end_of_a_document(tmp_path):
 
 
 def test_no_corpus_file_is_left_out_in_silence(tmp_path, caplog):
-    for name in ("dataset_2.json", "eval_tips.json", "dataset_info.json"):
+    for name in ("dataset_2.json", "eval_tips.txt", "dataset_info.json"):
         (tmp_path / name).write_text(f'[{{"text": "{name} is long enough"}}]')
     config = DataConfig(train=str(tmp_path), seq_len=14, shuffle=False)
     reading = {"seed": 0, "lanes": False, "epochs": None, "hold_out": False}
     caplog.set_level("INFO")
     data = open_training(config, tokenizer=load_tokenizer("bytes"), vocab_size=256, **reading)
     assert bytes(data.read(1, 14).inputs[0].tolist()) == b"dataset_2.json"
-    assert "despite their names: eval_tips.json" in caplog.text
+    assert "despite their names: eval_tips.txt" in caplog.text
     assert "metadata: dataset_info.json" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [int, bool, float])
+def test_a_token_is_a_target_only_under_every_mask(tmp_path, kind):
+    import datasets
+
+    rng = np.random.default_rng(2)
+    ids, answer, real = rng.integers(1, 256, (13, 5)), *(rng.random((2, 13, 5)) < 0.7)
+    columns = {"completion_mask": answer.astype(kind), "attention_mask": real.astype(int)}
+    datasets.Dataset.from_dict({"input_ids": ids, **columns}).save_to_disk(tmp_path)
+    for version, mask in ((3, answer & real), (2, real)):
+        targets = training(tmp_path, version=version).read(8, 8).targets
+        assert targets.flatten().tolist() == np.where(mask, ids, -100).flatten()[1:].tolist()

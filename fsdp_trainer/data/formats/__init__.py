@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fsdp_trainer.data.files import is_remote, open_bytes, retrying, suffix
 from fsdp_trainer.data.formats.arrow import has_token_column
-from fsdp_trainer.data.formats.base import Columns, Reader
+from fsdp_trainer.data.formats.base import ARROW_SUFFIXES, Columns, Reader
 from fsdp_trainer.data.formats.builtin import BUILT_IN
 from fsdp_trainer.data.formats.json_records import JsonReader
 from fsdp_trainer.data.formats.plain import PlainReader
@@ -20,11 +20,12 @@ _READERS: dict[str, type[Reader]] = {
     ".tsv": CsvReader,
     ".parquet": ParquetReader,
     ".arrow": ArrowReader,
+    ".feather": ArrowReader,
 }
 
 
 def holds_tokens(path: str) -> bool:
-    if suffix(path) == ".arrow" and not is_remote(path):
+    if suffix(path) in ARROW_SUFFIXES and not is_remote(path):
         return has_token_column(path)
     return suffix(path) in TOKEN_SUFFIXES
 
@@ -35,6 +36,8 @@ def _unnamed(path: str) -> type[Reader]:
         head = file.read(8).removeprefix(b"\xef\xbb\xbf")
     if head.startswith(b"PAR1"):
         return ParquetReader
+    if head.startswith((b"ARROW1", b"FEA1")):
+        return ArrowReader
     return JsonReader if head.startswith(b'{"') else PlainReader
 
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, TextIO
 from fsdp_trainer.data import files
 from fsdp_trainer.errors import UserError
 
-TEXT_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+ARROW_SUFFIXES = (".arrow", ".feather")
+TEXT_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", *ARROW_SUFFIXES)
 MARKUP = (".md", ".markdown", ".rst")
 MAX_RECORD = 64_000_000
 """Characters in one JSON or CSV record."""

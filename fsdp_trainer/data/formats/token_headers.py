@@ -39,10 +39,24 @@ class Column:
 
 
 @dataclass(frozen=True, slots=True)
+class Bits:
+    """Arrow's booleans, eight to a byte."""
+
+    packed: Column
+    first: int
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        byte, bit = divmod(self.first + start, 8)
+        packed = self.packed.read(byte, -(-(self.first + stop) // 8))
+        return np.unpackbits(packed, bitorder="little")[bit : bit + stop - start]
+
+
+@dataclass(frozen=True, slots=True)
 class TokenShard:
     ids: Column
     labels: Column | None = None
-    mask: Column | None = None
+    masks: tuple[Column | Bits, ...] = ()
+    """A token is a target only where none of them is 0."""
     rows: Column | int | None = None
     """Where a data set's rows begin: Arrow's offsets, or the length that they all have."""
 

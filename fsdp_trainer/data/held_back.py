@@ -1,0 +1,45 @@
+"""Keeps a run's validation data out of every source that it trains on."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+
+from fsdp_trainer.data.hub import COMMIT
+from fsdp_trainer.data.selection import Selection, listing
+from fsdp_trainer.errors import UserError
+
+Reserved = Mapping[str, Sequence[str]]
+"""Validation files, by the setting that gave them."""
+
+
+def file_identity(path: str) -> Hashable:
+    """The same for one file by any path or link, and for a file of the Hub at any commit."""
+    with suppress(OSError):
+        status = os.stat(path)
+        # Some network and FUSE file systems number no files.
+        return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
+    return re.sub(rf"@({COMMIT}|main)/", "/", path)
+
+
+def training_files(found: Selection, reserved: Reserved, key: str, version: int) -> list[str]:
+    """Those of `found` that are not reserved. `key` is the setting that gave them."""
+    paths, identify = found.train, file_identity if version >= 3 else os.path.realpath
+    for other, theirs in reserved.items():
+        taken = set(map(identify, theirs))
+        rest = [path for path in paths if identify(path) not in taken]
+        if not rest and version >= 3:
+            raise UserError(
+                f"{key}: all of it is validation data too, by {other}: {listing(paths)}.\nValidate "
+                "on other files, or set a share aside instead, with data.holdout (--holdout)."
+            )
+        paths = rest or paths  # Earlier versions then trained on their validation data.
+    if version >= 3 and (unclear := found.ambiguous & set(paths)):
+        raise UserError(
+            f"{key}: {listing(sorted(unclear))} may be validation or test data, by the name.\nGive "
+            "a glob that matches only the training files, or move or rename these. One that "
+            "data.val names is validated on; to train on one, name it as a source of its own."
+        )
+    return paths

@@ -1,0 +1,33 @@
+"""No value of a URL's query is stored or printed, unless it is known to be harmless."""
+
+import pytest
+
+from fsdp_trainer import UserError, load_recipe
+from fsdp_trainer.config.credentials import scrub_text
+
+URL = "https://example.invalid/a.jsonl"
+
+
+@pytest.mark.parametrize(
+    "query", ["jwt=made.up", "download=true&t=made", "made", "made==", "a[0]=made", "dl=1;k=made"]
+)
+def test_an_unknown_value_is_refused_and_hidden(query):
+    with pytest.raises(UserError, match="credential") as refusal:
+        load_recipe("demo", {"data.train": f"{URL}?{query}"})
+    assert "made" not in str(refusal.value) + scrub_text(f"{URL}?{query}: cannot be read.")
+
+
+def test_a_query_is_hidden_without_its_host():
+    said = scrub_text("retries exceeded with url: /a.jsonl?raw=1&id=made: no answer")
+    assert said == "retries exceeded with url: /a.jsonl?raw=1&id=REDACTED: no answer"
+
+
+@pytest.mark.parametrize(
+    "text", [f"{URL}?download=true", f"{URL}?raw=1&ref=main: gone.", "shard_?.bin", "Why?x Is a=b?"]
+)
+def test_harmless_text_stays(text):
+    assert load_recipe("demo", {"data.train": text}).data.train == scrub_text(text) == text
+
+
+def test_what_earlier_versions_stored_stays():
+    assert scrub_text(f"{URL}?id=7&token=made", version=2) == f"{URL}?id=7&token=REDACTED"
