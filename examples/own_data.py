@@ -18,6 +18,7 @@ def stop_when_good(record):
 
 
 overrides = {"data.seq_len": 32, "model.d_model": 64, "eval.every": 20, "eval.prompt": None}
+overrides["data.repeat"] = True  # The schedule is longer than one pass over these texts.
 result = fsdp_trainer.train("demo", overrides, dataset=texts, callbacks=[stop_when_good])
 
 if os.environ.get("RANK", "0") == "0":

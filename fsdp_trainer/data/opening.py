@@ -94,6 +94,8 @@ def open_training(
     rows, fingerprints = {}, []
     pipelines = _pipelines(config, tokenizer, vocab_size, lanes, version, isolates)
     sources = {name: pipelines[name] for name in config.sources()}
+    for source in sources.values():
+        source.files.announce(source.key("train"))
     if config.mix and version >= 3:
         _require_holdouts_apart(sources, _reserved(pipelines, pipelines[""]))
     for name, source in sources.items():

@@ -182,7 +182,6 @@ class Pipeline:
     ) -> tuple[RowSource, Callable[[], Json]]:
         """The rows, and their fingerprint."""
         config, found, paths = self.config, self.files, self.training_files(reserved)
-        found.announce(self.key("train"))
         unused = in_order(set(found.train) - set(paths)) + found.val * found.val_was_matched
         if unused:
             logger.info(

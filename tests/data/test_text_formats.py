@@ -78,7 +78,6 @@ SAME = {
     "utf16.tsv": table("\t").encode("utf-16"),
     "a.csv.gz": gzip.compress(table().encode()),
     "lz4.feather": feather(chunksize=7),
-    "first.feather": feather(version=1),
     "plain.parquet": parquet(),
     "nulls.parquet": parquet([None, *DOCS, ""], "TEXT"),
 }
@@ -128,6 +127,11 @@ def test_one_long_line_is_read_in_bounded_memory(tmp_path, monkeypatch):
         tracemalloc.stop()
     assert batch.inputs.unique().tolist() == [ord("x")]
     assert peak < 16_000_000
+
+
+@pytest.mark.filterwarnings("ignore:Feather V1")
+def test_feather_s_first_format(tmp_path):
+    assert ids_of(write(tmp_path / "a.feather", feather(version=1))) == packed(DOCS)
 
 
 def test_one_column_needs_no_quotes_for_commas(tmp_path):

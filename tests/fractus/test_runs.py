@@ -194,7 +194,8 @@ def test_a_grown_run_stands_alone(shared, tmp_path, capsys):
     """Its config, checkpoint and export all rebuild the model once the source has gone."""
     legacy = shutil.copy(shared / "fractus/legacy_checkpoint.pt", tmp_path)
     np.save(tmp_path / "text.npy", english()[:2000].int().numpy())
-    data, out = f"data.val={tmp_path}/text.npy", tmp_path / "run"
+    np.save(tmp_path / "val.npy", english()[2000:4000].int().numpy())
+    data, out = f"data.val={tmp_path}/val.npy", tmp_path / "run"
     settings = [f"out={out}", f"model.init_from={legacy}", "precision=fp32", "train.steps=3"]
     settings += [f"data.train={tmp_path}/text.npy", data, "data.seq_len=32", "model.d_model=80"]
     settings += ["model.n_heads=4", "model.n_layers=3", "model.n_experts=20"]

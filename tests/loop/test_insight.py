@@ -155,7 +155,8 @@ def test_waiting_for_a_slow_rank_is_communication(two):
 
 def test_each_delay_is_put_down_to_its_part_and_the_parts_fill_the_time(data, tmp_path):
     overrides = [f"out={tmp_path}", "train.steps=3", "checkpoint.every=1", "eval.every=1"]
-    overrides += [f"data.val={data}", "eval.tokens=16"]
+    val = runs.write_tokens(tmp_path / "val.npy", 200, seed=1)
+    overrides += [f"data.val={val}", "eval.tokens=16"]
     with build.training(load_recipe(runs.tiny(data), overrides)) as run:
         run.backend.backward = _napping(run.backend.backward)
         run.backend.update = _napping(run.backend.update)

@@ -61,7 +61,9 @@ def _is_ours(event):
     )
 
 
-def test_data_that_runs_out_ends_the_run_with_a_checkpoint(tmp_path, caplog):
+def test_data_that_runs_out_ends_the_run_with_a_checkpoint(tmp_path, caplog, monkeypatch):
+    # As for a source that is too large to be counted at the start.
+    monkeypatch.setattr("fsdp_trainer.data.ending.Ending.require", lambda *_: None)
     caplog.set_level("INFO")
     short = runs.write_tokens(tmp_path / "short.npy", 2 * 80 + 20)
     assert runs.train(short, tmp_path / "run", "data.repeat=false").step == 2
