@@ -98,7 +98,7 @@ def _restore(run: Run, checkpoint: Checkpoint) -> None:
     fill(carry_shards(run), checkpoint.section("carry"))
     run.progress = Progress.stored(checkpoint.manifest["progress"])
     if not validates_alike(run.config, checkpoint.config):
-        run.progress.same_validation_from = checkpoint.step + 1
+        run.progress.validation_changes = [*run.progress.validation_changes, checkpoint.step]
     with run.reading:
         run.data.seek(run.progress.cursor)
     logger.info("Resuming after step %d, from %s.", checkpoint.step, checkpoint.folder)

@@ -271,6 +271,8 @@ def _require_same_base_config(checkpoint: Checkpoint, described: Json | None) ->
 def open_base(config: Config, checkpoint: Checkpoint) -> Stored | None:
     """The `model.init_from` of a run that carries on this checkpoint's adapters."""
     config = config.changed(base_places(config, checkpoint))
+    if _is_gone(config.model.init_from):
+        raise _other_base(checkpoint, "the weights")
     return open_stored(config.model.init_from) if config.model.init_from else None
 
 

@@ -11,8 +11,10 @@ import os
 import re
 import shutil
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 from fsdp_trainer.checkpoint.format import MANIFEST, SOURCE, TOKENIZER, Checkpoint, Damaged
@@ -156,16 +158,19 @@ class RunFolder:
         )
 
     def best(self) -> tuple[Place, float] | None:
-        """The checkpoint with the lowest validation loss, and that loss. The later wins a tie."""
+        """The checkpoint with the lowest loss on the latest validation data, and that loss."""
+        return next(reversed(self._bests()), None)
+
+    def _bests(self) -> list[tuple[Place, float]]:
+        """One for each stretch of steps that had the same validation data. The later wins a tie."""
         saved = {step_of(path): path for path in self.saved()}
         losses = {step: loss for step, loss in self._val_losses() if step in saved}
-        if losses:
-            with suppress(Damaged):
-                progress = Checkpoint.open(saved[max(saved)]).manifest["progress"]
-                since = progress.get("same_validation_from", 0)
-                losses = {step: loss for step, loss in losses.items() if step >= since}
-        step = min(reversed(losses), key=losses.__getitem__, default=None)
-        return None if step is None else (saved[step], losses[step])
+        if not losses:
+            return []
+        changes = self.newest_whole(Checkpoint.open).manifest["progress"].get("validation_changes")
+        stretches = itertools.groupby(sorted(losses), partial(bisect_left, changes or []))
+        steps = (min(reversed(list(each)), key=losses.__getitem__) for _, each in stretches)
+        return [(saved[step], losses[step]) for step in steps]
 
     def _val_losses(self) -> Iterator[tuple[int, float]]:
         """From the metrics, because the last evaluation follows the last save."""
@@ -178,8 +183,8 @@ class RunFolder:
     def surplus(self, keep: int) -> list[Place]:
         """All checkpoints but the newest `keep` and the best. With 0, none."""
         older = self.saved()[:-keep] if keep else []
-        best = self.best() if older else None
-        return [path for path in older if best is None or path != best[0]]
+        spared = dict(self._bests()) if older else {}
+        return [path for path in older if path not in spared]
 
     def draft(self, step: int) -> Path:
         return self.checkpoints / f"{_UNFINISHED}{step}"

@@ -76,8 +76,8 @@ class Progress:
     elapsed_s: float = 0.0
     trend: Trend = field(default_factory=Trend)
     rollbacks: list[Json] = field(default_factory=list)
-    same_validation_from: int = 0
-    """Validation losses before this step were taken on other data, so do not compare."""
+    validation_changes: list[int] = field(default_factory=list)
+    """The steps after which the validation data changed. Losses compare only between them."""
 
     @classmethod
     def stored(cls, values: Json) -> Progress:

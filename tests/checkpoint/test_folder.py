@@ -1,6 +1,7 @@
 """The run folder's rules, and damage."""
 
 import json
+import logging
 import pickle
 import resource
 import shutil
@@ -13,8 +14,10 @@ import torch
 
 import fsdp_trainer
 from fsdp_trainer import UserError, build
+from fsdp_trainer.build.stored import best_checkpoint
 from fsdp_trainer.checkpoint import format as checkpoint_format
 from tests import runs
+from tests.export.helpers import words
 
 
 @pytest.fixture(scope="module")
@@ -86,13 +89,81 @@ def test_a_disk_that_refuses_more_costs_no_earlier_checkpoint(data, run, expecte
 
 @pytest.mark.parametrize(
     "change",
-    ["model.n_heads=1", "model.d_ff=32", "optim.name=sgd", "seed=1", "train.global_batch=4"],
+    [
+        *("model.n_heads=1", "model.d_ff=32", "optim.name=sgd", "seed=1", "train.global_batch=4"),
+        *("data.seq_len=8", "data.isolate_documents=true", "train.length_growth=true"),
+    ],
 )
 def test_a_changed_run_is_refused_by_name(data, run, change):
     recipe = (run / "config.yaml").read_text()
     with pytest.raises(UserError, match=change.partition("=")[0]):
         runs.train(data, run, change, resume=True)
     assert (run / "config.yaml").read_text() == recipe
+
+
+def test_a_resume_refuses_a_data_key_that_the_fingerprint_does_not_know(data, run):
+    with pytest.raises(UserError, match="data.columns was .* and is now .*question"):
+        runs.train(data, run, "data.columns.prompt=question", resume=True)
+    harmless = ("data.max_left_out=0.5", "data.bad_records=3", "data.repeat=true")
+    assert runs.train(data, run, *harmless, resume=True).step == 4
+
+
+def test_a_resume_on_token_files_refuses_another_tokenizer(data, tmp_path):
+    words().save_pretrained(tmp_path / "words")
+    runs.train(data, tmp_path / "run", "data.tokenizer=bytes", "train.stop_after=1")
+    with pytest.raises(UserError, match=r"data has changed \(data.tokenizer"):
+        runs.train(data, tmp_path / "run", f"data.tokenizer={tmp_path / 'words'}", resume=True)
+
+
+@pytest.mark.parametrize("name", ["checkpoints/step-00000009", "checkpoints/step-2", "step-2"])
+def test_a_missing_checkpoint_lists_those_that_exist(data, run, name):
+    said = "no such checkpoint.* has step-00000001, step-00000002, step-00000003"
+    with pytest.raises(UserError, match=said):
+        build.load(str(run / name))
+    with pytest.raises(UserError, match=said):
+        runs.train(data, run, resume=run / name)
+
+
+def test_pruning_spares_the_best_checkpoint_and_the_summary_names_it(tmp_path, caplog):
+    """The model first learns which tokens are common, and then a short file by heart."""
+    caplog.set_level(logging.INFO, "fsdp_trainer")
+    data, out = runs.write_tokens(tmp_path / "short.npy", 170), tmp_path / "run"
+    val = f"data.val={runs.write_tokens(tmp_path / 'other.npy', 300, seed=1)}"
+    often = (val, "eval.every=3", "checkpoint.every=3", "checkpoint.keep=1", "optim.lr=0.03")
+    for stop in (24, "null"):
+        runs.train(data, out, *often, "train.steps=30", f"train.stop_after={stop}", resume=True)
+    best = min(runs.records(out, "eval"), key=lambda row: row["val_loss"])
+    name = f"step-{best['step']:08d}"
+    assert best["step"] < 24 and runs.saved_steps(out) == [name, "step-00000030"]
+    assert best_checkpoint(str(out)) == str(out / "checkpoints" / name)
+    assert f"{name}, with a validation loss of {best['val_loss']:.4f}" in caplog.messages[-2]
+
+    # Losses on harder data are higher, which says nothing against the later weights.
+    np.save(tmp_path / "harder.npy", np.arange(300, dtype=np.uint16) % 30 + 100)
+    runs.train(data, out, *often, "train.steps=31", f"data.val={tmp_path}/harder.npy", resume=True)
+    assert runs.records(out, "eval")[-1]["val_loss"] > best["val_loss"]
+    assert best_checkpoint(str(out)).endswith("step-00000031")
+    assert runs.saved_steps(out) == [name, "step-00000031"]
+
+
+def test_the_last_evaluation_counts_although_it_follows_the_last_save(data, tmp_path):
+    often = ("data.holdout=0.1", "eval.every=1", "checkpoint.every=1", "checkpoint.keep=1")
+    losses = [
+        row["val_loss"] for row in runs.records(runs.train(data, tmp_path, *often).out, "eval")
+    ]
+    assert losses == sorted(losses, reverse=True)
+    assert runs.saved_steps(tmp_path) == ["step-00000004"]
+
+
+def test_a_run_with_no_validation_has_no_best_checkpoint(run):
+    with pytest.raises(UserError, match="no checkpoint of a step that was validated"):
+        best_checkpoint(str(run))
+
+
+def test_the_summary_counts_the_records_that_were_left_out(tmp_path, caplog):
+    (tmp_path / "a.jsonl").write_text('{"text": "some text"}\n' * 49 + '{"text": ""}\n')
+    runs.train(tmp_path / "a.jsonl", tmp_path / "run", "data.tokenizer=bytes")
+    assert "data.train: left out 1 of 50 records (2.0%): 1 empty." in caplog.messages
 
 
 def test_other_data_is_refused_but_moved_data_is_not(data, run, expected, tmp_path):

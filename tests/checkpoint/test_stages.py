@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import fsdp_trainer
 from fsdp_trainer import UserError
 from fsdp_trainer.check.reference import make_model
+from fsdp_trainer.models.gpt.model import GPT
 from fsdp_trainer.planner.predicting import with_model
 from tests import runs
 
@@ -107,6 +108,44 @@ def test_a_stage_that_the_state_does_not_fit_is_refused(folder):
     file.write_text(file.read_text().replace('"silu"', '"gelu"'))
     with pytest.raises(UserError, match=r"model has changed \(model.config.hidden_act"):
         fsdp_trainer.train(second(folder))
+
+
+def rows_read(data, out, *overrides, **options):
+    """The inputs of each step, as the model got them."""
+    seen, forward = [], GPT.forward
+
+    def spy(model, batch, carry=None):
+        if model.training:
+            seen.extend(batch.inputs.tolist())
+        return forward(model, batch, carry)
+
+    with patch.object(GPT, "forward", spy):
+        runs.train(data, out, "data.tokenizer=bytes", *overrides, **options)
+    return seen
+
+
+@pytest.mark.parametrize("name", ["ids.npy", "text.jsonl"])
+def test_a_stage_on_the_same_data_reads_on_and_wraps_at_its_end(tmp_path, name):
+    """The text fills six steps, so the second stage goes into another epoch."""
+    runs.write_tokens(tmp_path / "ids.npy")
+    (tmp_path / "text.jsonl").write_text("".join(f'{{"text": "Text {n}"}}\n' for n in range(64)))
+    data, stage = tmp_path / name, f"train.continue_from={tmp_path / 'first'}"
+    whole = rows_read(data, tmp_path / "whole", "train.steps=8", "data.repeat=true")
+    read = rows_read(data, tmp_path / "first")
+    read += rows_read(data, tmp_path / "second", stage, "train.stop_after=1")
+    read += rows_read(data, tmp_path / "second", stage, resume=True)
+    assert read == whole and len(read) == 40
+
+
+def test_a_stage_reads_on_in_a_source_that_is_now_mixed_and_in_longer_rows(tmp_path):
+    for name, first in (("old", 0), ("new", 1000)):
+        np.save(tmp_path / f"{name}.npy", np.arange(first, first + 1000, dtype=np.uint16))
+    common = ("data.shuffle=false", "model.vocab_size=2000")
+    rows_read(tmp_path / "old.npy", tmp_path / "first", *common)
+    mix = [f"data.mix.{name}.path={tmp_path / name}.npy" for name in ("old", "new")]
+    stage = (f"train.continue_from={tmp_path / 'first'}", "data.seq_len=32", "train.steps=1")
+    read = rows_read(tmp_path / "old.npy", tmp_path / "second", *common, *mix, *stage)
+    assert sorted(row[0] for row in read) == [320, 352, 1000, 1032, 1064]
 
 
 @pytest.mark.parametrize(("version", "asked"), [(1, 0), (2, 1)])

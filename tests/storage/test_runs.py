@@ -12,6 +12,7 @@ import pytest
 import fsdp_trainer
 from fsdp_trainer import UserError, build, loop, remote
 from fsdp_trainer.checkpoint import staging
+from fsdp_trainer.build.stored import best_checkpoint
 from fsdp_trainer.cli.main import main
 from tests import runs
 from tests.export import helpers as pretrained
@@ -264,6 +265,40 @@ def test_a_pretrained_model_in_a_bucket_leaves_no_local_path_in_the_run(
         train(bucket / "next", out)
         assert str(second).encode() not in (bucket / "next/config.yaml").read()
         assert f"tokenizer: {out}/checkpoints/".encode() in (bucket / "next/config.yaml").read()
+
+
+def test_adapters_in_a_bucket_outlive_their_base_and_a_copy_brings_its_tokenizer(
+    gate, data, bucket, tmp_path, new_machine
+):
+    pretrained.words().save_pretrained(tmp_path / "words")
+    base = bucket / "base"
+    runs.train(data, base, f"data.tokenizer={tmp_path / 'words'}")
+    lora = (f"model.init_from={base}", "adapter.kind=lora", "checkpoint.every=1")
+    whole = runs.train(data, tmp_path / "whole", *lora).out
+    runs.train(data, bucket / "run", *lora, "train.stop_after=2")
+    for name in base.names():
+        (base / name).delete()
+    new_machine()
+    runs.train(data, bucket / "run", *lora, "checkpoint.keep=1", resume=True)
+    assert (bucket / "run").curve() == runs.curve(whole).tolist()
+    assert {name.split("/")[0] for name in (bucket / "run/checkpoints").names()} == {
+        "step-00000004"
+    }
+    new_machine()
+    copy = (bucket / "run/checkpoints/step-00000004").get(tmp_path / "copy")
+    assert fsdp_trainer.load(copy)[1]("w20").input_ids == [20]
+
+
+def test_pruning_spares_the_best_checkpoint(gate, bucket, tmp_path, new_machine):
+    data = runs.write_tokens(tmp_path / "short.npy", 170)
+    val = f"data.val={runs.write_tokens(tmp_path / 'other.npy', 300, seed=1)}"
+    often = (val, "eval.every=3", "checkpoint.every=3", "checkpoint.keep=1", "optim.lr=0.03")
+    for stop in (24, "null"):
+        runs.train(data, bucket, *often, "train.steps=30", f"train.stop_after={stop}", resume=True)
+        new_machine()
+    best = min(bucket.records("eval"), key=lambda row: row["val_loss"])["step"]
+    assert best < 24 and bucket.steps() == [best, 30]
+    assert best_checkpoint(str(bucket)) == f"{bucket}/checkpoints/step-{best:08d}"
 
 
 def test_a_file_of_several_parts_arrives_whole(gate, bucket, tmp_path):
