@@ -134,3 +134,8 @@ def set_attention_name(config: Any, name: str) -> None:
 def takes_any_attention(model: Any) -> bool:
     """Whether it calls the AttentionInterface, and hands it any mask unread, as for flash."""
     return bool(model._supports_attention_backend and model._supports_flash_attn)
+
+
+def fp32_patterns(model: Any, dtype: Any) -> list[str]:
+    """Of the weights that transformers loads in fp32 when it is asked for `dtype`."""
+    return list(model._get_dtype_plan(dtype))
