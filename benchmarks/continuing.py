@@ -98,8 +98,8 @@ def main():
             "The pretrained model trains in bf16_pure under kernels=fused and kernels=plain, from "
             f"one seed. Text is {STEPS} steps of {LENGTH} tokens of Python's reference manual. "
             "smollm2-chat is the recipe's 20 steps of 2 × 512 tokens; its QLoRA has rank 16 on NF4 "
-            f"weights. Held-out loss is over at most {HELD_OUT_TOKENS:,} tokens. On a CPU the fused "
-            "kernels are compiled to C++, and attention inside documents takes a mask."
+            f"weights. Held-out loss is over at most {HELD_OUT_TOKENS:,} tokens. On a CPU the "
+            "fused kernels are compiled to C++, and attention inside documents takes a mask."
         ),
         columns=["Run", "Held-out loss before", "After, fused", "After, plain", "Difference"],
         rows=rows,

@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
+OPTIONS = {"num_warps": 4, "num_stages": 1}
 
 
 @triton.jit
@@ -165,21 +166,17 @@ def key_gradient_kernel(
 
 
 def constants(heads: int, key_heads: int, size: int) -> dict[str, int]:
-    """Blocks are sized for the shared memory of consumer GPUs."""
+    """Blocks are sized for a Radeon's registers, from which larger ones spill to memory."""
     width = max(16, triton.next_power_of_2(size))
-    group, block = heads // key_heads, 64 if width <= 128 else 32
+    group, block = heads // key_heads, 32 if width <= 128 else 16
     return {"HEADS": heads, "GROUP": group, "SIZE": size, "WIDTH": width, "BLOCK": block}
-
-
-def launch_options(size: int) -> dict[str, int]:
-    return {"num_warps": 4 if size <= 64 else 8, "num_stages": 2}
 
 
 def _launch(kernel: triton.JITFunction, heads: int, scale: float, *tensors: Tensor) -> None:
     (rows, length, query_heads, size), key_heads = tensors[0].shape, tensors[1].shape[2]
     fixed = constants(query_heads, key_heads, size)
     grid = (triton.cdiv(length, fixed["BLOCK"]), heads, rows)
-    kernel[grid](*tensors, scale, length, **fixed, **launch_options(size))
+    kernel[grid](*tensors, scale, length, **fixed, **OPTIONS)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, reach: Tensor, scale: float) -> tuple[Tensor, Tensor]:

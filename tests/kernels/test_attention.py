@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -270,41 +271,38 @@ def test_triton_under_its_interpreter():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [64, 128, 256])
 @pytest.mark.parametrize(
-    ("backend", "architecture", "shared_kib"),
+    ("architecture", "size", "spills"),
     [
-        ("cuda", 75, 64),
-        ("cuda", 89, 99),
-        ("cuda", 90, 227),
-        ("cuda", 120, 99),
-        ("hip", "gfx1100", 64),
+        ("gfx1100", 64, (0, 0, 128)),
+        ("gfx1100", 128, (64, 160, 448)),
+        ("gfx1100", 256, (128, 288, 480)),
+        ("gfx1201", 128, (0, 0, 192)),
+        ("gfx942", 128, (0, 0, 0)),
     ],
 )
-def test_triton_compiles_within_shared_memory(backend, architecture, shared_kib, size):
+def test_triton_compiles_within_shared_memory_and_spills_few_registers(architecture, size, spills):
+    """The limits are a little above Triton 3.9's counts. Blocks of 64 spill four times as many."""
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
     from fsdp_trainer.kernels import attention_triton as kernels
 
-    if architecture == 75 and size > 64:
-        pytest.skip("SM 75 takes the plain form, so one size is enough")
     constants = kernels.constants(16, 8, size)
     types = {"reach": "*i64", "lse": "*fp32", "delta": "*fp32", "scale": "fp32", "length": "i32"}
     types |= dict.fromkeys(constants, "constexpr")
-    half = "*fp16" if architecture == 75 else "*bf16"
-    for kernel in (
-        kernels.forward_kernel,
-        kernels.query_gradient_kernel,
-        kernels.key_gradient_kernel,
-    ):
-        signature = {name: types.get(name, half) for name in kernel.arg_names}
+    programs = kernels.forward_kernel, kernels.query_gradient_kernel, kernels.key_gradient_kernel
+    spilled = []
+    for kernel in programs:
+        signature = {name: types.get(name, "*bf16") for name in kernel.arg_names}
         # As at run time: aligned pointers let Triton prefetch into shared memory.
         pointers = [index for index, kind in enumerate(signature.values()) if kind[0] == "*"]
         aligned = {(index,): [["tt.divisibility", 16]] for index in pointers}
         compiled = triton.compile(
             triton.compiler.ASTSource(kernel, signature, constants, aligned),
-            GPUTarget(backend, architecture, 32),
-            kernels.launch_options(size),
+            GPUTarget("hip", architecture, 64 if architecture == "gfx942" else 32),
+            kernels.OPTIONS,
         )
-        assert compiled.metadata.shared <= shared_kib * 1024
+        assert compiled.metadata.shared <= 64 * 1024
+        spilled.append(int(re.search(r"vgpr_spill_count: *(\d+)", compiled.asm["amdgcn"])[1]))
+    assert all(found <= most for found, most in zip(spilled, spills, strict=True)), spilled

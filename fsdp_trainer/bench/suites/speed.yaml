@@ -11,10 +11,18 @@ defaults:
 groups:
   smollm2-135m:
     note: >
-      The whole pretrained model, 1 × 1,024 tokens a step. Ours has its default settings. All are
-      compiled, and both references use fused AdamW.
+      The whole pretrained model, with two micro-batches of 2 × 1,024 tokens a step. Ours has its
+      default settings. All are compiled, and both references use fused AdamW.
     data: text
-    set: {model.path: HuggingFaceTB/SmolLM2-135M, data.seq_len: 1024, optim.lr: 5e-5}
+    warmup: 1
+    steps: 3
+    rate_for: 4
+    set:
+      model.path: HuggingFaceTB/SmolLM2-135M
+      data.seq_len: 1024
+      optim.lr: 5e-5
+      train.global_batch: 4
+      train.micro_batch: 2
     cases:
       ours: {}
       hf-compiled: {runner: hf}
@@ -22,12 +30,12 @@ groups:
 
   qwen3-1.7b:
     note: >
-      A fourteenth of the model (2 blocks, 10,880 words) under Adafactor, at length 1,024, with the
+      A fourteenth of the model (2 blocks, a vocabulary of 10,880) under Adafactor, at length 1,024, with the
       rate for the recipe's 32,768 tokens a step. hf-original is uncompiled and checkpoints its
       activations, as the script that the recipe replaces does; hf-compiled and ours keep them.
     recipe: qwen3-1.7b-cpt
     warmup: 1
-    steps: 2
+    steps: 3
     rate_for: 32
     set: &qwen
       model.pretrained: false
@@ -40,15 +48,17 @@ groups:
       hf-compiled: {runner: hf, set: {recompute: none}}
 
   dora:
-    note: The same model under qwen3-1.7b-dora and qwen3-1.7b-cpt, compiled and checkpointed.
+    note: >
+      The same model under qwen3-1.7b-dora, with its dropout, beside peft's DoRA in HF Trainer. Both
+      are compiled and checkpoint their activations, as the recipe does.
+    recipe: qwen3-1.7b-dora
     warmup: 1
-    steps: 2
+    steps: 3
     rate_for: 32
     set: *qwen
     cases:
-      ours: {recipe: qwen3-1.7b-dora, against: [all-weights]}
-      no-dropout: {recipe: qwen3-1.7b-dora, set: {adapter.dropout: 0}, against: [all-weights]}
-      all-weights: {recipe: qwen3-1.7b-cpt}
+      ours: {}
+      peft: {runner: hf}
 
   smollm2-chat:
     note: >
@@ -64,7 +74,7 @@ groups:
 
   moe-1b:
     note: >
-      A sixth of the model (2 blocks with all 128 experts, 8,376 words) at 2 × 2,048 tokens a step,
+      A sixth of the model (2 blocks with all 128 experts, a vocabulary of 8,376) at 2 × 2,048 tokens a step,
       with nothing recomputed. Ours also computes the balance loss and the experts' loads. HF Trainer
       has neither, and uses fused AdamW and `grouped_mm`, the fastest of its experts' forms here.
     recipe: moe-1b
@@ -79,34 +89,3 @@ groups:
     cases:
       ours: {}
       hf-compiled: {runner: hf, set: {model.config.experts_implementation: grouped_mm}}
-
-  fractus-1b:
-    note: 12 of the 16 blocks, so that both cases fit in memory, at 2 × 128 tokens a step, uncompiled.
-    recipe: fractus-1b
-    steps: 6
-    set: {compile: false, model.n_layers: 12, train.global_batch: 2, train.micro_batch: 2}
-    cases:
-      ours: {set: {version: 1}} # The release's first weights and loss, at the same cost.
-      b657748: &release {runner: release, revision: b657748}
-
-  gpt-124m:
-    note: A quarter of the model (3 blocks, 12,564 words) at 1 × 1,024 tokens a step, compiled.
-    recipe: gpt-124m
-    set: {model.n_layers: 3, model.vocab_size: 12564}
-    cases: {ours: {}, b657748: *release}
-
-  ternary-227m:
-    note: >
-      A tenth of the model (2 blocks, 20,007 words) at 16 × 128 tokens a step, compiled, under AdamW,
-      because Muon's bf16 products would be most of b657748's step on such a CPU.
-    recipe: ternary-227m
-    set:
-      model.n_layers: 2
-      model.vocab_size: 20007
-      train.global_batch: 16
-      train.micro_batch: 16
-      train.length_growth: false
-      optim.name: adamw
-      optim.lr: 3e-4
-      optim.unfreeze_stages: 1
-    cases: {ours: {}, b657748: *release}

@@ -1,0 +1,95 @@
+"""What each form in kernels/cpu saves of a step. One that saves under a tenth should go."""
+
+import argparse
+import tempfile
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from unittest.mock import patch
+
+from fsdp_trainer import build, device_spec, hardware, load_recipe, loop
+from fsdp_trainer.bench.tables import save_table
+from fsdp_trainer.kernels.cpu import products
+
+PAIRS = 3
+COMMON = ["compile=false", "eval.every=0", "log.every=0", f"train.steps={2 * PAIRS + 2}"]
+COMMON += ["train.global_batch=1", "train.micro_batch=1"]
+BYTES = ["data.train=pydoc", "data.tokenizer=bytes"]
+
+
+def without(**changes):
+    return device_spec.using({"cpu": replace(device_spec.spec(hardware.CPU), **changes)})
+
+
+# Its work, the recipe, and the contexts with and without it.
+FORMS = {
+    "16-bit products in fp32": (
+        "demo in bf16",
+        ["demo", "precision=bf16", "train.global_batch=8", "train.micro_batch=8"],
+        partial(products.fp32_products, hardware.CPU),
+        nullcontext,
+    ),
+    "Attention by document": (
+        "2 blocks of SmolLM2-135M with a vocabulary of 3,277, 2,048 bytes of isolated documents",
+        ["smollm2-chat", "precision=fp32", "data.seq_len=2048", "model.pretrained=false", *BYTES]
+        + ["model.config.num_hidden_layers=2", "model.config.vocab_size=3277"]
+        + ["data.isolate_documents=true"],
+        nullcontext,
+        partial(without, attention="masked"),
+    ),
+    "Experts one at a time": (
+        "1 block of moe-1b with a twelfth of its vocabulary, 2 × 2,048 tokens",
+        ["moe-1b", "precision=fp32", "recompute=none", "model.config.num_hidden_layers=1", *BYTES]
+        + ["model.config.vocab_size=4188", "train.global_batch=2", "train.micro_batch=2"],
+        nullcontext,
+        partial(without, cpu_experts=False),
+    ),
+}
+
+
+def step_seconds(words, *contexts):
+    """Returns the median step in each context. They take turns, and the first pair warms up."""
+    seconds = []
+    with (
+        tempfile.TemporaryDirectory() as out,
+        patch("fsdp_trainer.build.cpu.fp32_products", lambda _: nullcontext()),
+        build.training(load_recipe(words[0], [*COMMON, *words[1:], f"out={out}"])) as run,
+    ):
+
+        def timed(*arguments, step=run.method.step):
+            with contexts[len(seconds) % 2]():
+                began = perf_counter()
+                result = step(*arguments)
+                seconds.append(perf_counter() - began)
+            return result
+
+        run.method.step, run.final_save = timed, False
+        loop.train(run)
+    return median(seconds[2::2]), median(seconds[3::2])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", default=Path(__file__).parent / "results/cpu_forms.json")
+    args, rows = parser.parse_args(), []
+    for name, (work, *case) in FORMS.items():
+        ours, plain = step_seconds(*case)
+        rows.append([name, work, f"{ours:.2f}", f"{plain:.2f}", f"{1 - ours / plain:.0%}"])
+        print(*rows[-1], sep="  ", flush=True)
+    save_table(
+        args.out,
+        title="Forms for a CPU alone",
+        method=(
+            f"One uncompiled run takes its steps with and without the form in turn. Each figure is "
+            f"the median of {PAIRS} steps."
+        ),
+        columns=["Form", "Step", "Seconds with it", "Without", "Saved"],
+        rows=rows,
+    )
+
+
+if __name__ == "__main__":
+    main()
