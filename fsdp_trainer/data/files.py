@@ -54,6 +54,11 @@ def is_remote(path: str) -> bool:
     return "://" in path
 
 
+def name_of(path: str) -> str:
+    """Its last part, without a URL's query, which may be a credential."""
+    return os.path.basename(os.path.normpath(path.partition("?")[0] if is_remote(path) else path))
+
+
 def suffix(path: str) -> str:
     """In lower case, and without the compression's."""
     stem, last = os.path.splitext(path.partition("?")[0].lower() if is_remote(path) else path)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 
+from fsdp_trainer.data.files import COMPRESSED
 from fsdp_trainer.data.hub import COMMIT
 from fsdp_trainer.data.selection import Selection, listing
 from fsdp_trainer.errors import UserError
@@ -24,11 +25,25 @@ def file_identity(path: str) -> Hashable:
     return re.sub(rf"@({COMMIT}|main)/", "/", path)
 
 
+def require_distinct(paths: Sequence[str], key: str) -> None:
+    """For the holdout `key`, which would take other records from a file each time that it came."""
+    first: dict[Hashable, str] = {}
+    for path in paths:
+        if (other := first.setdefault(file_identity(path), path)) != path:
+            raise UserError(
+                f"{key}: {other} and {path} are one file, so what is set aside from one would be "
+                "trained on in the other.\nRemove one of them."
+            )
+
+
 def training_files(found: Selection, reserved: Reserved, key: str, version: int) -> list[str]:
     """Those of `found` that are not reserved. `key` is the setting that gave them."""
     paths, identify = found.train, file_identity if version >= 3 else os.path.realpath
     for other, theirs in reserved.items():
         taken = set(map(identify, theirs))
+        if version >= 3:
+            parts = map(os.path.splitext, theirs)
+            taken |= {identify(unpacked) for unpacked, last in parts if last.lower() in COMPRESSED}
         rest = [path for path in paths if identify(path) not in taken]
         if not rest and version >= 3:
             raise UserError(

@@ -18,7 +18,7 @@ from fsdp_trainer.data.fields import TextField
 from fsdp_trainer.data.files import digest
 from fsdp_trainer.data.formats import holds_tokens, open_reader
 from fsdp_trainer.data.formats.builtin import BUILT_IN
-from fsdp_trainer.data.held_back import Reserved, training_files
+from fsdp_trainer.data.held_back import Reserved, require_distinct, training_files
 from fsdp_trainer.data.loader import ValidationLoader
 from fsdp_trainer.data.manifest import manifests
 from fsdp_trainer.data.rows import Order, RowSource
@@ -113,6 +113,11 @@ class Pipeline:
                     "allows it, or run `prepare` again with the run's tokenizer."
                 )
             if tokenizer and not manifest.inputs.get("--bos") and self._bos_id() is not None:
+                if config.bos is True and self.version >= 3:
+                    raise UserError(
+                        f"data.bos=true, but {folder} was prepared with no BOS.\n"
+                        "Run `prepare` again with --bos true, or set data.bos=false."
+                    )
                 logger.warning("%s was prepared with no BOS. To add it, `prepare` again.", folder)
         tokens = TokenFiles(paths, self.vocab_size, config.token_type, eos_id, self.version)
         if config.isolate_documents and not tokens.knows_ends:
@@ -188,6 +193,8 @@ class Pipeline:
                 "%s: not training on the validation files %s", self.key("train"), listing(unused)
             )
         holdout = self.holdout if hold_out else 0.0
+        if holdout and self.version >= 3:
+            require_distinct(paths, self.key("holdout"))
         data = self._open(self.key("train"), paths, holdout, held=False)
         repeat = self.repeats(repeat)
         shuffle = config.shuffle and not self.lanes

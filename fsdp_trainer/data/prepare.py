@@ -25,10 +25,10 @@ from fsdp_trainer.data.account import Account
 from fsdp_trainer.data.chat.fields import holds_conversations
 from fsdp_trainer.data.documents import Corpus, Position
 from fsdp_trainer.data.fields import TextField
-from fsdp_trainer.data.files import suffix
+from fsdp_trainer.data.files import name_of, suffix
 from fsdp_trainer.data.formats import holds_tokens, open_reader
 from fsdp_trainer.data.formats.token_headers import TOKEN_SUFFIXES
-from fsdp_trainer.data.held_back import training_files
+from fsdp_trainer.data.held_back import require_distinct, training_files
 from fsdp_trainer.data.manifest import (
     NAME,
     TOKENIZER_FOLDER,
@@ -110,7 +110,7 @@ def _find_inputs(
     files: dict[str, list[str]] = {"train": [], "val": [], "test": []}
     version, ambiguous = sources[0].version, set()
     # A shell has often expanded a glob into these, so names count as they would in a folder.
-    names = [os.path.basename(os.path.normpath(source.spec)) for source in sources]
+    names = [name_of(source.spec) for source in sources]
     named = roles(names, version == 1)
     if "train" not in named:
         named = ["train"] * len(named)
@@ -204,6 +204,8 @@ def prepare(
     files = _find_inputs(sources, split, val_split)
     if holdout and "val" in files:
         raise UserError(f"--holdout: {files['val'][0]} is validation data already. Drop one.")
+    if holdout and version >= 3:
+        require_distinct(files["train"], "--holdout")
     if holdout:
         files["val"] = files["train"]
     if holds_conversations(files["train"][0], text_column):

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from fsdp_trainer import remote
-from fsdp_trainer.data.files import COMPRESSED, file_type, is_remote, read_range, suffix
+from fsdp_trainer.data.files import COMPRESSED, file_type, is_remote, name_of, read_range, suffix
 from fsdp_trainer.data.formats.base import MARKUP, TEXT_SUFFIXES
 from fsdp_trainer.data.formats.token_headers import TOKEN_SUFFIXES
 
@@ -38,7 +38,7 @@ _ABOUT_DATA = re.compile(
     r"(.*[_.-])?(stats|statistics|info|summary|config|meta(data)?)\.json", re.I
 )
 _OF_A_RUN = re.compile(
-    r"(?:^|/)(?=(config\.yaml|metrics\.jsonl|wandb\.json|report\.\w+)$"
+    r"(?:^|/)(?=(config\.yaml|metrics\.jsonl|wandb\.json|report\.(html|md))$"
     r"|(checkpoints|base-checkpoint|tokenizer|source-files|set-aside|tensorboard|wandb)/)"
 )
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -68,7 +68,7 @@ class Selection:
 
 
 def listing(paths: Sequence[str], most: int = 10) -> str:
-    names = ", ".join(os.path.basename(path) for path in paths[:most])
+    names = ", ".join(map(name_of, paths[:most]))
     return names + (f" and {len(paths) - most:,} more" if len(paths) > most else "")
 
 

@@ -67,6 +67,20 @@ def test_no_source_trains_on_another_s_held_out_share(tmp_path):
             training(mix={"one": one, "two": two})
 
 
+def test_a_share_of_a_file_that_comes_twice_is_refused(tmp_path):
+    folder = write(tmp_path / "in/a.jsonl", jsonl(numbered(40))).parent
+    (folder / "b.jsonl").symlink_to("a.jsonl")
+    with pytest.raises(UserError, match="data.holdout: .* are one file"):
+        training(folder, holdout=0.1)
+    with pytest.raises(UserError, match="--holdout: .* are one file"):
+        prepare([str(folder)], "bytes", tmp_path / "out", holdout=0.1)
+
+
+def test_a_validation_file_s_unpacked_copy(tmp_path):
+    folder = folder_of(tmp_path, ["a.jsonl", "b.jsonl", "b.jsonl.gz"])
+    assert texts_of(folder, val=str(folder / "b.jsonl.gz")) == ["a.jsonl"]
+
+
 def test_a_share_stays_held_out_when_nothing_is_evaluated(tmp_path):
     path = write(tmp_path / "a.jsonl", jsonl(numbered(40)))
     for every in (0, 9):

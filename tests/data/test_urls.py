@@ -1,8 +1,11 @@
 """No value of a URL's query is stored or printed, unless it is known to be harmless."""
 
+import io
+
 import pytest
 
 from fsdp_trainer import UserError, load_recipe
+from fsdp_trainer.cli.main import main
 from fsdp_trainer.config.credentials import scrub_text
 
 URL = "https://example.invalid/a.jsonl"
@@ -27,6 +30,15 @@ def test_a_query_is_hidden_without_its_host():
 )
 def test_harmless_text_stays(text):
     assert load_recipe("demo", {"data.train": text}).data.train == scrub_text(text) == text
+
+
+def test_prepare_neither_stores_nor_prints_a_query(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("fsdp_trainer.data.files.open_raw", lambda _: io.BytesIO(b"some text"))
+    urls = [f"memory://host/{name}.txt?sig=so/made" for name in ("train", "val")]
+    assert main(["prepare", *urls, "--tokenizer", "bytes", "--out", str(tmp_path)]) == 0
+    said = "".join(capsys.readouterr())
+    assert "validation data: val.txt" in said
+    assert "made" not in said + (tmp_path / "manifest.json").read_text()
 
 
 def test_what_earlier_versions_stored_stays():
