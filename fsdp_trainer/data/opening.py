@@ -12,6 +12,7 @@ from fsdp_trainer import remote
 from fsdp_trainer.config.data import DataConfig
 from fsdp_trainer.contracts import Json, Tokenizer
 from fsdp_trainer.data import bucket, hub
+from fsdp_trainer.data.chat.fields import require_columns
 from fsdp_trainer.data.chat.source import ConversationRows
 from fsdp_trainer.data.ending import Ending
 from fsdp_trainer.data.files import is_remote
@@ -96,6 +97,7 @@ def open_training(
     sources = {name: pipelines[name] for name in config.sources()}
     for source in sources.values():
         source.files.announce(source.key("train"))
+    require_columns(config.columns, [source.files.train[0] for source in sources.values()])
     if config.mix and version >= 3:
         _require_holdouts_apart(sources, _reserved(pipelines, pipelines[""]))
     for name, source in sources.items():

@@ -136,10 +136,14 @@ class Pipeline:
         bos = self.config.bos
         return choose_bos(self.tokenizer, False if self.legacy and bos == "auto" else bos)
 
+    @property
+    def _chat_fields(self) -> ConversationFields:
+        return ConversationFields(self.config.text_column, self.config.columns, self.version >= 3)
+
     def holds_conversations(self, paths: Sequence[str]) -> bool:
         if self.legacy or holds_tokens(paths[0]):
             return False
-        return holds_conversations(paths[0], self.config.text_column)
+        return holds_conversations(paths[0], self._chat_fields)
 
     def _open(self, key: str, paths: Sequence[str], holdout: float, held: bool) -> Tokens | Stream:
         """With a `holdout` share, that share if `held` and else the rest."""
@@ -157,7 +161,7 @@ class Pipeline:
             )
         else:
             is_chat = self.holds_conversations(paths)
-            parser: Parser = (ConversationFields if is_chat else TextField)(config.text_column)
+            parser: Parser = self._chat_fields if is_chat else TextField(config.text_column)
             readers = [open_reader(path, parser.columns) for path in paths]
             corpus = Corpus(readers, parser, holdout, held, config.bad_records)
             reading = (corpus, self.tokenizer, self.vocab_size)
@@ -209,7 +213,7 @@ class Pipeline:
                 facts |= (
                     {"bos": data.bos_id is not None}
                     if isinstance(data, TextStream)
-                    else data.encoder.identity()
+                    else data.encoder.identity() | {"columns": config.columns.named()}
                 )
             else:
                 facts["train"] = digest(paths)

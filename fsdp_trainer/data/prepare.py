@@ -22,7 +22,7 @@ import numpy as np
 from fsdp_trainer.config.credentials import scrub_text
 from fsdp_trainer.contracts import Tokenizer
 from fsdp_trainer.data.account import Account
-from fsdp_trainer.data.chat.fields import holds_conversations
+from fsdp_trainer.data.chat.fields import ConversationFields, holds_conversations
 from fsdp_trainer.data.documents import Corpus, Position
 from fsdp_trainer.data.fields import TextField
 from fsdp_trainer.data.files import name_of, suffix
@@ -208,7 +208,7 @@ def prepare(
         require_distinct(files["train"], "--holdout")
     if holdout:
         files["val"] = files["train"]
-    if holds_conversations(files["train"][0], text_column):
+    if holds_conversations(files["train"][0], ConversationFields(text_column)):
         raise UserError(
             f"{files['train'][0]}: holds conversations, and token files have no place for their "
             "masks.\nGive it to `train` as data.train."

@@ -2,11 +2,16 @@
 
 import itertools
 import json
+import re
 from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from fsdp_trainer.data.chat.encoder import ChatEncoder
+from fsdp_trainer.data.chat.fields import ConversationFields
+from fsdp_trainer.data.chat.records import BadConversation
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATES = Path(__file__).with_name("templates")
@@ -27,6 +32,7 @@ def tokenizer(style=None):
     made = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
     if style:
         made.chat_template = (TEMPLATES / f"{style}.jinja").read_text()
+        made.add_tokens(re.findall(r"<[|｜][\w/]+[|｜]>", made.chat_template), special_tokens=True)
     return made
 
 
@@ -58,6 +64,21 @@ def marked(tokenizer, example):
         words = tokenizer.decode([pair[0] for pair in run], clean_up_tokenization_spaces=False)
         text += f"«{words}»" if trained else words
     return text
+
+
+def encoded(tokenizer, record, template=None, train_on="assistant", length=10_000):
+    """The record's examples, or its refusal."""
+    try:
+        conversation = ConversationFields("text").parse(record)
+    except BadConversation as error:
+        return error
+    return ChatEncoder(tokenizer, template, train_on).encode([conversation], length)[0]
+
+
+def with_template(source):
+    made = tokenizer()
+    made.chat_template = source
+    return made
 
 
 def write_jsonl(path, records):

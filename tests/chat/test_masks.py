@@ -7,9 +7,20 @@ from transformers import AutoTokenizer
 
 from fsdp_trainer import UserError
 from fsdp_trainer.data.chat.encoder import ChatEncoder
-from fsdp_trainer.data.chat.records import BadConversation, parse
+from fsdp_trainer.data.chat.records import BadConversation
+from fsdp_trainer.data.chat.special_tokens import stop_token_ids
 from tests.chat import helpers
-from tests.chat.helpers import SMOLLM2, TEMPLATES, assistant, call, marked, system, tool, user
+from tests.chat.helpers import (
+    SMOLLM2,
+    TEMPLATES,
+    assistant,
+    call,
+    marked,
+    system,
+    tool,
+    user,
+    with_template,
+)
 
 TALK = [
     system("Be brief."),
@@ -25,12 +36,16 @@ TOOLS = [
     tool("2"),
     assistant("3"),
 ]
+OFFERED = '[{"type": "function", "function": {"name": "add"}}]'
 ADD_1, ADD_2 = (f'{{"name": "add", "arguments": {{"a": {a}}}}}' for a in (1, 2))
 
 
 def encode(tokenizer, messages, template=None, train_on="assistant", **fields):
-    record = {"messages": messages, **fields}
-    return ChatEncoder(tokenizer, template, train_on).encode([parse(record)])[0]
+    result = helpers.encoded(tokenizer, {"messages": messages, **fields}, template, train_on)
+    if isinstance(result, BadConversation):
+        return result
+    (example,) = result
+    return example
 
 
 def shown(style, messages, **options):
@@ -38,12 +53,6 @@ def shown(style, messages, **options):
     example = encode(tokenizer, messages, **options)
     assert not isinstance(example, BadConversation), example
     return marked(tokenizer, example)
-
-
-def with_template(source):
-    tokenizer = helpers.tokenizer()
-    tokenizer.chat_template = source
-    return tokenizer
 
 
 def turn(role, text):
@@ -84,16 +93,16 @@ def test_smollm2_refuses_tool_calls_that_its_template_would_drop(smollm2):
     assert "tool calls in message 2, which the template omits" in str(encode(smollm2, TOOLS))
 
 
-def test_qwen3_drops_earlier_reasoning_and_keeps_the_last():
+def test_qwen3_drops_the_reasoning_of_an_answer_that_is_only_context():
     messages = [
         user("a"),
-        assistant("<think>\nfirst\n</think>\n\nb"),
+        assistant("<think>\nfirst\n</think>\n\nb", weight=0),
         user("c"),
         assistant("d", reasoning_content="second"),
     ]
     assert shown("qwen3", messages) == (
         turn("user", "a")
-        + answer("b")
+        + turn("assistant", "b")
         + turn("user", "c")
         + answer("<think>\nsecond\n</think>\n\nd")
     )
@@ -111,9 +120,8 @@ def test_qwen3_adds_empty_reasoning_to_the_last_turn():
 
 def test_qwen3_tool_calls_are_trained_on_and_their_results_are_not():
     messages = [*TOOLS, user("And?"), assistant("No")]
-    messages[1] = {**messages[1], "reasoning_content": "dropped, since a question follows"}
     assert shown("qwen3", messages, tools=[{"name": "add"}]) == (
-        turn("system", 'Tools: [{"name": "add"}]')
+        turn("system", f"Tools: {OFFERED}")
         + turn("user", "Add")
         + answer(f"<tool_call>\n{ADD_1}\n</tool_call>\n<tool_call>\n{ADD_2}\n</tool_call>")
         + turn("user", "<tool_response>\n1\n</tool_response>\n<tool_response>\n2\n</tool_response>")
@@ -182,7 +190,7 @@ def test_mistral_tool_calls():
     assert shown("mistral", [*TOOLS, user("Ok"), assistant("Ok")], tools=[{"name": "add"}]) == (
         f"<s>[INST] Add[/INST]«[TOOL_CALLS][{ADD_1}, {ADD_2}]</s>»"
         "[TOOL_RESULTS]1[/TOOL_RESULTS][TOOL_RESULTS]2[/TOOL_RESULTS]« 3</s>»"
-        '[AVAILABLE_TOOLS][{"name": "add"}][/AVAILABLE_TOOLS][INST] Ok[/INST]« Ok</s>»'
+        f"[AVAILABLE_TOOLS]{OFFERED}[/AVAILABLE_TOOLS][INST] Ok[/INST]« Ok</s>»"
     )
 
 
@@ -193,10 +201,15 @@ def test_mistral_tool_calls():
         ("llama3", ["<|eot_id|>", "<|eom_id|>"]),
         ("gemma", ["<end_of_turn>"]),
         ("mistral", ["</s>"]),
+        ("deepseek", ["</s>"]),
+        ("gpt_oss", ["<|return|>", "<|call|>"]),
+        ("cohere", ["<|/TURN|>"]),
     ],
 )
 def test_the_template_and_its_end_of_turn_are_saved_with_the_tokenizer(style, tokens, tmp_path):
-    tokenizer, file = helpers.tokenizer(), TEMPLATES / f"{style}.jinja"
+    tokenizer, file = helpers.tokenizer(style), TEMPLATES / f"{style}.jinja"
+    assert tokenizer.convert_ids_to_tokens(stop_token_ids(tokenizer)) == tokens
+    tokenizer.chat_template = None
     ChatEncoder(tokenizer, str(file))
     tokenizer.save_pretrained(tmp_path)
     saved = AutoTokenizer.from_pretrained(tmp_path)
@@ -261,8 +274,8 @@ OTHER_PROMPT = (
     PLAIN.replace("'assistant:'", "'bot:'").replace("SPACE", "' '").replace("END", "'</s>'")
 )
 ONE_TURN = (
-    "{% for m in messages %}{{ m.content }}{{ (m.tool_calls or []) | map(attribute='function.name')"
-    " | join }}{{ '</s>' if m.role == 'user' or loop.last else '' }}{% endfor %}"
+    "{% for m in messages %}{{ m.content }}{{ (m.tool_calls or []) | map(attribute='function')"
+    " | map('tojson') | join }}{{ '</s>' if m.role == 'user' or loop.last else '' }}{% endfor %}"
 )
 
 
@@ -304,6 +317,7 @@ def test_a_template_saved_on_windows_gives_the_same_tokens(tmp_path):
         ("{% for %}", "refused by the chat template"),
         ("hello", "does not appear"),
         ("{% for m in messages %}{{ m.content }}{% endfor %}", "would not learn to stop"),
+        (COUNTING.replace("</s>", "<|over|>"), "over.>, which is not a token of this tokenizer"),
     ],
 )
 def test_a_missing_or_useless_template_stops_the_run(source, message):

@@ -5,8 +5,12 @@ import json
 import pyarrow as pa
 import pytest
 
-from fsdp_trainer.data.chat.records import BadConversation, Conversation, parse
+from fsdp_trainer.config.data import ColumnsConfig
+from fsdp_trainer.data.chat.fields import ConversationFields
+from fsdp_trainer.data.chat.records import BadConversation, Conversation
 from tests.chat.helpers import assistant, call, system, tool, user
+
+parse = ConversationFields("text").parse
 
 MESSAGES = [system("s"), user("a\n\nb"), assistant("c")]
 SHAREGPT = [{"from": "human", "value": "a\n\nb"}, {"from": "gpt", "value": "c"}]
@@ -21,6 +25,15 @@ LAYOUTS = [
     {"instruction": "a\n\nb", "input": float("nan"), "output": "c", "system": "s"},
     {"prompt": "a\n\nb", "completion": "c", "system": "s"},
     {"prompt": MESSAGES[:2], "completion": MESSAGES[2:], "messages": None},
+    {"messages": MESSAGES, "system_prompt": "s", "input": "b", "label": True, "weight": 1.0},
+    {"messages": repr(MESSAGES), "label": "maths", "chosen": "", "reasoning": "off"},
+    {"messages": [json.dumps(message) for message in MESSAGES]},
+    {"instruction": "a", "context": "b", "response": "c", "System_Prompt": "s"},
+    {"prompt": "a", "input": "b", "completion": "c", "system_prompt": "s", "messages": ""},
+    {"prompt": "a\n\nb", "context": "b", "completion": "c", "system_message": "s"},
+    {"instruction": "a", "prompt": "b", "completion": "c", "system": "s"},
+    {"prompt": json.dumps(MESSAGES[:2]), "completion": json.dumps(MESSAGES[2:])},
+    {"prompt": repr(MESSAGES[:2]), "completion": MESSAGES[2]},
 ]
 CALLS = [user("q"), assistant("", tool_calls=[call("f", x=1)]), tool('{"y": 2}'), assistant("a")]
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
@@ -62,8 +75,49 @@ def test_answers_in_a_prompt_are_context_and_those_in_alpacas_history_are_traine
     assert alpaca.trained == [False, True, False, True]
 
 
-def test_an_empty_cell_is_not_an_answer_to_learn():
-    assert parse({"instruction": "a", "output": ""}).trained == [False, False]
+@pytest.mark.parametrize("answer", ["", " ", None, float("nan")])
+def test_an_empty_cell_is_not_an_answer_to_learn(answer):
+    assert not any(parse({"instruction": "a", "output": answer}).trained)
+    assert not any(parse({"prompt": "a", "completion": answer}).trained)
+
+
+def test_a_record_of_no_weight_is_not_learnt():
+    assert not any(parse({"messages": MESSAGES, "weight": "0"}).trained)
+
+
+def test_an_answer_that_is_json_stays_text():
+    answer = '[{"role": "user", "name": "Ann"}]'
+    assert parse({"prompt": "a", "completion": answer}).messages == [user("a"), assistant(answer)]
+
+
+def test_a_null_that_a_record_itself_gives_as_an_argument_is_kept():
+    turns = [user("q"), assistant("", tool_calls=[call("f", x=None)])]
+    assert parse({"messages": turns}).messages == turns
+
+
+@pytest.mark.parametrize(
+    ("columns", "record"),
+    [
+        ({"prompt": "q", "completion": "x.a"}, {"Q": "a\n\nb", "x": {"a": "c"}, "output": "no"}),
+        ({"prompt": "q"}, {"q": "a", "context": "b", "output": "c"}),
+        ({"completion": "label"}, {"instruction": "a", "input": "b", "label": "c"}),
+        ({"prompt": "input"}, {"instruction": "a", "input": "b", "output": "c"}),
+        ({"messages": "talk"}, {"talk": json.dumps(MESSAGES[1:]), "messages": [user("no")]}),
+        ({"messages": "talk", "completion": "a"}, {"talk": MESSAGES[1:2], "a": "c"}),
+        ({"completion": "chosen"}, {"prompt": "a\n\nb", "chosen": "c", "rejected": "no"}),
+        ({"messages": "x", "chosen": "x", "rejected": "y"}, {"x": MESSAGES[1:], "y": "no"}),
+    ],
+)
+def test_data_columns_names_fields_of_the_users_own(columns, record):
+    fields = ConversationFields("text", ColumnsConfig(system="persona", **columns))
+    assert fields.parse({**record, "persona": "s"}) == Conversation(MESSAGES, [False, False, True])
+
+
+@pytest.mark.parametrize("columns", [{"rejected": "worse"}, {"completion": "worse"}])
+def test_a_preference_record_is_refused_under_any_names(columns):
+    fields = ConversationFields("text", ColumnsConfig(chosen="better", **columns))
+    with pytest.raises(BadConversation, match="is a preference record"):
+        fields.parse({"prompt": "a", "better": "b", "worse": "c"})
 
 
 @pytest.mark.parametrize(
@@ -82,7 +136,21 @@ def test_an_empty_cell_is_not_an_answer_to_learn():
         ({"messages": [{**CALLS[1], "role": "user"}]}, "not the assistant's"),
         ({"messages": [assistant("a", weight=0.5)]}, "a weight other than 0 or 1"),
         ({"messages": MESSAGES, "tools": {"name": "f"}}, "as `tools`, which should be a list"),
-        ({"instruction": "a", "output": None}, "nothing as `output`"),
+        ({"completion": "a"}, "nothing as `prompt`"),
+        ({"prompt": '[{"role": "user", "content": "a', "completion": "b"}, "not JSON as `prompt`"),
+        ({"messages": MESSAGES, "chosen": "a", "rejected": "b"}, "is a preference record"),
+        ({"messages": MESSAGES, "label": False}, "`label`: False, which marks an answer that"),
+        ({"prompt": "a", "completion": "b", "label": "FALSE"}, "should not be imitated"),
+        ({"instruction": "a", "output": "b", "kto_tag": 0}, "should not be imitated"),
+        ({"messages": MESSAGES, "completion_mask": [0, 1]}, "has `completion_mask`, which is"),
+        ({"messages": MESSAGES, "context": "d"}, "has `context` beside its messages"),
+        ({"messages": MESSAGES, "system_prompt": "t"}, "has `system` beside its messages"),
+        ({"messages": CALLS, "system": "s", "system_prompt": "t"}, "has different texts in"),
+        ({"messages": MESSAGES, "images": ["a.png"]}, "has `images` in the record"),
+        ({"messages": MESSAGES, "weight": 2}, "a weight other than 0 or 1 in the record"),
+        ({"messages": [assistant("a", train=True, loss=0)]}, "marks that contradict"),
+        ({"messages": [assistant("a", train_detail=[{}])]}, "has `train_detail` in message 1"),
+        ({"messages": [assistant([{"text": "a", "train": False}])]}, "marks a part of message 1"),
         ({"instruction": "a", "output": "b", "history": ["a"]}, r"not \[question, answer\]"),
         ({"prompt": "a", "completion": 4}, "4 as `completion`"),
     ],

@@ -47,7 +47,10 @@ def test_trained_tokens_are_marked_and_text_stays_text(show, base, tmp_path):
 @pytest.mark.parametrize("kind", ["conversations", "text", "isolated", "lanes", "growing"])
 def test_json_rows_are_the_first_that_a_run_reads(show, base, tmp_path, kind):
     recipe, *overrides = {
-        "conversations": chat(base, write_jsonl(tmp_path / "a.jsonl", numbered(60))),
+        "conversations": [
+            *chat(base, write_jsonl(tmp_path / "a.jsonl", numbered(60))),
+            "data.repeat=true",
+        ],
         "text": ["demo"],
         "isolated": ["demo", "data.isolate_documents=true", "eval.every=0", "seed=3"],
         "lanes": ["fractus-tiny"],
@@ -76,7 +79,9 @@ def test_token_files_with_no_tokenizer_show_their_ids(show, tmp_path):
 def test_no_weights_are_read(show, tmp_path):
     folder = save_llama(tmp_path / "base")
     (tmp_path / "base/model.safetensors").unlink()
-    assert "train | From Python's manual: " in show("smollm2-chat", f"model.path={folder}")
+    assert "train | From Python's manual: " in show(
+        "smollm2-chat", f"model.path={folder}", "data.max_left_out=1"
+    )
 
 
 @pytest.mark.parametrize("rows", ["0", "10001"])

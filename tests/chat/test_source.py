@@ -134,11 +134,12 @@ def test_skipped_conversations_padding_and_trained_tokens_are_reported(source, t
         {"messages": None},
     ]
     data = source(write_jsonl(tmp_path / "a.jsonl", records), max_left_out=0.8)
-    rows(data)
+    with caplog.at_level(logging.INFO, "fsdp_trainer"):
+        rows(data)
     counts = {"too_long": 1, "nothing_to_train": 3, "trained_tokens": 3, "padding_tokens": 120}
     assert data.metrics() == counts
     assert caplog.record_tuples[-1][1:] == (
-        logging.WARNING,
+        logging.INFO,
         "data.train: 1 conversations are packed with 93.8% padding, and 3 of their 8 tokens are "
         "trained on. Skipped 1 too long for data.seq_len (the longest has 207 tokens). Skipped 3 "
         "with nothing to train on.",
@@ -251,3 +252,105 @@ def test_useless_validation_data_is_refused_before_the_run(tokenizer, tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "x" * 200, "completion": "y"}] * 2)
     with pytest.raises(UserError, match="no conversation to train on. Skipped 1 too long"):
         validation(train=path, holdout=0.5, tokenizer=tokenizer, vocab=300, seq_len=LENGTH)
+
+
+def in_every_format(folder, records):
+    """The CSV file is as a spreadsheet saves it."""
+    table = pa.Table.from_pylist(
+        [dict.fromkeys(k for r in records for k in r) | r for r in records]
+    )
+    pq.write_table(table, folder / "a.parquet")
+    with pa.ipc.new_stream(str(folder / "a.arrow"), table.schema) as file:
+        file.write_table(table)
+    with open(folder / "a.csv", "w", newline="", encoding="utf-8-sig") as file:
+        writer = csv.writer(file, delimiter=";")
+        writer.writerows([["Our answers"], [name.title() for name in table.column_names]])
+        for record in table.to_pylist():
+            writer.writerow(
+                json.dumps(v) if isinstance(v, list | dict) else v for v in record.values()
+            )
+    write_jsonl(folder / "a.jsonl", records)
+    return [folder / f"a.{suffix}" for suffix in ("jsonl", "parquet", "arrow", "csv")]
+
+
+def answers(tokenizer, rows):
+    return tokenizer.decode([target for row in rows for target in row[1] if target != -100])
+
+
+def test_every_format_is_obeyed_alike(source, tokenizer, tmp_path):
+    records = [
+        {"question": "a", "context": "b", "answer": "c", "system_prompt": "s", "label": True},
+        {"messages": [user("d"), assistant("no", loss=0), user("e"), assistant("f")]},
+    ]
+    for path in in_every_format(tmp_path, records):
+        found = rows(source(path, columns={"prompt": "question", "completion": "answer"}))
+        assert tokenizer.decode(found[0][0]).startswith("<s>[INST] s\n\na\n\nb[/INST] c</s><s>")
+        assert answers(tokenizer, found) == " c</s> f</s>"
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"prompt": "a", "completion": "b", "label": False}, "should not be imitated"),
+        ({"prompt": "a", "completion": "b", "text": "a b", "label": False}, "not be imitated"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, "is a preference record"),
+        ({"chosen": "b", "rejected": "c"}, "is a preference record"),
+        ({"text": "a", "ids": [1], "completion_mask": [0]}, "has `completion_mask`"),
+    ],
+)
+def test_every_format_is_refused_alike(source, tmp_path, record, cause):
+    for path in in_every_format(tmp_path, [record]):
+        with pytest.raises(UserError, match=cause):
+            source(path)
+
+
+def test_text_beside_a_conversation_with_marks_is_not_used(source, tokenizer, tmp_path):
+    marks = [user("a"), assistant("no", weight=0), user("b"), assistant("c")]
+    records = [{"text": "x", "messages": one} for one in ([user("a"), assistant("b")], marks)]
+    found = rows(source(write_jsonl(tmp_path / "a.jsonl", records)))
+    assert answers(tokenizer, found) == " b</s> c</s>"
+
+
+@pytest.mark.parametrize(
+    "record", [{"messages": [user("a"), assistant("b", thinking="c")]}, {"chosen": "a"}]
+)
+@pytest.mark.usefixtures("short_rounds")
+def test_a_late_record_of_a_new_kind_is_refused_at_the_start(source, tmp_path, record):
+    with pytest.raises(UserError, match="a.jsonl, line 201: (has reasoning|is a preference)"):
+        source(write_jsonl(tmp_path / "a.jsonl", [*numbered(200), record]))
+
+
+def test_a_misspelt_column_is_refused(source, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b", "role": "c"}])
+    with pytest.raises(UserError, match="data.columns.system: .* no column `rol`.*'role'"):
+        source(path, columns={"system": "rol"})
+
+
+def test_a_huge_conversation_is_counted_with_a_length_that_would_hold_it(source, tmp_path):
+    path = write_jsonl(
+        tmp_path / "a.jsonl", [{"prompt": "x" * 400_000, "completion": "y"}, *numbered(3)]
+    )
+    with pytest.raises(UserError, match=r"1 too long.*\n.*data.seq_len=4\d{5} would hold"):
+        source(path)
+
+
+def test_a_run_of_version_2_keeps_the_tokens_that_it_had(source, tokenizer, tmp_path):
+    turns = [user("d"), assistant("e", loss=0, reasoning_content="lost")]
+    records = [
+        {"instruction": "a", "context": "unread", "output": "b", "label": False},
+        {"messages": turns, "tools": [{"name": "f"}], "system_prompt": "unread"},
+    ]
+    found = rows(source(write_jsonl(tmp_path / "a.jsonl", records), version=2))
+    assert tokenizer.decode(found[0][0]).startswith(
+        '<s>[INST] a[/INST] b</s><s>[AVAILABLE_TOOLS][{"name": "f"}][/AVAILABLE_TOOLS][INST] d'
+    )
+    assert answers(tokenizer, found) == " b</s> e</s>"
+
+
+@pytest.mark.parametrize("kind", [int, bool])
+@pytest.mark.parametrize("column", ["completion_mask", "assistant_masks"])
+def test_a_mask_beside_input_ids_is_obeyed(tmp_path, column, kind):
+    record = {"input_ids": [20, 21, 22, 30, 31], column: [*map(kind, (0, 0, 0, 1, 1))]}
+    path = in_every_format(tmp_path, [{**record, "attention_mask": [1, 1, 1, 1, 0]}] * 9)[2]
+    batch = training(path, seq_len=10).read(1, 10)
+    assert batch.targets.tolist() == [[-100, -100, 30, -100, -100] * 2]

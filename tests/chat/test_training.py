@@ -32,7 +32,7 @@ def recipe(folder):
     return {
         "precision": "fp32",
         "model": {"kind": "hf", "path": str(folder / "base")},
-        "data": {"train": chats, "val": chats, "seq_len": 128},
+        "data": {"train": chats, "val": str(folder / "copy.jsonl"), "seq_len": 128},
         "train": {"epochs": 2, "global_batch": 3, "micro_batch": 2},
         "optim": {"name": "sgd", "lr": RATE, "momentum": 0, "clip": 0, "weight_decay": 0},
         "eval": {"every": 2, "prompt": None},
@@ -58,7 +58,8 @@ def _on_two(folder):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
     save_llama(folder / "base")
-    write_jsonl(folder / "chats.jsonl", RECORDS)
+    for name in ("chats.jsonl", "copy.jsonl"):
+        write_jsonl(folder / name, RECORDS)
     return folder
 
 

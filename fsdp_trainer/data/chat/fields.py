@@ -4,27 +4,39 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from typing import Any
 
-from fsdp_trainer.data.chat.records import FIELDS, LAYOUTS, BadConversation, Conversation, parse
+from fsdp_trainer.config.data import ColumnsConfig
+from fsdp_trainer.contracts import Json
+from fsdp_trainer.data.chat import conventions, records
+from fsdp_trainer.data.chat.conventions import ANSWERS, LISTS, MASKS, PREFERENCES, QUESTIONS
+from fsdp_trainer.data.chat.records import BadConversation, Conversation
 from fsdp_trainer.data.documents import entries
 from fsdp_trainer.data.fields import MissingField, TextField
-from fsdp_trainer.data.formats import open_reader
-from fsdp_trainer.data.formats.base import BadRecord
+from fsdp_trainer.data.formats import holds_tokens, open_reader
+from fsdp_trainer.data.formats.base import BadRecord, Columns
+from fsdp_trainer.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_LOOKED_AT = 100
+_LOOKED_AT, _SEARCHED = 100, 10_000
+_UNNAMED = ColumnsConfig()
+_LAYOUTS = [*((name,) for name in LISTS), *((q, a) for q in QUESTIONS for a in ANSWERS)]
+_TELLING = {*LISTS, *QUESTIONS, *ANSWERS, *PREFERENCES, *MASKS, "input_ids"}
 
 
 def _plain(name: object) -> str:
     """Spreadsheets' headers come in any case, and with spaces."""
     return str(name).strip().casefold()
+
+
+def _with_plain_names(record: Json) -> Json:
+    return {_plain(name): field for name, field in record.items()} | record
 
 
 def _names_messages(record: Any, column: str) -> bool:
@@ -39,30 +51,106 @@ def _names_messages(record: Any, column: str) -> bool:
     )
 
 
+def _found(record: Any, names: dict[str, str]) -> Json:
+    """The values of the user's columns that a record has, by our names for them."""
+    found = {}
+    for field, name in names.items() if isinstance(record, dict) else ():
+        with suppress(MissingField):
+            found[field] = TextField(name).find(record, name)
+    return found
+
+
+def _renamed(record: Json, names: dict[str, str]) -> Json:
+    """The user's columns under our names, in place of the fields that would compete with them."""
+    found = _found(record, names)
+    dropped = {_plain(names[field]).partition(".")[0] for field in found}
+    # A table may mix layouts, and then leaves the cells of the others empty.
+    given = {field for field, one in found.items() if conventions.is_given(one)}
+    if "messages" in given:
+        dropped |= {*LISTS, *QUESTIONS, *ANSWERS}
+        if "completion" in given or ("completion" in found and "prompt" not in found):
+            found["history" if "prompt" in given else "prompt"] = found.pop("messages")
+    elif given & {"prompt", "completion"}:
+        dropped |= set(LISTS)
+    if "completion" in found:
+        dropped |= set(ANSWERS)
+    elif "prompt" in given and "output" not in dropped and "output" in record:
+        found["completion"] = record["output"]
+        dropped.add("output")
+    if "system" in found:
+        dropped |= set(conventions.SYSTEM)
+    learnt = {_plain(names[field]) for field in ("messages", "completion") if field in names}
+    if _plain(names.get("chosen", "chosen")) in learnt:
+        # The user asked for the better answers, so the worse ones are only bookkeeping.
+        dropped |= set(PREFERENCES)
+        found = {field: one for field, one in found.items() if field not in PREFERENCES}
+    return {name: one for name, one in record.items() if _plain(name) not in dropped} | found
+
+
 @dataclass(frozen=True)
 class ConversationFields:
     """The `Parser` for conversations."""
 
     column: str
     """`data.text_column`, which may name a list of messages that has an unusual name."""
+    named: ColumnsConfig = _UNNAMED
+    obeys_all: bool = True
+    """A run of version 2 read only the fields of `records`, and resumes with the same tokens."""
+
+    def own_columns(self, names: Sequence[str]) -> list[str]:
+        own = [*self.named.named().values(), *[self.column] * (self.column != "text")]
+        picked = {name for one in own for name in TextField(one).columns(names)}
+        return [name for name in names if name in picked]
 
     def columns(self, names: Sequence[str]) -> list[str]:
-        named = [self.column] if self.column == "text" else TextField(self.column).columns(names)
-        return [name for name in names if _plain(name) in FIELDS or name in named]
+        named = self.own_columns(names)
+        # A table of plain text may have a `label` or an `image` too.
+        is_chat = named or not _TELLING.isdisjoint(map(_plain, names))
+        known = conventions.FIELDS if is_chat and self.obeys_all else records.FIELDS
+        return [name for name in names if _plain(name) in known or name in (*named, self.column)]
 
     def parse(self, value: Any) -> Conversation:
-        if isinstance(value, dict) and (self.column != "text" or _names_messages(value, "text")):
-            with suppress(MissingField):
-                value = {**value, "messages": TextField(self.column).find(value, self.column)}
-        if isinstance(value, dict):
-            value = {_plain(name): field for name, field in value.items()} | value
+        names = self.named.named()
+        if self.column != "text" or _names_messages(value, "text"):
+            names = {"messages": self.column} | names
         try:
-            return parse(value)
+            if not isinstance(value, dict):
+                return records.parse(value)
+            if self.obeys_all:
+                return conventions.read(_renamed(_with_plain_names(value), names))
+            return records.parse(_with_plain_names(value | _found(value, names)))
         except RecursionError as error:
             raise BadConversation("is nested too deeply") from error
 
     def size(self, content: Conversation) -> int:
-        return len(repr((content.messages, content.tools)))
+        variables = len(repr(content.variables)) if content.variables else 0
+        return len(repr((content.messages, content.tools))) + variables
+
+
+def _first_records(path: str, columns: Columns, count: int) -> Iterator[Any]:
+    reader = open_reader(path, columns)
+    if not reader.running_text:
+        yield from (entry.value for entry in islice(entries(reader), count))
+
+
+def require_columns(named: ColumnsConfig, paths: Sequence[str]) -> None:
+    """Each name in `data.columns` must be in one of these files, or it may be misspelt."""
+    missing = named.named()
+    seen: dict[str, None] = {}
+    columns = ConversationFields("text", named).own_columns
+    for path in paths:
+        if not missing or holds_tokens(path):
+            continue
+        for record in _first_records(path, columns, _SEARCHED):
+            seen |= dict.fromkeys(record if isinstance(record, dict) else ())
+            with suppress(BadRecord):
+                found = _found(record, missing)
+                missing = {field: name for field, name in missing.items() if field not in found}
+            if not missing:
+                break
+    for field, name in missing.items():
+        listed = ", ".join(repr(str(one)[:40]) for one in list(seen)[:20]) or "none"
+        raise UserError(f"data.columns.{field}: the data has no column `{name}`. Found: {listed}.")
 
 
 @cache
@@ -74,31 +162,58 @@ def _warn_of_both(path: str) -> None:
     )
 
 
-def holds_conversations(path: str, column: str) -> bool:
-    """The first record that has text or a conversation decides. One with both counts as text."""
-    text, fields = TextField(column), ConversationFields(column)
-    reader = open_reader(path, lambda names: sorted({*text.columns(names), *fields.columns(names)}))
-    if reader.running_text:
-        return False
-    undecided = False
-    for entry in islice(entries(reader), _LOOKED_AT):
-        record = entry.value
-        if _names_messages(record, column):
-            return True
+def _limits_training(record: Json, fields: ConversationFields, has_layout: bool) -> bool:
+    """Whether training on the record's `text` would go against its marks, masks or verdict."""
+    record = _with_plain_names(record)
+    try:
+        conventions.refuse_masks(record)
+        if has_layout:
+            conventions.refuse_preference(record)
+    except BadConversation:
+        return True
+    with suppress(BadRecord):
+        if has_layout:
+            conversation = fields.parse(record)
+            return any(conversation.marks.get(n) is False for n in conversation.answers())
+    return False
+
+
+def holds_conversations(path: str, fields: ConversationFields) -> bool:
+    """The first record that has text or a conversation decides. One with both counts as text,
+    unless the first records say that some of that text must not be trained on."""
+    column, text = fields.column, TextField(fields.column)
+    layouts = _LAYOUTS if fields.obeys_all else list(records.LAYOUTS)
+    own = {field: name for field, name in fields.named.named().items() if field != "system"}
+    may_be_overruled = fields.obeys_all and column == "text"
+    undecided = is_text = False
+
+    def columns(names: Sequence[str]) -> list[str]:
+        return sorted({*text.columns(names), *fields.columns(names)})
+
+    for record in _first_records(path, columns, _LOOKED_AT):
         names = set(map(_plain, record)) if isinstance(record, dict) else set()
-        has_layout = any(map(names.issuperset, LAYOUTS))
+        has_layout = any(map(names.issuperset, layouts))
+        if may_be_overruled and names and _limits_training(record, fields, has_layout):
+            return True
+        if is_text:
+            if not has_layout:
+                break
+            continue
         try:
+            if _names_messages(record, column) or _found(record, own):
+                return True
             content = text.parse(record)
         except MissingField:
-            if has_layout:
+            if has_layout or (column == "text" and not names.isdisjoint(PREFERENCES)):
                 return True
             continue
         except BadRecord:
             content = None
         # The column is there. If it is empty in this record, a later one may have text in it.
         undecided |= has_layout
-        if content is not None:
-            if undecided and column == "text":
-                _warn_of_both(path)
-            return False
-    return undecided and column in ("text", "messages", "conversations")
+        is_text = content is not None
+        if is_text and not has_layout:
+            break
+    if is_text and undecided and column == "text":
+        _warn_of_both(path)
+    return not is_text and undecided and column in ("text", *LISTS)

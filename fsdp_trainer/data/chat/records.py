@@ -37,6 +37,9 @@ class Conversation:
     variables: Json | None = None
     """The record's own variables for the template."""
 
+    def answers(self) -> list[int]:
+        return [n for n, message in enumerate(self.messages) if message["role"] == "assistant"]
+
 
 class Arguments(dict[str, Any]):
     """A tool call's arguments, with the JSON text that the record gave them as, if it did."""

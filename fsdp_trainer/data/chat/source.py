@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import astuple, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -17,9 +17,10 @@ from fsdp_trainer.config.data import DataConfig
 from fsdp_trainer.contracts import IGNORE, Json, Tokenizer
 from fsdp_trainer.data.account import Account, Tally
 from fsdp_trainer.data.chat.encoder import ChatEncoder, Example
+from fsdp_trainer.data.chat.fields import ConversationFields
 from fsdp_trainer.data.chat.packing import Counts, pack
-from fsdp_trainer.data.chat.records import BadConversation
-from fsdp_trainer.data.documents import Chunk, Corpus, Place, Position, chunks
+from fsdp_trainer.data.chat.records import BadConversation, Conversation
+from fsdp_trainer.data.documents import SURVEY, Chunk, Corpus, Place, Position, chunks
 from fsdp_trainer.data.permutation import Permutation
 from fsdp_trainer.data.rows import Order, Row
 from fsdp_trainer.errors import UserError
@@ -55,6 +56,23 @@ def _left_out(counts: Counts) -> Tally:
     return Tally(nothing_to_train=counts.untrained, too_long=counts.too_long, longest=longest)
 
 
+def _kind(conversation: Conversation) -> Hashable:
+    """A template that holds one conversation of a kind will most likely hold the others."""
+    turns = [
+        (
+            one["role"],
+            *one,
+            len(one.get("tool_calls", ())) > 1,
+            bool(one["content"]),
+            "</think>" in one["content"],
+        )
+        for one in conversation.messages
+    ]
+    marks = frozenset((turns[number][0], mark) for number, mark in conversation.marks.items())
+    in_a_row = frozenset(itertools.pairwise([None, *turns, None]))
+    return in_a_row, marks, bool(conversation.tools), frozenset(conversation.variables or ())
+
+
 class ConversationStream:
     def __init__(
         self,
@@ -68,19 +86,42 @@ class ConversationStream:
         """`key` names the data in messages. With `alone`, each conversation has its own row."""
         self.corpus, self.tokenizer, self.alone = corpus, tokenizer, alone
         pretrained = tokenizer.pretrained  # type: ignore[attr-defined]
-        self.encoder = ChatEncoder(pretrained, config.chat_template, config.train_on)
+        assert isinstance(corpus.parser, ConversationFields)
+        obeys_all = corpus.parser.obeys_all
+        self.encoder = ChatEncoder(pretrained, config.chat_template, config.train_on, obeys_all)
         self._vocab_size, self._most_bad, self._key = vocab_size, config.bad_records, key
         self._length = config.seq_len
         self._reported: set[str] = set()
+        if obeys_all and not self._most_bad:
+            self._try_each_kind()
 
-    def _examples(self, chunk: Chunk, refused: int) -> list[Example]:
+    def _try_each_kind(self) -> None:
+        """What the template cannot hold is refused now, not at the step that first meets it."""
+        kinds, budget = set(), SURVEY
+        for document in self.corpus.documents(Place()):
+            if (kind := _kind(document.content)) not in kinds:
+                kinds.add(kind)
+                (result,) = self.encoder.encode([document.content], self._length)
+                if isinstance(result, BadConversation):
+                    self.corpus.skip(document, result, 1)
+            budget -= self.corpus.parser.size(document.content)
+            # A small held-out share would take much reading to use up the budget.
+            if budget < 0 or document.after.segment > 256 or document.after.records > 50_000:
+                return
+
+    def _usable(self, conversations: Sequence[Conversation]) -> list[Example]:
+        results = self.encoder.encode(conversations, self._length)
+        return [one for result in results if isinstance(result, list) for one in result]
+
+    def _examples(self, chunk: Chunk, refused: int, length: int) -> list[list[Example]]:
+        """Those of each conversation that is not refused."""
         examples = []
-        results = self.encoder.encode([document.content for document in chunk.documents])
+        results = self.encoder.encode([document.content for document in chunk.documents], length)
         for document, result in zip(chunk.documents, results, strict=True):
             if isinstance(result, BadConversation):
                 refused += 1
                 self.corpus.skip(document, result, chunk.bad + refused)
-            elif (highest := result.ids.max(initial=0)) >= self._vocab_size:
+            elif (highest := max(one.ids.max(initial=0) for one in result)) >= self._vocab_size:
                 raise UserError(
                     f"data.tokenizer gives the id {highest} for {document.where()}, outside the "
                     f"model's vocabulary of {self._vocab_size}.\nUse the model's own tokenizer."
@@ -99,15 +140,21 @@ class ConversationStream:
         """A new one, unless a sample shows that too many conversations are left out."""
         account, survey = Account(key, limit), self.corpus.survey()
         sample = survey.thinned(self.corpus.parser.size)
-        examples = [one for one in self.encoder.encode(sample.contents) if isinstance(one, Example)]
+        examples = self._usable(sample.contents)
         account.judge(sample.tally + _left_out(pack(examples, self._length)[1]), sample.whole)
         account.expect(survey.tally.records, survey.whole)
         return account
 
+    def estimate(self) -> int:
+        """The tokens of one epoch, without padding."""
+        documents, share = self.corpus.sample()
+        examples = self._usable([document.content for document in documents])
+        return round(pack(examples, self._length)[1].tokens / share)
+
     def _report(self, counts: Counts, part: str = "") -> None:
         if (line := f"{self._key}{part}: {counts.summary()}") not in self._reported:
             self._reported.add(line)
-            logger.log(logging.WARNING if counts.skips() else logging.INFO, "%s", line)
+            logger.info("%s", line)
 
     def rounds(
         self, length: int, start: RoundStart, key: object, report: bool, rows: int | None = None
@@ -118,10 +165,11 @@ class ConversationStream:
         every = itertools.chain(chunks(self.corpus, start.position, key), [None])
         for chunk, following in itertools.pairwise(every):
             assert chunk is not None
-            encoded = self._examples(chunk, refused)
+            usable = self._examples(chunk, refused, length)
+            encoded = list(itertools.chain.from_iterable(usable))
             examples += encoded
             tally += chunk.tally()
-            refused += len(chunk.documents) - len(encoded)
+            refused += len(chunk.documents) - len(usable)
             tokens += sum(min(len(one.ids), length) for one in encoded)
             if following and tokens < length * (rows or ROUND_ROWS):
                 continue
@@ -143,8 +191,7 @@ class ConversationStream:
     def require_one_that_fits(self, length: int) -> None:
         """For validation data. By the first evaluation, a resume could not change the length."""
         for document in self.corpus.documents(Place()):
-            (result,) = self.encoder.encode([document.content])
-            if isinstance(result, Example) and pack([result], length)[0]:
+            if pack(self._usable([document.content]), length)[0]:
                 return
         list(self.rounds(length, RoundStart(), None, report=False))  # It says why none does.
 
@@ -218,10 +265,7 @@ class ConversationRows:
         return self._count * self._order.seq_len
 
     def estimate_tokens(self) -> int:
-        documents, share = self._stream.corpus.sample()
-        results = self._stream.encoder.encode([document.content for document in documents])
-        examples = [result for result in results if isinstance(result, Example)]
-        return round(pack(examples, self._order.seq_len)[1].tokens / share)
+        return self._stream.estimate()
 
     def _next_round(self) -> bool:
         cursor = self._cursor

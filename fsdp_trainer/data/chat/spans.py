@@ -11,8 +11,9 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.data.chat.records import BadConversation, Conversation
@@ -22,7 +23,7 @@ from fsdp_trainer.data.chat.template import ChatTemplate
 # the others are its tool calls.
 _MARKER = "Zq7m{message}p{part}qZ"
 _MARKERS = re.compile(_MARKER.format(message=r"(\d+)", part=r"(\d+)"))
-_OTHER_TEMPLATE = "Give a data.chat_template that has a place for this"
+OTHER_TEMPLATE = "Give a data.chat_template that has a place for this"
 
 Place = Callable[[Json], int]
 
@@ -116,17 +117,25 @@ class Rendering:
                         return at + len(space + ending)
         raise _unclear(f"has no clear end-of-turn token in message {number + 1}")
 
-    def spans(self) -> list[tuple[int, int]]:
-        """The start and stop in `text` of each turn that is trained on."""
+    @cached_property
+    def _markers(self) -> list[tuple[int, int]]:
+        """The offset and the message of each, in the order of the text."""
+        return sorted((at, n) for n, parts in enumerate(self.places) for at in parts.values())
+
+    def printed(self, number: int) -> str:
+        """The text from the end of the message before it to its own last marker."""
+        own = self.places[number].values()
+        before = bisect_left(self._markers, (min(own), number))
+        return self.text[self._markers[before - 1][0] if before else 0 : max(own)]
+
+    def spans(self, numbers: Iterable[int]) -> list[tuple[int, int]]:
+        """The start and stop in `text` of each of these turns of the assistant."""
         spans = []
         known: dict[tuple[str, str], str] = {}
-        everyone = sorted((at, n) for n, parts in enumerate(self.places) for at in parts.values())
-        offsets = [at for at, _ in everyone]
-        for number, trained in enumerate(self.conversation.trained):
-            if not trained:
-                continue
+        offsets = [at for at, _ in self._markers]
+        for number in numbers:
             start, stop = self._start(number, known), self._stop(number)
-            inside = everyone[bisect_right(offsets, start) : bisect_left(offsets, stop)]
+            inside = self._markers[bisect_right(offsets, start) : bisect_left(offsets, stop)]
             if start > min(self.places[number].values()) or any(n != number for _, n in inside):
                 raise _unclear(f"has message {number + 1} joined to another")
             spans.append((start, stop))
@@ -134,16 +143,16 @@ class Rendering:
 
 
 def _require_all(marked: list[Json], places: list[dict[int, int]]) -> None:
-    """A template may drop the words beside a tool call, but not a call or a whole message."""
+    """No call and no whole message may be missing. `omissions` looks for what is lost within."""
     for number, (message, found) in enumerate(zip(marked, places, strict=True), 1):
         if any(part not in found for part in range(1, len(message.get("tool_calls", ())) + 1)):
             raise BadConversation(
-                f"has tool calls in message {number}, which the template omits", _OTHER_TEMPLATE
+                f"has tool calls in message {number}, which the template omits", OTHER_TEMPLATE
             )
         if not found and _MARKERS.search(message["content"]):
             role = message["role"]
             raise BadConversation(
-                f"has a {role} turn, message {number}, which the template omits", _OTHER_TEMPLATE
+                f"has a {role} turn, message {number}, which the template omits", OTHER_TEMPLATE
             )
 
 
