@@ -20,6 +20,7 @@ from fsdp_trainer.checkpoint.format import Checkpoint
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import IGNORE, DataSource, LanguageModel, TensorSource, Tokenizer
 from fsdp_trainer.data import load_tokenizer
+from fsdp_trainer.data.chat.special_tokens import template_token_ids
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.registry import MODELS
@@ -91,8 +92,9 @@ def _needed(
     added = {i: t for i, t in tokenizer.added_tokens_decoder.items() if t.content.strip()}
     # As `add_tokens` makes them. A publisher's own are special, or are matched as they stand.
     by_user = {i for i, token in added.items() if token.normalized and not token.special}
-    template = str(tokenizer.chat_template)
-    printed = {i for i, token in added.items() if token.content in template}
+    printed: set[int] = set()
+    with suppress(UserError):  # A run on text has no use for a template that fails.
+        printed = set(template_token_ids(tokenizer))
     stops = set(tokenizer.init_kwargs.get("end_of_turn_ids", ()))
     size = max(tokenizer.get_vocab().values()) + 1
     used = {i for i in sample if i in added or i in stops or i >= size} | by_user

@@ -14,8 +14,10 @@ from fsdp_trainer.build.loading import Opened, open_model
 from fsdp_trainer.build.stored import open_base, stored_source, trusts
 from fsdp_trainer.checkpoint.export import cast, new_folder, write_json, write_model
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.contracts import Export, Json
+from fsdp_trainer.contracts import DTYPES, Export, Json, Tokenizer
+from fsdp_trainer.data.chat.special_tokens import stop_token_ids, template_token_ids
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.models.hf.model import kept_in_fp32
 from fsdp_trainer.models.hf.tokenizer_files import write_tokenizer
 from fsdp_trainer.registry import MODELS
 from fsdp_trainer.tensor_files import write_tensors
@@ -67,6 +69,15 @@ def _write_generation_config(folder: Path, opened: Opened) -> None:
         write_json(folder / "generation_config.json", settings)
 
 
+def _correct_stop_tokens(tokenizer: Tokenizer) -> None:
+    """Runs of version 2 noted the first token that closes a turn, which may not be the last."""
+    pretrained = vars(tokenizer).get("pretrained")
+    if pretrained is not None and (noted := pretrained.init_kwargs.get("end_of_turn_ids")):
+        stops = stop_token_ids(pretrained)
+        if set(noted).intersection(template_token_ids(pretrained)).difference(stops):
+            pretrained.init_kwargs["end_of_turn_ids"] = stops
+
+
 def _write_adapter(folder: Path, opened: Opened, dtype: torch.dtype | None) -> None:
     checkpoint = opened.stored.checkpoint
     if checkpoint is None or (run := checkpoint.config).adapter.kind == "none":
@@ -110,7 +121,11 @@ def export(
         if adapter:
             _write_adapter(folder, opened, dtype)
         else:
-            write_model(folder, _contents(opened, packed), _recipe(opened.config), dtype)
+            if dtype is None and (checkpoint := opened.stored.checkpoint):
+                dtype = DTYPES[checkpoint.config.precision]
+            contents, recipe = _contents(opened, packed), _recipe(opened.config)
+            write_model(folder, contents, recipe, dtype, kept_in_fp32(opened.model, dtype))
             _write_generation_config(folder, opened)
         if opened.tokenizer is not None:
+            _correct_stop_tokens(opened.tokenizer)
             write_tokenizer(folder, opened.tokenizer, trusts(opened.config.model))

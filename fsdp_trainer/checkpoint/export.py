@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -100,13 +100,29 @@ def _write_in_order(folder: Path, tensors: Tensors) -> Layout:
     return layout
 
 
-def _write_weights(folder: Path, export: Export, dtype: torch.dtype | None) -> list[Tensor]:
+def _wider_than_the_rest(layout: Layout) -> set[str]:
+    """What a 16-bit source holds in fp32, which its publisher did for a reason."""
+    floats = {n: t for part in layout.values() for n, t in part.items() if t.is_floating_point()}
+    wide = {name for name, tensor in floats.items() if tensor.dtype == torch.float32}
+    narrow = sum(tensor.numel() for name, tensor in floats.items() if name not in wide)
+    return wide if narrow > sum(floats[name].numel() for name in wide) else set()
+
+
+def _write_weights(
+    folder: Path, export: Export, dtype: torch.dtype | None, needs_fp32: Callable[[str], bool]
+) -> list[Tensor]:
     """Returns what was written, as meta tensors."""
+    wide = _wider_than_the_rest(export.layout or {})
+
+    def typed(name: str, tensor: Tensor) -> Tensor:
+        stays = dtype is not None and (name in wide or needs_fp32(name))
+        return cast(name, tensor, torch.float32 if stays else dtype)
+
     if export.layout is None:
-        layout = _write_in_order(folder, ((n, cast(n, t, dtype)) for n, t in export.tensors))
+        layout = _write_in_order(folder, ((n, typed(n, t)) for n, t in export.tensors))
     else:
         layout = {
-            file: {name: cast(name, tensor, dtype) for name, tensor in planned.items()}
+            file: {name: typed(name, tensor) for name, tensor in planned.items()}
             for file, planned in export.layout.items()
         }
         dtypes = {name: t.dtype for planned in layout.values() for name, t in planned.items()}
@@ -126,9 +142,15 @@ def _with_dtype(config: Json, name: str) -> Json:
     return config | parts | {key: name for key in _DTYPE_KEYS if key in config}
 
 
-def write_model(folder: Path, export: Export, recipe: Json, dtype: torch.dtype | None) -> None:
-    """`recipe` holds what we need to load the model again."""
-    written = _write_weights(folder, export, dtype)
+def write_model(
+    folder: Path,
+    export: Export,
+    recipe: Json,
+    dtype: torch.dtype | None,
+    needs_fp32: Callable[[str], bool] = lambda name: False,
+) -> None:
+    """`recipe` holds what we need to load the model again. With no `dtype`, nothing is cast."""
+    written = _write_weights(folder, export, dtype, needs_fp32)
     for name, path in export.files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)

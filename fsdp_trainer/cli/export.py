@@ -12,7 +12,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder, local or s3://")
     parser.add_argument(
-        "--dtype", choices=("fp32", "bf16", "fp16"), help="by default, as in the source model"
+        "--dtype", choices=("fp32", "bf16", "fp16"), help="by default, what the run computed in"
+    )
+    parser.add_argument(
+        "--best", action="store_true", help="take the checkpoint with the lowest validation loss"
     )
     parser.add_argument("--packed", action="store_true", help="store ternary weights in 2 bits")
     parser.add_argument("--adapter", action="store_true", help="write only the adapters, for peft")
@@ -22,11 +25,13 @@ def run(args: argparse.Namespace) -> None:
     if os.environ.get("RANK", "0") != "0":
         return  # One process reads a checkpoint of any layout.
     from fsdp_trainer import build
+    from fsdp_trainer.build.stored import best_checkpoint
     from fsdp_trainer.checkpoint.export import staged
     from fsdp_trainer.contracts import DTYPES
 
     out = remote.destination(args.out, "--out")
     options = {"packed": args.packed, "adapter": args.adapter, "dtype": DTYPES.get(args.dtype)}
+    name = best_checkpoint(args.run) if args.best else args.run
     with staged(out) as folder:
-        build.export(args.run, folder, overrides_from(args), **options)
-    print(f"Wrote {out}.")
+        build.export(name, folder, overrides_from(args), **options)
+    print(f"Wrote {out}, from {name}." if args.best else f"Wrote {out}.")

@@ -84,7 +84,7 @@ def parse_value(name: str, text: str) -> Any:
         is_list = key.takes(tuple) and text.startswith("[") and text.endswith("]")
         return parse_yaml(text, name) if is_list else Bare(text)
     text = text.strip()
-    if key and key.takes(tuple) and not text.startswith("[") and text.lower() != "null":
+    if key and key.takes(tuple) and text[:1] != "[" and text.lower() not in ("null", *key.choices):
         text = f"[{text.removeprefix('(').removesuffix(')')}]"
     return parse_yaml(text, name) if text.startswith(("[", "{", '"', "'")) else Bare(text)
 

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fsdp_trainer.compat.aliases import ALIASES
+from fsdp_trainer.compat.other_trainers import OURS
 from fsdp_trainer.config import limits
 from fsdp_trainer.config.credentials import scrub
 from fsdp_trainer.config.files import MAX_DEPTH, check_limits
@@ -17,18 +18,12 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.registry import MODELS
 
 # What other trainers call our keys, where spelling alone would not lead to them.
-_SYNONYMS = {alias.name.lstrip("-"): alias.key for alias in ALIASES} | {
-    "max_grad_norm": "optim.clip",
-    "optimizer": "optim.name",
-    "batch_size": "train.global_batch",
-    "gradient_accumulation_steps": "train.global_batch",
-    "max_length": "data.seq_len",
-    "hidden_size": "model.d_model",
-    "max_steps": "train.steps",
-    "output_dir": "out",
-    "gradient_checkpointing": "recompute",
-    "dtype": "precision",
-}
+_SYNONYMS = {alias.name.lstrip("-"): alias.key for alias in ALIASES if alias.key} | OURS
+
+
+def _synonym(name: str) -> str | None:
+    """By its last part, or by the first, which is a mapping such as `fsdp_config`."""
+    return _SYNONYMS.get(name.rpartition(".")[2]) or OURS.get(name.partition(".")[0])
 
 
 def unknown_key(name: str, kind: str | None) -> str:
@@ -42,12 +37,14 @@ def unknown_key(name: str, kind: str | None) -> str:
             f"{name} is not a key of model.kind={kind}. "
             f"Remove it, or set model.kind to {' or '.join(owners)}."
         )
-    section, _, leaf = name.rpartition(".")
+    section = name.rpartition(".")[0]
     label = name if name.isprintable() and len(name) < 80 else shown(name)
     # `optin.eps` is nearer to optim.eps than to what another trainer calls `eps`.
     guess = nearest(name, keys, at_least=0.9) if section else None
-    guess = guess or _SYNONYMS.get(leaf)
-    if guess := (guess if guess in keys else nearest(name, keys)):
+    guess = guess or _synonym(name)
+    if guess is None or (section == "model" and guess.startswith("model.") and guess not in keys):
+        guess = nearest(name, keys)
+    if guess:
         return f"Unknown key {label}. Did you mean {guess}?"
     listing = f"fsdp-trainer keys {section}" if section in sections() else "fsdp-trainer keys"
     return f"Unknown key {label}. `{listing}` lists the keys."
@@ -66,16 +63,25 @@ def _place(tree: dict[str, Any], setting: Setting, value: Any) -> None:
     tree[leaf] = value
 
 
+def _name_of(setting: Setting) -> str:
+    """Its key, or that of the mapping which it is a part of."""
+    parts = setting.key.split(".")
+    is_part = is_inside_mapping(setting.key) and all(parts) and len(parts) <= MAX_DEPTH
+    return ".".join(parts[:2]) if is_part else setting.key
+
+
 def validate(settings: Sequence[Setting], kind: str) -> Config:
     """The config that `settings` describe; a later one replaces an earlier one."""
     keys = keys_of(kind)
+    if unknown := [setting for setting in settings if keys.find(_name_of(setting)) is None]:
+        # Another trainer's file has many, and each has its answer.
+        first, *others = unknown
+        listed = [first, *(s for s in others if _synonym(s.key) or s.key in sections())]
+        causes = (setting.refuse(unknown_key(_name_of(setting), kind)) for setting in listed[:30])
+        raise UserError("\n".join(map(str, causes)))
     tree: dict[str, Any] = {}
     for setting in settings:
-        parts = setting.key.split(".")
-        is_part = is_inside_mapping(setting.key) and all(parts) and len(parts) <= MAX_DEPTH
-        name, value = ".".join(parts[:2]) if is_part else setting.key, setting.value
-        if keys.find(name) is None:
-            raise setting.refuse(unknown_key(name, kind))
+        parts, value = setting.key.split("."), setting.value
         if scrub({parts[-1]: value}) != {parts[-1]: value}:
             raise setting.refuse(
                 f"{setting.key} holds a credential, which would be saved with the run. "

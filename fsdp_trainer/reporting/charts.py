@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fsdp_trainer.reporting.document import Picture
+from fsdp_trainer.reporting.document import MARK, Picture
 from fsdp_trainer.reporting.text import visible
 
 Panel = Callable[[Any], None]
@@ -46,5 +46,5 @@ def picture(
         for index, draw in enumerate(panels):
             draw(figure.add_subplot(rows, min(2, len(panels)), index + 1))
         out = io.BytesIO()
-        figure.savefig(out, format="png", dpi=110, metadata={"Software": None})
+        figure.savefig(out, format="png", dpi=110, metadata={"Software": MARK})
     return Picture(caption, out.getvalue())

@@ -7,15 +7,21 @@ from __future__ import annotations
 
 import base64
 import html
+import os
 import re
+import shutil
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.reporting.text import visible
+
+MARK = "Written by fsdp-trainer report"
+"""In each page and picture. A file that lacks it is never replaced."""
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 # An underscore inside a word is not markup, and is common in keys, so it is not escaped.
@@ -118,16 +124,32 @@ def to_markdown(blocks: Sequence[Block], page: Path | None = None) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def _require_ours(path: Path) -> None:
+    if os.path.lexists(path) and not (path.is_file() and MARK.encode() in path.read_bytes()):
+        raise UserError(
+            f"--out: {path} is there already, and is not marked as written by `report`. "
+            "Choose another name, or remove it."
+        )
+
+
 def write_page(path: Path, title: str, blocks: Sequence[Block]) -> None:
+    """No file changes until the page and all its pictures are whole."""
     if path.suffix not in (".html", ".md"):
         raise UserError(f"--out {path}: the name chooses the format. End it in .html or .md.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.suffix == ".html":
-            text = to_html(title, blocks)
-        else:
-            text = to_markdown([Heading(title, 1), *blocks], path)
-        path.write_text(text, encoding="utf-8")
+        with TemporaryDirectory(prefix=".unfinished-", dir=path.parent) as folder:
+            page = Path(folder, path.name)
+            if path.suffix == ".html":
+                text = to_html(title, blocks)
+            else:
+                text = to_markdown([Heading(title, 1), *blocks], page)
+            page.write_text(f"{text}\n<!-- {MARK} -->\n", encoding="utf-8")
+            drafts = sorted(Path(folder).iterdir())
+            for draft in drafts:
+                _require_ours(path.with_name(draft.name))
+            for draft in drafts:
+                shutil.move(draft, path.with_name(draft.name).resolve())
     except OSError as error:
         raise UserError(f"--out {path}: {error.strerror}. Choose another place.") from error
 

@@ -3,6 +3,7 @@
 import pytest
 import yaml
 
+from fsdp_trainer.compat.other_trainers import OURS
 from fsdp_trainer.config.keys import all_keys
 from fsdp_trainer.config.load import apply_overrides, dump_recipe, load_recipe, recipe_names
 from tests.config.helpers import refusal
@@ -67,6 +68,13 @@ def test_value_means_the_same_in_a_file_and_an_override(key, text, value, tmp_pa
         ("train.lr=1", "Did you mean optim.lr?"),
         ("optin.eps=1", "Did you mean optim.eps?"),
         ("learning_rate=1", "Did you mean optim.lr?"),
+        ("base_model=a/b", "Did you mean model.path?"),
+        ("num_train_epochs=1", "Did you mean train.epochs?"),
+        ("lora_r=8", "Did you mean adapter.rank?"),
+        ("adapter.r=8", "Did you mean adapter.rank?"),
+        ("training_args.save_steps=8", "Did you mean checkpoint.every?"),
+        ("fsdp_config.fsdp_offload_params=true", "Did you mean backend.name?"),
+        ("deepspeed=zero2.json", "Did you mean --deepspeed?"),
         ("model.n_layer=1", "Did you mean model.n_layers?"),
         ("train.global_bacth=1", "Did you mean train.global_batch?"),
         ("percision=bf16", "Did you mean precision?"),
@@ -200,3 +208,26 @@ def test_a_models_own_tokenizer_replaces_a_packaged_one(tmp_path, setting):
     (tmp_path / "tokenizer_config.json").touch()
     assert load_recipe("demo", overrides).data.tokenizer is None
     assert load_recipe("demo", [*overrides, "data.tokenizer=bytes"]).data.tokenizer == "bytes"
+
+
+def test_each_key_of_another_trainers_file_is_answered_at_once(tmp_path):
+    (path := tmp_path / "theirs.yaml").write_text(
+        "base_model: a/b\nadapter: qlora\ndatasets:\n  - path: x.jsonl\nsequence_len: 512\n"
+    )
+    lines = refusal(load_recipe, path).splitlines()
+    wanted = ("model.path", "adapter.kind", "data.train", "data.seq_len")
+    assert all(key in line for key, line in zip(wanted, lines, strict=True))
+    assert all(ours in all_keys() or "--" in ours for ours in OURS.values())
+
+
+@pytest.mark.parametrize("recipe", [{}, "qwen3-8b-qlora", "qwen3-1.7b-dora"])
+def test_an_adapters_scale_is_two_unless_alpha_is_set(recipe):
+    config = load_recipe(recipe, ["adapter.rank=4"])
+    assert config.adapter.alpha == 8
+    assert config.changed({"adapter.rank": 5}).adapter.alpha == 10
+    assert load_recipe(config, ["adapter.alpha=128"]).adapter.alpha == 128
+
+
+@pytest.mark.parametrize(("text", "ids"), [("auto", "auto"), ("[]", ()), ("7,3", (7, 3))])
+def test_an_adapters_tokens_are_read_from_the_command_line(text, ids):
+    assert load_recipe({}, [f"adapter.tokens={text}"]).adapter.tokens == ids

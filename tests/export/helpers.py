@@ -110,6 +110,7 @@ def train(home, changes=None, out="run", **options):
     """One step from `home/base`. A change to None removes the key."""
     if not (home / "ids.npy").exists():
         np.save(home / "ids.npy", IDS)
+        np.save(home / "val.npy", IDS[::-1])
     recipe = {
         "out": str(home / out),
         "precision": "fp32",

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from fsdp_trainer.errors import UserError
 from tests.export.helpers import (
     LINEAR_ATTENTION,
     QWEN_VISION,
@@ -87,14 +88,17 @@ def test_an_export_of_an_unchanged_model_is_its_source(kind, tmp_path):
     save(base, kind, **ARCHITECTURES[kind]).bfloat16().save_pretrained(base)
     result = train(tmp_path, {"optim.lr": 0.0})
     base.rename(base := tmp_path / "moved")
-    out, source = export(result.out), reopen(base)
+    out, source = export(result.out, "--dtype", "bf16"), reopen(base)
 
     assert result.loss == pytest.approx(loss_of(source, ROWS[:1]), 1e-5)
     assert files_of(out) == files_of(base) | {"fsdp_trainer.json"}
     for name in files_of(base) - {"config.json", "model.safetensors"}:
         assert (out / name).read_bytes() == (base / name).read_bytes(), name
     assert config_of(out) == config_of(base)
-    torch.testing.assert_close(tensors_of(out), tensors_of(base), rtol=0, atol=0)
+    loaded = type(source).from_pretrained(base, dtype=torch.bfloat16).state_dict()
+    wide = {name for name, value in loaded.items() if value.dtype == torch.float32}
+    wanted = {n: t.float() if n in wide else t for n, t in tensors_of(base).items()}
+    torch.testing.assert_close(tensors_of(out), wanted, rtol=0, atol=0)
     assert torch.equal(reopen(out)(ROWS[:1]).logits, source(ROWS[:1]).logits)
 
 
@@ -119,3 +123,18 @@ def test_every_default_adapter_trains_and_peft_gives_evals_loss(kind, method, tm
     before, loss = loss_of(base), evaluate(capsys, run, tmp_path)
     assert loss_of(PeftModel.from_pretrained(base, out)) == pytest.approx(loss, 1e-5)
     assert loss != pytest.approx(before, 1e-4)
+
+
+@pytest.mark.parametrize("target", ["up_proj", "w2", "experts.down_proj"])
+def test_a_target_that_names_stacked_experts_is_refused(tmp_path, target):
+    save(tmp_path / "base", "qwen2_moe", **ARCHITECTURES["qwen2_moe"])
+    with pytest.raises(UserError, match=f"{target} names .* stacked .*shared_expert.up_proj"):
+        train(tmp_path, {"adapter.kind": "lora", "adapter.targets": ["q_proj", target]})
+
+
+@pytest.mark.xfail(raises=UserError, strict=True, reason="stacked experts have no adapters yet")
+def test_a_target_reaches_stacked_experts(tmp_path):
+    save(tmp_path / "base", "qwen2_moe", **ARCHITECTURES["qwen2_moe"])
+    run = train(tmp_path, {"adapter.kind": "lora", "adapter.targets": ["up_proj", "down_proj"]}).out
+    before, after = tensors_of(tmp_path / "base"), tensors_of(export(run))
+    assert any(not torch.equal(before[n], after[n]) for n in before if ".experts." in n)

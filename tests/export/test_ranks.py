@@ -25,7 +25,7 @@ def _samples(home):
 
     texts, original, callbacks.sample = [], callbacks.sample, sample
     showing = {"eval.every": 1, "eval.prompt": "w5 w6", "eval.sample_tokens": 6}
-    recipe = {"data.val": str(home / "ids.npy"), "train.steps": 2, "train.global_batch": 2}
+    recipe = {"data.val": str(home / "val.npy"), "train.steps": 2, "train.global_batch": 2}
     for name, layout in LAYOUTS.items():
         train(home, {**showing, **recipe, **layout, "optim.name": "sgd"}, name)
     return texts

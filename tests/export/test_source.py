@@ -27,6 +27,7 @@ from tests.export.helpers import (
     train,
     words,
 )
+from tests.runs import records
 
 
 def _change_tensors(folder, change):
@@ -127,7 +128,7 @@ def test_names_dtypes_tied_copies_and_shards_are_the_sources(tmp_path):
 
     _change_tensors(base, as_published)
     source = tensors_of(base)
-    saved = tensors_of(export(train(tmp_path).out))
+    saved = tensors_of(export(train(tmp_path).out, "--dtype", "fp16"))
     assert {k: v.dtype for k, v in saved.items()} == {k: v.dtype for k, v in source.items()}
     assert torch.equal(saved["lm_head.weight"], saved["wte.weight"])
     assert not torch.equal(saved["wte.weight"], source["wte.weight"])
@@ -138,19 +139,22 @@ def test_names_dtypes_tied_copies_and_shards_are_the_sources(tmp_path):
     assert config_of(out, index)["weight_map"] == config_of(base, index)["weight_map"]
 
 
-def test_other_files_are_kept_and_stale_weights_are_not(tmp_path):
+def test_only_the_files_that_a_model_needs_are_kept(tmp_path):
     base = tmp_path / "base"
     torch.save(save(base).state_dict(), base / "pytorch_model.bin")
     (base / "model.safetensors").unlink()
     before = files_of(base) - {"pytorch_model.bin"}
-    kept = {"README.md", "LICENSE", ".gitattributes", "figures/plot.png", "processor_config.json"}
+    kept = {"README.md", "LICENSE", ".gitattributes", "processor_config.json", "LICENSE-MODEL.txt"}
     stale = {"tf_model.h5", "flax_model.msgpack.index.json", "model-q4.gguf", "adapter_config.json"}
     stale |= {"onnx/model.onnx", "onnx/config.json", "original/consolidated.00.pth"}
-    for name in kept | stale | {".git/HEAD", ".env"}:
+    private = {".git/HEAD", ".env", "secrets.env", "chats.jsonl", "logs/train.log", "train.py"}
+    private |= {"notes.md", "token.json", "db_config.json", "license_key.txt", "logs/README.md"}
+    for name in kept | stale | private:
         (base / name).parent.mkdir(exist_ok=True)
         (base / name).write_text("{}")
-    out = export(train(tmp_path, out="base/run").out)
-    assert files_of(out) == before | kept | {"model.safetensors", "fsdp_trainer.json"}
+    run = train(tmp_path, out="base/run").out
+    assert files_of(export(run)) == before | kept | {"model.safetensors", "fsdp_trainer.json"}
+    assert not list(run.rglob("secrets.env"))
 
 
 def test_a_repositorys_cached_files_stand_in_when_it_is_offline(tmp_path, monkeypatch):
@@ -201,9 +205,10 @@ def test_weights_that_overflow_fp16_are_refused(tmp_path, capsys):
 
 _OWN_CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM
+from .names import NAME
 
 class OwnConfig(LlamaConfig):
-    model_type = "own"
+    model_type = NAME
 
 class OwnModel(LlamaForCausalLM):
     config_class = OwnConfig
@@ -213,7 +218,8 @@ class OwnModel(LlamaForCausalLM):
 def test_a_models_own_code_comes_along(tmp_path, capsys):
     base, trust = tmp_path / "base", "model.trust_remote_code=true"
     save(base)
-    (base / "own.py").write_text(_OWN_CODE)
+    for name, text in {"own": _OWN_CODE, "names": "NAME = 'own'", "upload": "KEY = 1"}.items():
+        (base / f"{name}.py").write_text(text)
     code = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     config = config_of(base) | {"model_type": "own", "auto_map": code}
     (base / "config.json").write_text(json.dumps(config))
@@ -222,6 +228,7 @@ def test_a_models_own_code_comes_along(tmp_path, capsys):
     export(run, status=2)
     out = export(run, trust)
     assert config_of(out) == config
+    assert {path.name for path in out.glob("*.py")} == {"own.py", "names.py"}
     loss = loss_of(reopen(out, trust_remote_code=True))
     assert loss == pytest.approx(evaluate(capsys, run, tmp_path, trust), 1e-5)
 
@@ -308,3 +315,15 @@ def test_an_adapter_on_a_run_names_no_base_that_peft_cannot_open(tmp_path, caplo
     run = train(tmp_path, {"model.init_from": str(first), "adapter.kind": "lora"}).out
     config = config_of(export(run, "--adapter"), "adapter_config.json")
     assert config["base_model_name_or_path"] is None and "step-00000001. Export it" in caplog.text
+
+
+def test_best_takes_the_checkpoint_with_the_lowest_validation_loss(tmp_path):
+    save(tmp_path / "base", initializer_range=0.02)
+    often = {"train.steps": 6, "train.global_batch": 8, "eval.every": 1, "checkpoint.every": 1}
+    run = train(tmp_path, often | {"data.val": str(tmp_path / "val.npy"), "optim.lr": 0.05}).out
+    losses = [record["val_loss"] for record in records(run, "eval")]
+    assert min(losses) < losses[-1]
+    assert loss_of(reopen(export(run, "--best")), ROWS.flip(0, 1)) == pytest.approx(
+        min(losses), 1e-5
+    )
+    assert not export(tmp_path / "base", "--best", status=2).exists()

@@ -167,7 +167,7 @@ def test_sample_feeds_one_token_at_a_time_to_a_cache(tmp_path, capsys, monkeypat
 def test_samples_during_training_are_those_of_the_sample_command(tmp_path, capsys, changes):
     _talkative(tmp_path / "base", "mixtral", output_router_logits=True)
     showing = {"eval.every": 1, "eval.prompt": "w5 w6", "eval.sample_tokens": 6}
-    run = train(tmp_path, {**showing, **changes, "data.val": str(tmp_path / "ids.npy")}).out
+    run = train(tmp_path, {**showing, **changes, "data.val": str(tmp_path / "val.npy")}).out
     shown = "".join(capsys.readouterr())
     assert main(["sample", str(run), "--prompt", "w5 w6", "--tokens", "6"]) == 0
     text = capsys.readouterr().out.strip().removeprefix("w5 w6")
@@ -183,3 +183,13 @@ def test_sample_uses_the_template_bos_and_stop_tokens(tmp_path, capsys):
     assert _sample(capsys, tmp_path, "--raw") == _greedy(model, [1, 5, 6])
     transformers.GenerationConfig(eos_token_id=[0, answer[3]]).save_pretrained(tmp_path)
     assert _sample(capsys, tmp_path) == answer[: answer.index(answer[3])]
+
+
+def test_a_closing_token_that_is_not_the_last_is_no_stop_token(tmp_path):
+    save(tmp_path / "base")
+    (other := words()).add_tokens(["w10", "w11", "w12"], special_tokens=True)
+    other.chat_template = "{% for m in messages %}w10 {{ m.content }} w11 w12 {% endfor %}"
+    other.init_kwargs["end_of_turn_ids"] = [11]  # As runs of version 2 noted it.
+    other.save_pretrained(tmp_path / "other")
+    out = export(train(tmp_path, {"data.tokenizer": str(tmp_path / "other")}).out)
+    assert reopen(out).generation_config.eos_token_id == [0, 12]

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 
 from fsdp_trainer.contracts import IGNORE, Batch
+from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.model import HFModel
 from tests import runs
-from tests.export.helpers import IDS, ROWS, config_of, export, reopen, save, train
+from tests.export.helpers import IDS, ROWS, config_of, export, reopen, save, tensors_of, train
 from tests.export.test_architectures import ARCHITECTURES
 from tests.ranks import run_ranks
 
@@ -124,12 +124,30 @@ def test_padding_is_not_counted_but_a_prompt_is(home):
     assert set(output.stats["expert_counts"].sum(1).tolist()) == {14 * theirs.num_experts_per_tok}
 
 
-def test_a_bias_that_is_a_parameter_is_said_to_stay(caplog):
-    sizes = {"vocab_size": 8, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
-    config = transformers.Ernie4_5_MoeConfig(**sizes, num_key_value_heads=1, moe_num_experts=8)
-    config.update({"intermediate_size": 8, "moe_intermediate_size": 8})
-    HFModel(HFConfig(), lambda: transformers.Ernie4_5_MoeForCausalLM(config)).load_balancer()
-    assert "router bias that is not updated" in caplog.text
+@pytest.mark.parametrize("family", ["ernie4_5_moe", "afmoe"])
+def test_a_bias_that_is_a_parameter_moves_against_the_load(tmp_path, family):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    save(tmp_path / "base", family, **sizes, num_dense_layers=1, moe_layer_start_index=1)
+    model, chosen = reopen(tmp_path / "base", experts_implementation="eager"), []
+    experts = model.model.layers[1].mlp.experts
+    experts.register_forward_pre_hook(lambda _, args: chosen.append(args[1]))
+    model(ROWS[:BATCH, :-1])
+    load = chosen[0].flatten().bincount(minlength=4).float()
+    run = train(tmp_path, SETTINGS | {"train.steps": 1}).out
+    saved = tensors_of(export(run, "--dtype", "bf16"))
+    (bias,) = (value for name, value in saved.items() if name.endswith("_bias"))
+    assert bias.any()
+    torch.testing.assert_close(bias.flatten(), 1e-3 * (load.mean() - load).sign())
+
+
+def test_a_bias_that_cannot_be_updated_is_refused_where_experts_train():
+    sizes = {"vocab_size": 8, "hidden_size": 8, "num_layers": 1, "ffn_hidden_size": 8}
+    experts = {"n_routed_experts": 4, "zero_expert_num": 2, "moe_topk": 2}
+    config = {"model_type": "longcat_flash", **sizes, **experts}
+    with pytest.raises(UserError, match="model.balance=loss"):
+        (model := HFModel(HFConfig(config=config))).load_balancer()
+    assert model.requires_grad_(False).load_balancer() is None
+    assert HFModel(HFConfig(config=config, balance="loss")).load_balancer() is None
 
 
 def test_a_collapse_is_announced_once(home, caplog):

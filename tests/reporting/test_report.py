@@ -70,6 +70,34 @@ def test_markdown_has_its_pictures_beside_it(tmp_path):
     assert [(tmp_path / name).read_bytes()[1:4] for name in page.sources] == [b"PNG"] * 2
 
 
+@pytest.mark.parametrize(("out", "theirs"), [("r.md", "r-2.png"), ("r.md",) * 2, ("r.html",) * 2])
+def test_a_file_that_is_not_a_report_is_never_replaced(tmp_path, capsys, out, theirs):
+    run, folder = make_run(tmp_path / "a", 9, 1), tmp_path / "docs"
+    folder.mkdir()
+    (folder / theirs).write_text("# Training report")
+    assert main(["report", run, "--out", str(folder / out)]) == 2
+    assert theirs in capsys.readouterr().err
+    assert {p.name: p.read_text() for p in folder.iterdir()} == {theirs: "# Training report"}
+
+
+def test_a_report_is_replaced_only_by_a_whole_one(tmp_path, monkeypatch):
+    def full_disk(path, *_, **__):
+        path.write_bytes(b"")
+        raise OSError(28, "No space left on device")
+
+    def report(run):
+        status = main(["report", run, "--out", str(tmp_path / "docs/r.md")])
+        return status, {path.name: path.read_bytes() for path in (tmp_path / "docs").iterdir()}
+
+    first, second = make_run(tmp_path / "a", 9, 1), make_run(tmp_path / "b", 7, 1, 3.0)
+    _, old = report(first)
+    with monkeypatch.context() as patch:
+        patch.setattr("pathlib.Path.write_text", full_disk)
+        assert report(second) == (2, old)
+    status, new = report(second)
+    assert status == 0 and new.keys() == old.keys() and new["r.png"] != old["r.png"]
+
+
 @pytest.mark.parametrize("text", [MARKUP, "# a", "- a", "1. a", "12. a", "a\\", "max_grad_norm"])
 def test_text_stays_text_in_markdown(text):
     page = Page(MarkdownIt().enable("table").render(to_markdown([text, Table(["x"], [[text]])])))

@@ -8,8 +8,9 @@ import os
 import pickle
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
-from pathlib import Path, PurePosixPath
+from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -32,12 +33,15 @@ _SHIPPED = {
     "Qwen/Qwen3-8B-Base": "qwen3-8b-base.json",
 }
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_ANY_WEIGHTS = re.compile(
-    r"\.(safetensors|bin|pt|pth|ckpt|distcp|h5|keras|msgpack|npz|ot|gguf|tflite|mlmodel|nemo"
-    r"|onnx(_data\w*|\.data)?)(\.index(\.json)?|\.data-\d+-of-\d+)?$"
+# What a model is known to need. Its folder may be a user's own, and hold anything else too.
+_KNOWN = re.compile(
+    r"(generation|tokenizer|processor|(video_)?preprocessor)_config\.json"
+    r"|(tokenizer|special_tokens_map|added_tokens|tekken|vocab)\.json|(vocab|merges)\.txt"
+    r"|(tokenizer|tiktoken|spiece|spm|ice_text|sentencepiece(\.bpe)?)\.model(\.v\d\w*)?"
+    r"|[\w.-]+\.tiktoken|chat_template\.(jinja|json)|additional_chat_templates/\w[\w.-]*\.jinja"
+    r"|(?i:(readme|notice|copying|use_policy|(model_)?licen[sc]e([-_](model|code|apache|mit))?)"
+    r"(\.md|\.txt)?)|\.gitattributes"
 )
-# These describe the old weights, or a run that made them.
-_STALE = ("config.json", "fsdp_trainer.json", "adapter_config.json", "trainer_state.json")
 _LARGEST_FILE = 64 << 20
 
 
@@ -116,44 +120,54 @@ def open_weights(paths: list[Path]) -> tuple[TensorSource, Layout]:
     return source, {f"{p.stem.removeprefix('pytorch_')}.safetensors": t for p, t in layout.items()}
 
 
-def _walk(folder: Path) -> Iterator[str]:
-    for root, folders, names in os.walk(folder):
-        is_run = root != str(folder) and ".lock" in names
-        folders[:] = [name for name in folders if not (is_run or name.startswith((".", "__")))]
-        if not is_run:
-            yield from (Path(root, name).relative_to(folder).as_posix() for name in names)
+def _listing(where: str) -> list[str]:
+    if remote.is_url(where):
+        return list(remote.objects(remote.Url.parse(where)))
+    if (folder := Path(where).expanduser()).is_dir():
+        paths = (*folder.glob("*"), *folder.glob("additional_chat_templates/*"))
+        return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+    from huggingface_hub import list_repo_files
+
+    return list_repo_files(where)
 
 
-def _worth_keeping(names: Iterable[str]) -> list[str]:
-    """Not weights in any format, nor subfolders that hold some (onnx/, checkpoint-500/)."""
-    paths = [PurePosixPath(name) for name in names]
-    stale = {path.parts[0] for path in paths if _ANY_WEIGHTS.search(path.name)}.union(_STALE)
-    return [
-        str(path)
-        for path in paths
-        if path.parts[0] not in stale and (path.name[0] != "." or path.name == ".gitattributes")
-    ]
+def _named_modules(settings: object) -> Iterator[str]:
+    """Those of every `auto_map`, whose entries are `module.Class` or lists of them."""
+    if isinstance(settings, dict):
+        yield from re.findall(r'"([\w-]+)\.\w+"', json.dumps(settings.get("auto_map")))
+        for part in settings.values():
+            yield from _named_modules(part)
+
+
+def _own_code(where: str, names: Container[str], configs: Iterable[Path]) -> dict[str, Path]:
+    """The modules that the configs name, and those that they import."""
+    from transformers.dynamic_module_utils import get_relative_imports
+
+    wanted: list[str] = []
+    for config in configs:
+        with suppress(ValueError):  # Whatever needs a damaged file will say so.
+            wanted += _named_modules(json.loads(config.read_bytes()))
+    found: dict[str, Path] = {}
+    while wanted:
+        name = f"{wanted.pop()}.py"
+        if name in names and name not in found and (path := locate(where, name)):
+            found[name] = path
+            wanted += get_relative_imports(path)
+    return found
 
 
 def other_files(where: str) -> dict[str, Path]:
     """What stays true of a model when its weights change: tokenizer, licence, code and so on."""
-    if remote.is_url(where):
-        names = _worth_keeping(remote.objects(url := remote.Url.parse(where)))
-        folder = remote.local(url, names.__contains__)
-        found = {name: folder / name for name in names}
-    elif (folder := Path(where).expanduser()).is_dir():
-        found = {name: folder / name for name in _worth_keeping(_walk(folder))}
-    else:
-        from huggingface_hub import hf_hub_download, list_repo_files
-
-        try:
-            names = _worth_keeping(list_repo_files(where))
-            found = {name: Path(hf_hub_download(where, name)) for name in names}
-        except Exception as error:  # Its HTTP client raises types of its own.
-            log.warning("%s: only its cached files are kept: %s.", where, summary(error))
-            cached = locate(where, "config.json")
-            return other_files(str(cached.parent)) if cached else {}
-    found = {name: path for name, path in found.items() if path.is_file()}
-    if large := [name for name, path in found.items() if path.stat().st_size > _LARGEST_FILE]:
-        log.warning("%s: files over 64 MiB are left out of exports: %s.", where, ", ".join(large))
-    return {name: path for name, path in found.items() if name not in large}
+    config = locate(where, "config.json")
+    try:
+        names = _listing(where)
+    except Exception as error:  # The Hub's HTTP client raises types of its own.
+        if config is None or remote.is_url(where) or Path(where).expanduser().is_dir():
+            raise
+        log.warning("%s: only its cached files are kept: %s.", where, summary(error))
+        return other_files(str(config.parent))
+    found = {
+        name: path for name in names if _KNOWN.fullmatch(name) and (path := locate(where, name))
+    }
+    configs = [path for name, path in found.items() if name.endswith("_config.json")]
+    return found | _own_code(where, names, [config, *configs] if config else configs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -47,11 +48,12 @@ from fsdp_trainer.models.hf.experts import find_experts, runs_grouped, use_group
 from fsdp_trainer.models.hf.files import summary
 from fsdp_trainer.models.hf.head import FusedHead
 from fsdp_trainer.models.hf.init import random_weights
-from fsdp_trainer.models.hf.routers import Routers, row_loss, unpadded
+from fsdp_trainer.models.hf.routers import ANY_BIASES, Routers, row_loss, unpadded
 from fsdp_trainer.models.hf.saved_config import config_alone
 from fsdp_trainer.models.hf.tuning import call, tune
 from fsdp_trainer.models.hf.weights import Pretrained, saved_tensors
 from fsdp_trainer.private.torch import is_fake
+from fsdp_trainer.private.transformers import Conversions, fp32_patterns
 
 log = logging.getLogger(__name__)
 
@@ -223,9 +225,13 @@ class HFModel(LanguageModel):
 
     def load_balancer(self) -> LoadBalancer | None:
         name = type(self.wrapped).__name__
-        if self._routers.has_fixed_bias:
-            log.warning("%s has a form of router bias that is not updated here.", name)
-        elif self._routers.cannot_balance and self._row_loss is None:
+        stacks = (p for block in self._blocks for p in block.parameters() if p.ndim == 3)
+        if self._routers.has_fixed_bias and any(p.requires_grad for p in stacks):
+            raise UserError(
+                f"model.balance: {name} balances its experts with a form of router bias that "
+                "cannot be updated here. To train with the bias as it is, set model.balance=loss."
+            )
+        if self._routers.cannot_balance and self._row_loss is None:
             log.warning("%s has no auxiliary loss or router bias to balance its experts.", name)
         return self._routers if self._routers.has_loss or self._routers.has_bias else None
 
@@ -280,6 +286,16 @@ class HFModel(LanguageModel):
             return config_json(blank_model(config, self.config.trust_remote_code))
 
         return Export(config_alone(self.describe(), describe), saved_tensors(self.blank(), weights))
+
+
+def kept_in_fp32(model: LanguageModel, dtype: torch.dtype | None) -> Callable[[str], bool]:
+    """Tells by its saved name whether a weight stays in fp32 when the model is in `dtype`."""
+    if not isinstance(model, HFModel) or dtype in (None, torch.float32):
+        return lambda key: False
+    blank = model.blank()
+    table, patterns = Conversions(blank), (*ANY_BIASES, *fp32_patterns(blank, dtype))
+    matcher = re.compile("|".join(pattern.replace("*", ".*") for pattern in patterns))
+    return lambda key: bool(matcher.search(table.route(key)[0]))
 
 
 def read_folder(model: LanguageModel, folder: Path | str) -> TensorSource:

@@ -24,6 +24,7 @@ from fsdp_trainer.private.transformers import balance_loss, router_modules
 
 _BIAS_RATE = 1e-3  # DeepSeek-V3's.
 _BIASES = ("e_score_correction_bias", "expert_bias")
+ANY_BIASES = (*_BIASES, "balancing_biases")
 _LOADS = "expert_counts"
 
 Seen = Mapping[nn.Module, Sequence[Tensor]]
@@ -81,6 +82,15 @@ def _loss_weight(model: Any) -> float | None:
     return next((getattr(o, key) for o in owners for key in keys if hasattr(o, key)), None)
 
 
+def _biases_to_buffers(decoder: nn.Module) -> None:
+    """Some families hold them as frozen parameters, which backends would shard and round."""
+    for module in decoder.modules():
+        for key, value in list(module.named_parameters(recurse=False)):
+            if key in _BIASES:
+                delattr(module, key)
+                module.register_buffer(key, value.detach().float())
+
+
 def _find_biases(decoder: nn.Module, layers: Sequence[nn.Module]) -> dict[int, tuple[Any, str]]:
     """By layer, the buffer that shifts its router's choice: a module, and its name there."""
     parents = {child: module for module in decoder.modules() for child in module.children()}
@@ -89,7 +99,7 @@ def _find_biases(decoder: nn.Module, layers: Sequence[nn.Module]) -> dict[int, t
         for at, experts in enumerate(layers)
         for module in parents[experts].modules()
         for key, value in persistent_buffers(module).items()
-        if key in _BIASES and value.shape == experts.get_parameter("down_proj").shape[:1]
+        if key in _BIASES and value.numel() == len(experts.get_parameter("down_proj"))
     }
 
 
@@ -101,7 +111,9 @@ class Routers:
         decoder, text = decoder_of(model), model.config.get_text_config(decoder=True)
         self._layers = find_experts(decoder)
         self._sizes = [len(experts.down_proj) for experts in self._layers]
-        self._biases = _find_biases(decoder, self._layers) if balance != "none" else {}
+        _biases_to_buffers(decoder)
+        moves_bias = balance in ("auto", "layers")
+        self._biases = _find_biases(decoder, self._layers) if moves_bias else {}
         self._top_k: int = getattr(model, "num_experts_per_tok", 0) or getattr(
             text, "num_experts_per_tok", 0
         )
@@ -117,7 +129,9 @@ class Routers:
             )
         is_mixture = bool(self._layers or routers)
         names = (name.rpartition(".")[2] for name in decoder.state_dict())
-        self.has_fixed_bias = wanted and not self._biases and any(n in _BIASES for n in names)
+        self.has_fixed_bias = (
+            moves_bias and not self._biases and any(n in ANY_BIASES for n in names)
+        )
         self.cannot_balance = wanted and is_mixture and not (self.has_loss or self._biases)
         # Experts outside the interface are counted by their routers, if of the usual kind.
         counts_logits = not self._layers and (usual or balance_loss(model) is None)
