@@ -79,13 +79,16 @@ def validate(settings: Sequence[Setting], kind: str) -> Config:
         listed = [first, *(s for s in others if _synonym(s.key) or s.key in sections())]
         causes = (setting.refuse(unknown_key(_name_of(setting), kind)) for setting in listed[:30])
         raise UserError("\n".join(map(str, causes)))
+    # A stored run that is older than the rule on queries must still open.
+    version = 2 if any(s.key == "version" and s.value in (1, 2) for s in settings) else 3
     tree: dict[str, Any] = {}
     for setting in settings:
         parts, value = setting.key.split("."), setting.value
-        if scrub({parts[-1]: value}) != {parts[-1]: value}:
+        if scrub({parts[-1]: value}, version) != {parts[-1]: value}:
             raise setting.refuse(
-                f"{setting.key} holds a credential, which would be saved with the run. "
-                "Put it in the environment (HF_TOKEN, WANDB_API_KEY, AWS_*) or log in first."
+                f"{setting.key} holds a credential, or a URL whose query may be one, and it would "
+                "be saved with the run. Put it in the environment (HF_TOKEN, WANDB_API_KEY, "
+                "AWS_*), log in first, or download the file."
             )
         _place(tree, setting, copy.deepcopy(value))
     tree.setdefault("model", {})["kind"] = kind
