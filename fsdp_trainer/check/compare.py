@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,18 +13,19 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
 
-from fsdp_trainer import build, loop
+from fsdp_trainer import build, capabilities, loop
 from fsdp_trainer.check import reference
 from fsdp_trainer.check.reference import Curve
 from fsdp_trainer.config.load import load_recipe
-from fsdp_trainer.contracts import Batch, Json, Record
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.contracts import Backend, Batch, Json, Record
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.registry import BACKENDS
 
 FAMILIES = {"gpt": "llama", "qwen3": "qwen3", "moe": "qwen3_moe"}
-TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 5e-3}
+WIDE = {"wide": "qwen3", "packed": "qwen3", "nf4": "qwen3", "experts": "qwen3_moe"}
+TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "bf16_pure": 3e-2, "fp16": 5e-3}
 """Of loss and gradient norm, relative, at every step."""
 
 
@@ -44,6 +45,10 @@ class Variant:
     precision: str = "fp32"
     compiled: bool = False
 
+    @property
+    def tolerance(self) -> float:
+        return max(TOLERANCES[self.precision], 5e-3 if self.optimizer == "adamw8bit" else 0)
+
 
 CASES = (
     *(Variant(model, optimizer) for model in ("gpt", "qwen3") for optimizer in ("sgd", "adamw")),
@@ -57,6 +62,18 @@ SPLIT = (Variant("moe", "sgd"), Variant("moe", "adamw"))
 SPLIT_LAYOUTS = {
     f"fsdp2, {key}": {"name": "fsdp2", key: 2} for key in ("expert_parallel", "context_parallel")
 }
+# What the recipes use: each part alone in fp32, where a small fault shows, and then as they do.
+PARTS = (
+    Variant("wide", "adafactor"),
+    Variant("wide", "adamw8bit"),
+    *(Variant(model, "sgd") for model in ("packed", "nf4", "experts")),
+)
+RECIPES = (
+    Variant("wide", "adafactor", "bf16_pure"),
+    Variant("packed", "adamw8bit", "bf16_pure"),
+    Variant("nf4", "adamw", "bf16"),
+    Variant("experts", "adamw", "bf16_pure"),
+)
 COMPILED = (
     Variant("gpt", "sgd", compiled=True),
     Variant("qwen3", "adamw", "bf16", compiled=True),
@@ -67,12 +84,12 @@ COMPILED = (
 class _Replay:
     """Stands where the data source and the sinks would, with the reference's batches."""
 
-    def __init__(self, batches: Sequence[tuple[Tensor, Tensor]]) -> None:
-        self._batches: Iterator[tuple[Tensor, Tensor]] = iter(batches)
+    def __init__(self, batches: Sequence[Batch]) -> None:
+        self._batches = iter(batches)
         self.curve: Curve = []
 
     def read(self, rows: int, length: int) -> Batch:
-        return Batch(*next(self._batches))
+        return next(self._batches)
 
     def cursor(self) -> Json:
         return {}
@@ -87,12 +104,20 @@ class _Replay:
         pass
 
 
+def _take_adapters(backend: Backend) -> None:
+    """Fresh ones are half zeros, through which no gradient would reach the other half."""
+    theirs = reference.make_qlora_model().state_dict()
+    for shard in backend.weights():
+        if ".lora_" in shard.name:
+            shard.data.view(-1).copy_(theirs[shard.name].flatten()[shard.start : shard.stop])
+
+
 class Comparison:
     def __init__(self, world: World, folder: Path) -> None:
         """`folder` is scratch space that all ranks see."""
         self._world, self._folder = world, folder
         # Three micro-batches on rank 0: the last is short there, and absent on the other ranks.
-        self._batches = reference.make_batches(4 * world.size + 1)
+        self._rows = 4 * world.size + 1
         self.expected = cache(self._expected)
         self._fractus = load_recipe({"model": reference.FRACTUS})
         world.first(self._prepare)
@@ -105,16 +130,30 @@ class Comparison:
         save_file(reference.fractus_weights(self._fractus), self._folder / "fractus.safetensors")
         for family in FAMILIES.values():
             reference.make_model(family).save_pretrained(self._folder / family)
+        for family in set(WIDE.values()):
+            reference.make_wide_model(family).save_pretrained(self._folder / f"wide-{family}")
+
+    def _batches(self, model: str) -> list[Batch]:
+        if model == "packed":
+            return reference.make_conversations(self._rows)
+        length = reference.WIDE_LENGTH if model in WIDE else reference.LENGTH
+        return reference.make_batches(self._rows, length)
 
     def _expected(self, model: str, optimizer: str) -> Curve:
         if model == "fractus":
-            return reference.fractus_loop(self._fractus, self._batches)
-        return reference.plain_loop(reference.make_model(FAMILIES[model]), self._batches, optimizer)
+            return reference.fractus_loop(self._fractus, self._batches(model))
+        if model == "nf4":
+            plain = reference.make_qlora_model()
+        elif model in WIDE:
+            plain = reference.make_wide_model(WIDE[model])
+        else:
+            plain = reference.make_model(FAMILIES[model])
+        return reference.plain_loop(plain, self._batches(model), optimizer)
 
     def _model(self, name: str) -> Json:
         if name == "fractus":
             return reference.FRACTUS | {"init_from": str(self._folder / "fractus.safetensors")}
-        weights = str(self._folder / FAMILIES[name])
+        weights = str(self._folder / (f"wide-{WIDE[name]}" if name in WIDE else FAMILIES[name]))
         if name != "gpt":
             return {"kind": "hf", "path": weights, "balance": "none"}  # As in the plain loop.
         return {
@@ -127,21 +166,22 @@ class Comparison:
             "d_ff": reference.FF_WIDTH,
         }
 
-    def _recipe(self, backend: Json, case: Variant) -> Json:
-        rows = len(self._batches[0][0])
-        return {
-            "out": self._world.first(lambda: mkdtemp(dir=self._folder)),
+    def _config(self, backend: Json, case: Variant, overrides: Sequence[str]) -> Config:
+        qlora = {"kind": "lora", "base": "nf4", "rank": reference.RANK, "alpha": reference.ALPHA}
+        recipe = {
             "device": self._world.device.type,
             "precision": case.precision,
             "compile": case.compiled,
             "backend": backend,
             "model": self._model(case.model),
+            "adapter": qlora if case.model == "nf4" else {},
             "data": {
                 "train": str(self._folder / "unread.npy"),
                 "tokenizer": "bytes",
-                "seq_len": reference.LENGTH,
+                "seq_len": reference.WIDE_LENGTH if case.model in WIDE else reference.LENGTH,
+                "isolate_documents": case.model == "packed",
             },
-            "train": {"steps": reference.STEPS, "global_batch": rows, "micro_batch": 2},
+            "train": {"steps": reference.STEPS, "global_batch": self._rows, "micro_batch": 2},
             "optim": {
                 "name": case.optimizer,
                 "lr": reference.RATES[case.optimizer],
@@ -153,13 +193,22 @@ class Comparison:
             "eval": {"every": 0},
             "log": {"every": 1},
         }
+        return load_recipe(recipe, overrides)
+
+    def allows(self, backend: Json, case: Variant) -> bool:
+        config = self._config(backend, case, ())
+        used = (feature for feature in capabilities.FEATURES if feature.used_by(config))
+        return all(capabilities.allows(backend["name"], f, self._world.size) for f in used)
 
     def error(self, backend: Json, case: Variant, overrides: Sequence[str] = ()) -> float:
         """The largest relative difference in any step's loss or gradient norm."""
         if case.compiled:
             torch.compiler.reset()  # Past its limit on recompiling, torch would run uncompiled.
-        replay: Any = _Replay(self._batches)
-        with build.training(load_recipe(self._recipe(backend, case), overrides)) as run:
+        replay: Any = _Replay(self._batches(case.model))
+        out = self._world.first(lambda: mkdtemp(dir=self._folder))
+        with build.training(self._config(backend, case, overrides).changed({"out": out})) as run:
+            if case.model == "nf4":
+                _take_adapters(run.backend)
             run.data, run.sinks, run.final_save = replay, [replay], False
             loop.train(run)
         pairs = zip(replay.curve, self.expected(case.model, case.optimizer), strict=True)

@@ -1,27 +1,41 @@
 """`check` holds the parity matrix: every backend and offload mode beside plain PyTorch."""
 
+import re
 import subprocess
 
 import pytest
+import torch
 
 from fsdp_trainer import capabilities
 from fsdp_trainer.backends import native
 from fsdp_trainer.bench.references import fractus_direct
 from fsdp_trainer.check import reference
-from fsdp_trainer.check.compare import CASES, Comparison, Variant, layouts
+from fsdp_trainer.check.compare import CASES, PARTS, RECIPES, Comparison, Variant, layouts
+from fsdp_trainer.check.summary import summary
+from fsdp_trainer.check.table import Tables
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.distributed.world import connect
 from tests.runs import PROGRAM
 
-ALLOWED = {"fp32": 1e-4, "bf16": 3e-2, "fp16": 5e-3}
+ALLOWED = {"fp32": 1e-4, "bf16": 3e-2, "bf16_pure": 3e-2, "fp16": 5e-3}
 
 
 @pytest.fixture(scope="module")
-def table():
+def printed():
     done = subprocess.run([*PROGRAM, "check", "device=cpu"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Warning" not in done.stderr
-    return {line[:26].strip(): line[26:].split() for line in done.stdout.splitlines()}
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def table(printed):
+    return {line[:26].strip(): line[26:].split() for line in printed.splitlines()}
+
+
+@pytest.fixture(scope="module")
+def comparison(tmp_path_factory):
+    return Comparison(connect(Config(device="cpu")), tmp_path_factory.mktemp("check"))
 
 
 @pytest.mark.parametrize("layout", layouts(2))
@@ -36,6 +50,65 @@ def test_two_ranks_match_plain_pytorch_in_loss_and_gradient_norm(table, layout):
 def test_so_does_each_split(table, axis):
     *errors, verdict = table[f"fsdp2, {axis}"]
     assert max(map(float, errors)) <= ALLOWED["fp32"] and verdict == "ok"
+
+
+@pytest.mark.parametrize("layout", ["ddp", "streamed", "fsdp2"])
+def test_so_does_what_the_recipes_use(table, layout):
+    *errors, verdict = table[f"{layout}, recipes"]
+    for case, error in zip((*PARTS, *RECIPES), errors, strict=True):
+        if error == "-":
+            assert layout != "ddp" and case.model == "nf4" and torch.__version__ < "2.13"
+        else:
+            rounding = 5e-3 if case.optimizer == "adamw8bit" else 0
+            assert float(error) <= max(rounding, ALLOWED[case.precision]), case
+    assert verdict == "ok"
+
+
+def test_it_ends_with_a_table_for_a_bug_report(printed):
+    lines = printed.rpartition("\n\n")[2].splitlines()
+    rows = dict(line.strip("| ").split(" | ") for line in lines)
+    assert len(rows) < 24 and f"torch {torch.__version__}" in rows["Libraries"]
+    assert rows["Device"].startswith("2 x ")
+    topics = ("bf16_pure", "Adafactor", "8-bit AdamW", "NF4", "Packed conversations", "Experts")
+    for topic in topics:
+        assert rows[topic].startswith("ok, within")
+    memory = re.fullmatch(r"([\d.]+) GiB measured, ([\d.]+) GiB planned", rows["Memory"])
+    assert float(memory[1]) == pytest.approx(float(memory[2]), rel=0.3)
+    assert re.fullmatch(r"[\d.,k]+ measured, [\d.,k]+ planned", rows["Tokens a second"])
+
+
+def test_on_one_rank_a_run_that_fails_is_reported_and_the_rest_go_on(tmp_path, monkeypatch):
+    def error(self, backend, case, overrides):
+        if case.model == "nf4":
+            raise RuntimeError("no kernel image")
+        return 1e-6
+
+    monkeypatch.setattr(Comparison, "error", error)
+    tables = Tables(connect(Config(device="cpu")), tmp_path, ())
+    tables.add(PARTS, {"ddp": {"name": "ddp"}})
+    text = summary({}, tables.results, tables.notes)
+    assert "| NF4 | WRONG on ddp |" in text and "| Experts | ok, within 1e-06 |" in text
+    assert "no kernel image" in text and "| bf16 | not run |" in text
+
+
+@pytest.mark.parametrize(
+    ("case", "fault"),
+    [
+        (Variant("nf4", "sgd"), "adapter.base=full"),
+        (Variant("wide", "adafactor"), "optim.lr=1.01e-3"),
+        (Variant("wide", "adamw8bit"), "optim.lr=1.2e-3"),
+    ],
+)
+def test_a_run_that_departs_from_its_recipe_is_caught(comparison, case, fault):
+    assert comparison.error({"name": "ddp"}, case, [fault]) > case.tolerance
+
+
+def test_attention_that_crosses_conversations_is_caught(comparison, monkeypatch):
+    case = Variant("packed", "sgd")
+    comparison.expected(case.model, case.optimizer)
+    joined = [batch._replace(positions=None) for batch in reference.make_conversations(5)]
+    monkeypatch.setattr(reference, "make_conversations", lambda rows: joined)
+    assert comparison.error({"name": "ddp"}, case) > 10 * case.tolerance
 
 
 def test_the_matrix_has_every_offload_mode_that_is_allowed():
@@ -54,8 +127,7 @@ def test_the_reference_clips_and_has_unequal_targets():
     assert len(set((batches[0][1] != -100).sum(1).tolist())) > 3
 
 
-def test_a_gradient_that_is_one_percent_off_is_caught(tmp_path, monkeypatch):
-    comparison = Comparison(connect(Config(device="cpu")), tmp_path)
+def test_a_gradient_that_is_one_percent_off_is_caught(comparison, monkeypatch):
     assert comparison.error({"name": "ddp"}, Variant("gpt", "adamw")) < 1e-4
     right = native.objective
     monkeypatch.setattr(native, "objective", lambda *args: right(*args) * 1.01)
@@ -64,8 +136,7 @@ def test_a_gradient_that_is_one_percent_off_is_caught(tmp_path, monkeypatch):
     )
 
 
-def test_a_fault_in_the_gradient_of_fractuss_experts_is_caught(tmp_path, monkeypatch):
-    comparison = Comparison(connect(Config(device="cpu")), tmp_path)
+def test_a_fault_in_the_gradient_of_fractuss_experts_is_caught(comparison, monkeypatch):
     right = fractus_direct.experts
 
     def five_percent_off(*args):
@@ -82,3 +153,4 @@ def test_compiled_runs_match_plain_pytorch():
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count(", compiled") == len({row["name"] for row in layouts(2).values()})
+    assert re.search(r"\| NF4 \| ok.*Compiled: ok", done.stdout)
