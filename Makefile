@@ -7,18 +7,31 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 INTEROP := .venv/interop
 SEAWEED := .venv/seaweedfs
+WHEELS := .wheels
 
-GPU_PARTS := $(addprefix gpu-,check kernels waits compiled fractus fp8 liger fit streaming backends)
+# In order of value. A part is stopped after GPU_SECONDS, and keeps the results that it has.
+GPU_PARTS := $(addprefix gpu-,check kernels fit liger large recipes check-compiled streaming \
+	waits compiled backends fractus fp8)
+GPU_SECONDS ?= 465
+# A machine that was given the wheels, and has no .venv, uses its own torch and no network.
+ifeq ($(wildcard $(INSTALLED) $(WHEELS)),$(WHEELS))
+GPU_SETUP := $(WHEELS)/site/.installed
+GPU_PYTHON := HF_HUB_OFFLINE=1 PYTHONPATH="$(CURDIR):$(CURDIR)/$(WHEELS)/site" \
+	PATH="$(CURDIR)/$(WHEELS)/site/bin:$$PATH" $(PYTHON)
+else
+GPU_SETUP := $(INSTALLED)
+GPU_PYTHON := $(BIN)/python
+endif
 
 .PHONY: demo test test-slow test-install test-interop test-s3 test-soak install lint docs
-.PHONY: gpu $(GPU_PARTS)
+.PHONY: gpu gpu-wheels $(GPU_PARTS)
 
 demo: $(INSTALLED)
 	$(BIN)/fsdp-trainer train demo
 
 # Tests in one file share a launch of ranks, so a file stays with one worker.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(TESTS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow and not gpu" $(TESTS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pytest -m slow $(TESTS)
@@ -60,8 +73,19 @@ $(SEAWEED)/.installed: | $(INSTALLED)
 gpu:
 	$(MAKE) --keep-going -j1 $(GPU_PARTS)
 
-$(GPU_PARTS): gpu-%: $(INSTALLED)
-	$(BIN)/python -m pytest tests/gpu/test_$*.py
+# `timeout` ends all of a part's processes. They are then a group that Ctrl-C would not reach.
+$(GPU_PARTS): gpu-%: $(GPU_SETUP)
+	timeout --kill-after=10 $(GPU_SECONDS) env $(GPU_PYTHON) -m pytest \
+		tests/gpu/test_$(subst -,_,$*).py $(TESTS) & trap "kill $$!" INT TERM; wait $$!
+
+# For a GPU machine that has no network. Run it on one that has, and copy the checkout over.
+gpu-wheels:
+	PYTHON=$(PYTHON) .ci/gather-wheels $(WHEELS)
+
+$(WHEELS)/site/.installed:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --upgrade --target $(@D) \
+		$(WHEELS)/*.whl
+	touch $@
 
 install: $(INSTALLED)
 

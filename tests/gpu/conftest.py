@@ -1,25 +1,72 @@
+"""Each part stores its table in the folder $RESULTS, whenever a row changes."""
+
+import os
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 
 import pytest
 
 from fsdp_trainer import hardware
 from fsdp_trainer.bench.tables import ROOT, save_table
+from fsdp_trainer.check.measure import planned
 from fsdp_trainer.reporting.document import Table, print_table
 from fsdp_trainer.reporting.text import gib, rate
-from tests.gpu.running import TOY, plan
+from tests.gpu.running import TOY
 
-COLUMNS = ("Run", "tok/s", "Predicted tok/s", "Peak memory", "Predicted peak")
+RESULTS = Path(os.environ.get("RESULTS") or ROOT / "runs" / ("gpu-toy" if TOY else "gpu"))
+COLUMNS = ("Test or run", "Result", "tok/s", "Predicted tok/s", "Peak memory", "Predicted peak")
 METHOD = (
     "One run each under an allocator cap of 13.6 GiB, beside what plan predicts for its config. "
     "tok/s is the median of the steps after the warm-up."
-)
+) + " A rehearsal at toy size on a CPU." * TOY
 
 
-@pytest.fixture(autouse=True)
-def needs_a_card():
+class Part:
+    def __init__(self, path, tests):
+        self.name = "gpu-" + path.stem.removeprefix("test_").replace("_", "-")
+        self.outcomes = dict.fromkeys(tests, "not finished")
+        self.runs, self.failures = [], {}
+
+    def rows(self):
+        tests = [[name, outcome, "", "", "", ""] for name, outcome in self.outcomes.items()]
+        return tests + self.runs
+
+    def store(self):
+        table = {"title": f"make {self.name}", "method": METHOD, "columns": COLUMNS}
+        save_table(RESULTS / f"{self.name}.json", **table, rows=self.rows(), data=self.failures)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def part(request):
     if not TOY and not hardware.count_gpus():
         pytest.skip("needs a CUDA or ROCm card; GPU_TESTS=toy runs it at toy size on the CPU")
+    tests = [item.name for item in request.session.items if item.path == request.path]
+    (own := Part(request.path, tests)).store()
+    with pytest.MonkeyPatch.context() as patch:
+        if not TOY:
+            patch.delenv("OMP_NUM_THREADS")  # The host fills and updates full-size weights.
+        yield own
+    with request.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
+        print()
+        print_table(Table(COLUMNS, own.rows()).compact())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if (own := (item.funcargs or {}).get("part")) and (call.when == "call" or not report.passed):
+        cause = "" if report.passed else ": " + str(call.excinfo.value).partition("\n")[0][:200]
+        own.outcomes[item.name] = f"{report.outcome} after {call.duration:.0f} s{cause}"
+        if report.failed:
+            own.failures[item.name] = report.longreprtext
+        own.store()
+    return report
+
+
+@pytest.fixture
+def log(part):
+    return RESULTS / f"{part.name}.txt"
 
 
 @pytest.fixture(scope="module")
@@ -29,28 +76,16 @@ def apart():
         yield lambda function, *args: pool.submit(function, *args).result()
 
 
-@pytest.fixture(scope="module")
-def rows(request):
-    """Printed after a file's last test, and stored in runs/gpu/."""
-    found, part = [], request.path.stem.removeprefix("test_")
-    yield found
-    if found:
-        with request.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
-            print()
-            print_table(Table(COLUMNS, found))
-    if found and not TOY:
-        path, title = ROOT / "runs" / "gpu" / f"gpu-{part}.json", f"make gpu-{part}"
-        save_table(path, title=title, method=METHOD, columns=COLUMNS, rows=found)
-
-
 @pytest.fixture
-def report(rows, tmp_path):
+def report(part, tmp_path):
     """Adds a run to the table, and returns its plan if it is ours."""
 
     def add(label, run):
-        answer = plan(run, tmp_path) if run.case.runner == "ours" else {}
-        speeds = rate(run.speed), rate(answer.get("tok_per_s"))
-        rows.append([label, *speeds, gib(run.peak_less_idle), gib(answer.get("device_peak_bytes"))])
+        row = [label, "measured", rate(run.speed), "", gib(run.peak_less_idle), ""]
+        part.runs.append(row)
+        part.store()
+        answer = planned(run, tmp_path) if run.case.runner == "ours" else {}
+        row[3], row[5] = rate(answer.get("tok_per_s")), gib(answer.get("device_peak_bytes"))
         return answer
 
     return add

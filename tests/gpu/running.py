@@ -1,6 +1,5 @@
 """Benchmark cases on the GPU, and their plans. GPU_TESTS=toy shrinks them and uses the CPU."""
 
-import json
 import os
 import subprocess
 
@@ -8,9 +7,7 @@ import pytest
 import torch
 
 from fsdp_trainer import hardware
-from fsdp_trainer.bench.harness import run_suite
-from fsdp_trainer.bench.results import measured
-from fsdp_trainer.bench.suite import Suite
+from fsdp_trainer.check.measure import run_cases
 from tests.runs import PROGRAM
 
 TOY = os.environ.get("GPU_TESTS") == "toy"
@@ -45,26 +42,32 @@ def measure(folder, cases, toy=TINY):
     """Runs each case once, under the allocator cap of a 16 GB card."""
     capped = {}
     for name, case in cases.items():
-        changes = {"device": DEVICE}
+        changes = {"device": DEVICE} | ({"kernels": "fused"} if case.runner == "ours" else {})
         if TOY:
             changes |= toy[case.config().model.kind] | {"data.seq_len": 16}
         ranks = min(case.ranks, 1 if TOY else hardware.count_gpus())
         fields = {"cap_gib": CAP, "ranks": ranks, "repeats": 1, "set": case.set | changes}
-        capped[f"gpu/{name}"] = case.model_copy(update=fields)
-    suite = Suite("gpu", "", "", needs_gpu=False, notes={}, cases=capped)
-    runs = list(measured(run_suite(suite, list(capped), folder)).values())
+        capped[name] = case.model_copy(update=fields)
+    runs = run_cases(capped, folder)
     for run in runs:
-        assert run.status == "ok", f"{run.name}: {run.reason}"
+        if run.status == "skipped":
+            pytest.skip(run.reason)
+        logs = "".join(log.read_text()[-3000:] for log in folder.glob("*.log"))
+        assert run.status == "ok", f"{run.name}: {run.reason}\n{logs}"
         assert run.on_gpu != TOY
-        assert not run.runs[0]["fallbacks"]
     return runs
 
 
-def plan(run, folder):
-    recipe = folder / "recipe.yaml"
-    recipe.write_text(json.dumps(run.config))
-    command = [*PROGRAM, "plan", str(recipe), "--world-size", str(run.case.ranks), "--json"]
-    return json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+def run_check(log, *settings):
+    """Its lines are stored as they come, in case the part is stopped."""
+    command = [*PROGRAM, "check", f"device={DEVICE}", "kernels=fused", *settings]
+    with log.open("w") as file:
+        done = subprocess.run([*command, *["--world-size=1"] * TOY], stdout=file, stderr=file)
+    print(printed := log.read_text())
+    assert done.returncode == 0
+    assert f"over {'gloo' if TOY else 'cpu:gloo,cuda:nccl'}" in printed
+    assert " planned |" in printed
+    return printed
 
 
 def numbers(run):

@@ -1,20 +1,11 @@
-"""Every backend beside plain PyTorch over NCCL, uncompiled and compiled."""
-
-import subprocess
+"""Every backend beside plain PyTorch, with the fused kernels."""
 
 import pytest
 
-from tests.gpu.running import DEVICE, TOY
-from tests.runs import PROGRAM
+from tests.gpu.running import run_check
 
 pytestmark = pytest.mark.gpu
 
 
-def test_check_passes_over_the_collective_library():
-    toy = ["compile=true", "--world-size", "1"] if TOY else []
-    command = [*PROGRAM, "check", f"device={DEVICE}", *toy]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert ("gloo" if TOY else "nccl") in done.stdout
-    assert "zero3, compiled" in done.stdout
-    assert "failed its check" not in done.stderr
+def test_check_passes(log):
+    assert "| NF4 | ok" in run_check(log, "compile=false")

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 def validation_loss(precision, out):
     shorter = ["train.steps=10", "train.global_batch=2", "eval.tokens=512"] if TOY else []
-    settings = [f"device={DEVICE}", f"precision={precision}", *shorter]
+    settings = [f"device={DEVICE}", "kernels=fused", f"precision={precision}", *shorter]
     seeds = range(1 if TOY else 5)  # Any change of rounding moves one run by several percent.
     runs = ([*settings, f"seed={seed}", f"out={out}-{seed}"] for seed in seeds)
     return fmean(fsdp_trainer.train("demo", run).val_loss for run in runs)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fsdp_trainer import device_spec
 from fsdp_trainer.bench.references import fractus_direct as direct
 from fsdp_trainer.bench.suite import Case
 from tests.fractus.common import build, disturb, lanes, small
@@ -20,8 +21,9 @@ def gradient_errors():
     logits, balance, _ = direct.forward(weights, config, batch.inputs)
     loss = F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten())
     (loss + balance).backward()
-    output = model.to(DEVICE)(batch.map(lambda tokens: tokens.to(DEVICE)))
-    (output.loss / batch.targets.numel() + output.aux / 2).backward()
+    with device_spec.choose("fused", torch.empty(0, device=DEVICE).device):
+        output = model.to(DEVICE)(batch.map(lambda tokens: tokens.to(DEVICE)))
+        (output.loss / batch.targets.numel() + output.aux / 2).backward()
     return {
         name: float(torch.dist(ours.grad.cpu(), theirs.grad) / theirs.grad.norm())
         for name, ours in model.named_parameters()

@@ -1,24 +1,36 @@
-"""Each fused kernel against its plain form. In a run, a wrong one would only cost a warning."""
+"""Each fused kernel against its plain form, including those that only other GPUs would take."""
+
+from dataclasses import replace
 
 import pytest
 import torch
 
+from fsdp_trainer import device_spec, hardware
 from fsdp_trainer.kernels import all_kernels
-from tests.gpu.running import DEVICE, require
+from fsdp_trainer.kernels.attention import attention_kernel
+from tests.gpu.running import DEVICE, TOY, require
 from tests.kernels.grouped_cases import compare
 
 pytestmark = pytest.mark.gpu
 
 
+def as_a_gpu(**changes):
+    """On a CPU, Triton's interpreter runs our own programs."""
+    device = torch.empty(0, device=DEVICE).device
+    described = device_spec.describe(hardware.gpu(device), "fused")
+    return device, device_spec.using({device.type: replace(described, triton=True, **changes)})
+
+
 def check_kernels():
     import fsdp_trainer.models.fractus.fused  # noqa: F401
 
-    failures = {}
-    for kernel in (kernels := all_kernels()):
-        try:
-            kernel.check(torch.empty(0, device=DEVICE).device)
-        except Exception as error:
-            failures[kernel.name] = str(error)
+    (device, described), failures = as_a_gpu(), {}
+    with described:
+        for kernel in (kernels := all_kernels()):
+            try:
+                kernel.check(device)
+            except Exception as error:
+                failures[kernel.name] = str(error)
     return len(kernels), failures
 
 
@@ -27,12 +39,27 @@ def test_every_kernel_matches_its_plain_form(apart):
     assert count and not failures
 
 
+def check_attention(form, dtype, size):
+    device, described = as_a_gpu(attention=form)
+    with described:
+        return attention_kernel(form, dtype, size).is_right(device)
+
+
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("form", ["varlen", "triton"])
+def test_attention_inside_documents(form, dtype, size, apart):
+    if TOY and (form == "varlen" or dtype == torch.bfloat16):
+        pytest.skip("a CPU has only our Triton program, whose interpreter has no bf16")
+    require("has_flash_attention" if form == "varlen" else "has_bf16")
+    assert apart(check_attention, form, dtype, size)
+
+
 def check_grouped(*arguments):
-    with torch.device(DEVICE):
+    """A kernel that failed its check would raise, and not leave the plain form to be compared."""
+    device, described = as_a_gpu()
+    with described, device:
         compare([0, 70, 1, 0, 0, 133, 17, 0], *arguments)
-        device = torch.empty(0).device
-    # Had a kernel failed its check, the plain form would have been compared instead.
-    return all(kernel.is_right(device) for kernel in all_kernels() if "grouped" in kernel.name)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -43,4 +70,4 @@ def test_grouped_products_with_empty_and_uneven_groups(types, transposed, apart)
     if "bfloat16" in types:
         require("has_bf16")
     dtypes = [getattr(torch, name) for name in types.split()]
-    assert apart(check_grouped, (160, 64), transposed, *dtypes)
+    apart(check_grouped, (160, 64), transposed, *dtypes)

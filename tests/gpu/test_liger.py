@@ -10,7 +10,7 @@ pytestmark = pytest.mark.gpu
 
 def test_qwen3_matches_hf_trainer_with_liger(report, tmp_path):
     require("has_bf16")
-    pytest.importorskip("liger_kernel", reason="pip install liger-kernel")
+    pytest.importorskip("liger_kernel", reason="pip install --no-deps liger-kernel")
     shared = {"recipe": "qwen3-1.7b-cpt", "warmup": 2, "steps": 5}
     settings = {"model.pretrained": False, "recompute": "full"}
     cases = {

@@ -3,7 +3,7 @@
 import pytest
 
 from fsdp_trainer.bench.suite import Case
-from tests.gpu.running import CAP, WIDE, measure, numbers, require
+from tests.gpu.running import measure, numbers, require
 
 pytestmark = pytest.mark.gpu
 OFFLOADED = {"backend.offload": "all", "recompute": "offload"}
@@ -23,14 +23,3 @@ def test_a_streamed_run_has_the_numbers_of_a_resident_one(settings, tmp_path):
     }
     resident, streamed = measure(tmp_path, cases)
     assert numbers(streamed) == pytest.approx(numbers(resident), rel=1e-2)
-
-
-@pytest.mark.parametrize("clip", [1, 0])
-def test_the_8b_recipe_fits_as_planned(clip, report, tmp_path):
-    require("has_bf16")
-    settings = {"model.pretrained": False, "optim.clip": clip, "compile": False}
-    case = Case(recipe="qwen3-8b-cpt", set=settings, steps=2)
-    (run,) = measure(tmp_path, {"ours": case}, toy=WIDE)
-    predicted = report(f"qwen3-8b-cpt optim.clip={clip}", run)["device_peak_bytes"]
-    assert run.peak <= CAP * 2**30
-    assert predicted == pytest.approx(run.peak_less_idle, rel=0.1)

@@ -40,7 +40,7 @@ def no_waiting():
 def guarded_steps(recipe, overrides, read_the_norm=False):
     """Trains with waits forbidden from step 3's record to the end of step 6's update."""
     lengths = ["train.steps=6", "log.every=3", "eval.every=0", "data.seq_len=32", "compile=false"]
-    config = load_recipe(recipe, [f"device={DEVICE}", *lengths, *overrides])
+    config = load_recipe(recipe, [f"device={DEVICE}", "kernels=fused", *lengths, *overrides])
     guarded = []
     with build.training(config) as run, ExitStack() as guard:
         step = run.method.step
