@@ -120,7 +120,8 @@ class Survey(NamedTuple):
 
     def thinned(self, size: Callable[[Any], int]) -> Survey:
         """A random part that is quick to tokenise."""
-        order, contents, budget = Permutation(len(self.contents), "survey"), [], 4 * SAMPLE
+        order, budget = Permutation(len(self.contents), "survey"), 4 * SAMPLE
+        contents: list[Any] = []
         while len(contents) < min(len(self.contents), _LOOKED_AT) and budget > 0:
             contents.append(self.contents[order[len(contents)]])
             budget -= min(size(contents[-1]), SAMPLE // 16)  # One huge record is no sample.

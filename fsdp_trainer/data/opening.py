@@ -57,8 +57,7 @@ def _require_holdouts_apart(sources: Mapping[str, Pipeline], reserved: Reserved)
     }
     for (name, one), (other, two) in permutations(sources.items(), 2):
         alike = (one.holdout, files[name]) == (two.holdout, files[other])
-        same_text = one.config.text_column == two.config.text_column
-        if one.holdout and same_text and not alike and set(files[name]) & set(files[other]):
+        if one.holdout and not alike and set(files[name]) & set(files[other]):
             raise UserError(
                 f"{two.key('train')} would train on what {one.key('holdout')} sets aside, since "
                 f"they share files.\nGive them separate files, or set {one.key('holdout')}=0."

@@ -51,7 +51,8 @@ def _row(span: np.ndarray, length: int, isolate: bool) -> Row:
 def _cut(stream: TextStream, size: int, start: Position, key: object = None) -> Iterator[Round]:
     """`size` inputs each, and one more token as the last target. The last round is shorter."""
     parts: list[np.ndarray] = []
-    held, at, tallies = 0, start.token, []
+    tallies: list[tuple[tuple[int, int], Tally]] = []
+    held, at = 0, start.token
     for chunk, ids in stream.encoded(start, key):
         tallies.append((chunk.place, chunk.tally()))
         while held + len(ids) - at > size:
@@ -92,8 +93,10 @@ class PackedRows:
     def __init__(self, data: Tokens | TextStream, order: Order, isolate: bool) -> None:
         self._data, self._order, self._isolate = data, order, isolate
         self.is_text = isinstance(data, TextStream)
-        opened = data.account if isinstance(data, TextStream) else Account
-        self._account = opened(order.key, order.max_left_out)
+        key, limit = order.key, order.max_left_out
+        self._account = (
+            data.account(key, limit) if isinstance(data, TextStream) else Account(key, limit)
+        )
         self.seek({"epoch": 0, "round": 0, "position": Position(), "used": 0, "lanes": None})
 
     def cursor(self) -> Json:

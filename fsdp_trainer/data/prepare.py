@@ -108,7 +108,8 @@ def _find_inputs(
     sources: Sequence[Location], split: str | None, val_split: str | None
 ) -> dict[str, list[str]]:
     files: dict[str, list[str]] = {"train": [], "val": [], "test": []}
-    version, ambiguous = sources[0].version, set()
+    version = sources[0].version
+    ambiguous: set[str] = set()
     # A shell has often expanded a glob into these, so names count as they would in a folder.
     names = [name_of(source.spec) for source in sources]
     named = roles(names, version == 1)

@@ -138,14 +138,16 @@ def _written_by_runs(paths: Iterable[str]) -> set[str]:
 
 
 def _describes_data(path: str) -> bool:
-    """Named like stats.json, and one JSON object with no text."""
+    """Named like stats.json, and one JSON object with no text or messages."""
     if not _ABOUT_DATA.fullmatch(os.path.basename(path)):
         return False
     try:
         content = json.loads(read_range(path, 0, 1 << 22))
     except (ValueError, RecursionError):
         return False
-    return isinstance(content, dict) and not isinstance(content.get("text"), str)
+    return isinstance(content, dict) and not any(
+        isinstance(content.get(name), str | list) for name in ("text", "messages")
+    )
 
 
 def _may_be_text(path: str) -> bool:

@@ -64,6 +64,8 @@ def test_version_1_has_no_bos(tmp_path, corpus, folders, caplog):
     prepare([str(corpus)], folders[True], out)
     assert sequences(training(out, tokenizer=tokenizer, repeat=False)) == cut(PLAIN)
     assert "prepared with no BOS" in caplog.text
+    with pytest.raises(UserError, match="data.bos=true, but .* was prepared with no BOS"):
+        training(out, tokenizer=tokenizer, bos=True)
 
 
 def test_the_first_loss_is_that_of_transformers_on_its_own_tokens(tmp_path, corpus):
