@@ -121,7 +121,9 @@ class PackedRows:
             return len(self._data)
         if self._data.corpus.segments > 1:
             logger.info("Counting the tokens of %s. `prepare` saves this wait.", self._order.key)
-        return self._data.count()
+        tokens, tally = self._data.count()
+        self._account.judge(tally)
+        return tokens
 
     def tokens_per_epoch(self) -> int:
         if self._count <= self._order.seq_len:

@@ -17,7 +17,7 @@ from typing import Protocol
 import numpy as np
 
 from fsdp_trainer.contracts import IGNORE, Tokenizer
-from fsdp_trainer.data.account import Account
+from fsdp_trainer.data.account import Account, Tally
 from fsdp_trainer.data.documents import Chunk, Corpus, Document, Position, chunks
 from fsdp_trainer.data.files import is_remote, retrying, spread, suffix
 from fsdp_trainer.data.formats.arrow import read_shards
@@ -112,8 +112,12 @@ class TextStream:
             account.expect(survey.tally.records, survey.whole)
         return account
 
-    def count(self) -> int:
-        return sum(len(ids) for _, ids in self.encoded(Position()))
+    def count(self) -> tuple[int, Tally]:
+        """Its tokens, and its records."""
+        tokens, tally = 0, Tally()
+        for chunk, ids in self.encoded(Position()):
+            tokens, tally = tokens + len(ids), tally + chunk.tally()
+        return tokens, tally
 
     def estimate(self) -> int:
         documents, share = self.corpus.sample()

@@ -70,6 +70,8 @@ def test_what_no_sample_shows_stops_the_run_at_its_cursor(tmp_path, small, monke
     monkeypatch.setattr("fsdp_trainer.data.documents.SURVEY", 3000)
     texts = [*DOCS, *[""] * 100, *DOCS]
     path = write(tmp_path / "a.json", json.dumps(texts))
+    with pytest.raises(UserError, match="it leaves out 100 of 500"):
+        training(path, epochs=1).tokens_per_epoch()
     source, found = training(path), []
     with pytest.raises(UserError, match="so far, it leaves out 100 of"):
         while True:
