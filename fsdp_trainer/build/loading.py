@@ -38,6 +38,7 @@ from fsdp_trainer.transforms import transform
 # How the model was trained has no bearing on how it is run.
 _TRAINING_ONLY = {
     "device": "auto",
+    "kernels": "auto",
     "compile": False,
     "recompute": "none",
     "backend": {},
@@ -148,20 +149,21 @@ class Loaded:
         self, prompt: str, *, tokens: int, temperature: float, top_k: int, chat: bool
     ) -> str:
         assert self.tokenizer is not None
-        return sample(
-            self.backend,
-            self.world,
-            self.tokenizer,
-            prompt,
-            tokens=tokens,
-            window=self.config.data.seq_len,
-            seed=self.config.seed,
-            temperature=temperature,
-            top_k=top_k,
-            bos=self.config.data.bos,
-            chat=chat,
-            stop_ids=self._stop_ids(),
-        )
+        with tuned_cpu(self.config, self.world.device):
+            return sample(
+                self.backend,
+                self.world,
+                self.tokenizer,
+                prompt,
+                tokens=tokens,
+                window=self.config.data.seq_len,
+                seed=self.config.seed,
+                temperature=temperature,
+                top_k=top_k,
+                bos=self.config.data.bos,
+                chat=chat,
+                stop_ids=self._stop_ids(),
+            )
 
 
 def load(name: str, overrides: Sequence[str] = ()) -> Loaded:
@@ -181,6 +183,7 @@ def load(name: str, overrides: Sequence[str] = ()) -> Loaded:
     if stored.checkpoint and stored.unmerged:
         weights = stored.unmerged(plain_model(config))
         config = config.changed({"adapter": stored.checkpoint.config.adapter})
-    backend = make_backend(transform(model, config), Setup(config, world))
-    backend.load_weights(weights)
+    with tuned_cpu(config, world.device):
+        backend = make_backend(transform(model, config), Setup(config, world))
+        backend.load_weights(weights)
     return Loaded(config, world, backend, opened.tokenizer, stored)

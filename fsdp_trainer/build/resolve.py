@@ -121,6 +121,7 @@ def resolve(
             data, validation = open_data(config, plain, tokenizer, world)
         data_from = str(previous.folder)
         data.seek(cursor)
+        require_enough(config, data, tokens, world)
         logger.info("The data carries on from where %s stopped.", previous.folder)
     config = resolve_adapter(
         config, plain, tokenizer, data, steps, world, stored, resumed, previous

@@ -104,7 +104,7 @@ def test_a_changed_run_is_refused_by_name(data, run, change):
 def test_a_resume_refuses_a_data_key_that_the_fingerprint_does_not_know(data, run):
     with pytest.raises(UserError, match="data.columns was .* and is now .*question"):
         runs.train(data, run, "data.columns.prompt=question", resume=True)
-    harmless = ("data.max_left_out=0.5", "data.bad_records=3", "data.repeat=true")
+    harmless = ("data.max_left_out=0.5", "data.bad_records=3", "data.repeat=true", "kernels=plain")
     assert runs.train(data, run, *harmless, resume=True).step == 4
 
 

@@ -137,6 +137,14 @@ def test_a_stage_on_the_same_data_reads_on_and_wraps_at_its_end(tmp_path, name):
     assert read == whole and len(read) == 40
 
 
+def test_a_stage_that_may_not_repeat_is_refused_if_too_little_is_left(tmp_path):
+    data = runs.write_tokens(tmp_path / "ids.npy", 500)
+    stage = f"train.continue_from={runs.train(data, tmp_path / 'first').out}"
+    with pytest.raises(UserError, match="data.repeat"):
+        runs.train(data, tmp_path / "second", stage, "data.repeat=false")
+    assert not (tmp_path / "second").exists()
+
+
 def test_a_stage_reads_on_in_a_source_that_is_now_mixed_and_in_longer_rows(tmp_path):
     for name, first in (("old", 0), ("new", 1000)):
         np.save(tmp_path / f"{name}.npy", np.arange(first, first + 1000, dtype=np.uint16))

@@ -11,8 +11,8 @@ import pytest
 
 import fsdp_trainer
 from fsdp_trainer import UserError, build, loop, remote
-from fsdp_trainer.checkpoint import staging
 from fsdp_trainer.build.stored import best_checkpoint
+from fsdp_trainer.checkpoint import staging
 from fsdp_trainer.cli.main import main
 from tests import runs
 from tests.export import helpers as pretrained
