@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
 
     rows, tokenizer = first_rows(config, args.rows)
     decode: Decode = tokenizer.decode if tokenizer else lambda ids: " ".join(map(str, ids))
-    console, encoding = Console(), sys.stdout.encoding
+    console, encoding = Console(), sys.stdout.encoding or "utf-8"
     for number, row in enumerate(rows, 1):
         for text, style in _row_lines(number, row, decode):
             encodable = text.encode(encoding, "backslashreplace").decode(encoding)

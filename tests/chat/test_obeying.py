@@ -116,6 +116,8 @@ def test_deepseek_gets_arguments_as_text(given, text):
         "{{ c.function.name }}{{ c.function.arguments | tojson }}",
         "{{ c.name }}{{ c.arguments | tojson }}",
         "{{ c.name + c.arguments }}",
+        "{{ '' if m.content is string else c.function.name + c.function.arguments }}",
+        '{{ c.function.name }}{"x": {{ c.function.arguments.x }}}',
     ],
 )
 def test_a_call_is_json_whichever_form_the_template_reads(printed):

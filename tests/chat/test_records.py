@@ -25,7 +25,7 @@ LAYOUTS = [
     {"instruction": "a\n\nb", "input": float("nan"), "output": "c", "system": "s"},
     {"prompt": "a\n\nb", "completion": "c", "system": "s"},
     {"prompt": MESSAGES[:2], "completion": MESSAGES[2:], "messages": None},
-    {"messages": MESSAGES, "system_prompt": "s", "input": "b", "label": True, "weight": 1.0},
+    {"messages": MESSAGES, "system_prompt": "s", "input": "b", "label": True, "weight": "1E+00"},
     {"messages": repr(MESSAGES), "label": "maths", "chosen": "", "reasoning": "off"},
     {"messages": [json.dumps(message) for message in MESSAGES]},
     {"instruction": "a", "context": "b", "response": "c", "System_Prompt": "s"},
@@ -33,6 +33,7 @@ LAYOUTS = [
     {"prompt": "a\n\nb", "context": "b", "completion": "c", "system_message": "s"},
     {"instruction": "a", "prompt": "b", "completion": "c", "system": "s"},
     {"prompt": json.dumps(MESSAGES[:2]), "completion": json.dumps(MESSAGES[2:])},
+    {"messages": MESSAGES[:2], "response": "c"},
     {"prompt": repr(MESSAGES[:2]), "completion": MESSAGES[2]},
 ]
 CALLS = [user("q"), assistant("", tool_calls=[call("f", x=1)]), tool('{"y": 2}'), assistant("a")]

@@ -16,6 +16,7 @@ from fsdp_trainer.contracts import Json
 from fsdp_trainer.data.chat import conventions, records
 from fsdp_trainer.data.chat.conventions import ANSWERS, LISTS, MASKS, PREFERENCES, QUESTIONS
 from fsdp_trainer.data.chat.records import BadConversation, Conversation
+from fsdp_trainer.data.chat.turns import is_given
 from fsdp_trainer.data.documents import entries
 from fsdp_trainer.data.fields import MissingField, TextField
 from fsdp_trainer.data.formats import holds_tokens, open_reader
@@ -65,7 +66,7 @@ def _renamed(record: Json, names: dict[str, str]) -> Json:
     found = _found(record, names)
     dropped = {_plain(names[field]).partition(".")[0] for field in found}
     # A table may mix layouts, and then leaves the cells of the others empty.
-    given = {field for field, one in found.items() if conventions.is_given(one)}
+    given = {field for field, one in found.items() if is_given(one)}
     if "messages" in given:
         dropped |= {*LISTS, *QUESTIONS, *ANSWERS}
         if "completion" in given or ("completion" in found and "prompt" not in found):
@@ -148,8 +149,9 @@ def require_columns(named: ColumnsConfig, paths: Sequence[str]) -> None:
                 missing = {field: name for field, name in missing.items() if field not in found}
             if not missing:
                 break
-    for field, name in missing.items():
-        listed = ", ".join(repr(str(one)[:40]) for one in list(seen)[:20]) or "none"
+    if missing and seen:  # Of a file with no readable record, opening it says more.
+        field, name = next(iter(missing.items()))
+        listed = ", ".join(repr(str(one)[:40]) for one in list(seen)[:20])
         raise UserError(f"data.columns.{field}: the data has no column `{name}`. Found: {listed}.")
 
 

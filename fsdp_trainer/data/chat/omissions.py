@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from fsdp_trainer.contracts import Json
-from fsdp_trainer.data.chat.conventions import TURN_REASONING
-from fsdp_trainer.data.chat.records import BadConversation, Conversation
+from fsdp_trainer.data.chat.records import Arguments, BadConversation, Conversation
 from fsdp_trainer.data.chat.spans import OTHER_TEMPLATE, Rendering
 from fsdp_trainer.data.chat.template import ChatTemplate
+from fsdp_trainer.data.chat.turns import TURN_REASONING
 
 _TAGS = re.compile(r"<[^<>\s]{1,30}>|\[/?THINK\]")
 _TOOLS_OF_A_TURN = ("tools", "functions", "function_calls")
@@ -62,8 +62,13 @@ def require_context(rendering: Rendering) -> None:
             if template.trial(others, tools) == rendering.text:
                 raise _omitted(f"`{name}` in message {number}", "remove the field")
         calls = message.get("tool_calls", ())
-        if template.form.drops_arguments and any(call["function"]["arguments"] for call in calls):
-            raise _omitted(f"a call's arguments in message {number}", "remove the call")
+        if not template.form.shows_arguments and any(one["function"]["arguments"] for one in calls):
+            bare = [
+                {**one, "function": {**one["function"], "arguments": Arguments()}} for one in calls
+            ]
+            others = [*messages[: number - 1], {**message, "tool_calls": bare}, *messages[number:]]
+            if template.trial(others, tools) == rendering.text:
+                raise _omitted(f"a call's arguments in message {number}", "remove the call")
 
 
 def _in_order(said: Iterable[str], printed: str) -> bool:

@@ -97,7 +97,8 @@ class ConversationStream:
 
     def _try_each_kind(self) -> None:
         """What the template cannot hold is refused now, not at the step that first meets it."""
-        kinds, budget = set(), SURVEY
+        kinds: set[Hashable] = set()
+        budget = SURVEY
         for document in self.corpus.documents(Place()):
             if (kind := _kind(document.content)) not in kinds:
                 kinds.add(kind)

@@ -121,7 +121,7 @@ class ChatTemplate:
         try:
             with time_limit(SECONDS + len(messages) / 100):
                 return self._tokenizer.apply_chat_template(
-                    self.form.calls(messages),
+                    list(map(self.form.turn, messages)),
                     tools=self.form.schemas(offered),
                     chat_template=self._sources[name],
                     add_generation_prompt=prompt,

@@ -29,9 +29,12 @@ class TemplateLoops(UserError):
 
 
 def _watch() -> None:
-    """It counts its own ticks, so the time for which a process is suspended does not count."""
+    """A tick is time that the process ran, so a busy machine or a suspended job uses none up."""
     while True:
+        start = time.process_time()
         time.sleep(TICK)
+        while _ticks_left and time.process_time() - start < TICK:
+            time.sleep(TICK / 4)
         for thread, ticks in _ticks_left.copy().items():
             if next(ticks, None) is None and _ticks_left.pop(thread, None):
                 error = ctypes.py_object(TemplateLoops)

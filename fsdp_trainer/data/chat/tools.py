@@ -6,6 +6,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable
+from itertools import product
 from typing import NamedTuple
 
 from fsdp_trainer.contracts import Json
@@ -33,9 +34,12 @@ class ToolForm(NamedTuple):
     bare_schemas: bool = False
     bare_calls: bool = False
     text_arguments: bool = False
+    null_content: bool = False
+    """Some templates print calls only for a turn that has no content at all."""
     short_ids: bool = False
     """Mistral's templates take only ids of nine letters and digits."""
-    drops_arguments: bool = False
+    shows_arguments: bool = False
+    """Whether a trial did."""
 
     def schemas(self, tools: list[Json] | None) -> list[Json] | None:
         return (
@@ -50,13 +54,15 @@ class ToolForm(NamedTuple):
             return {key: call[key] for key in call if key == "id"} | function
         return {**call, "function": function}
 
-    def calls(self, messages: list[Json]) -> list[Json]:
-        return [
-            {**one, "tool_calls": [*map(self._call, one["tool_calls"])]}
-            if "tool_calls" in one
-            else one
-            for one in messages
-        ]
+    def turn(self, message: Json) -> Json:
+        if "tool_calls" not in message:
+            return message
+        content = None if self.null_content and not message["content"] else message["content"]
+        return {
+            **message,
+            "content": content,
+            "tool_calls": [*map(self._call, message["tool_calls"])],
+        }
 
     def _id(self, call: Json, place: tuple[int, int]) -> str:
         given = str(call.get("id", ""))
@@ -88,10 +94,11 @@ def find_form(trial: Callable[[ToolForm, Json], str]) -> ToolForm:
     answer, form = {"role": "assistant", "content": "Answer"}, ToolForm()
     if _OFFERED not in trial(form, answer) and _OFFERED in trial(ToolForm(True), answer):
         form = ToolForm(bare_schemas=True)
-    for bare, text in ((False, False), (False, True), (True, False), (True, True)):
-        tried = form._replace(bare_calls=bare, text_arguments=text)
+    for null, bare, text in product((False, True), repeat=3):
+        tried = form._replace(null_content=null, bare_calls=bare, text_arguments=text)
         printed = trial(tried, trial_call())
         # A template that prints its arguments as they are would spell an object as Python does.
         if CALLED in printed and ARGUMENT in printed and repr({"key": ARGUMENT}) not in printed:
-            return tried._replace(short_ids=not trial(tried, trial_call("call_1")))
-    return form._replace(drops_arguments=True)
+            short_ids = not trial(tried, trial_call("call_1"))
+            return tried._replace(short_ids=short_ids, shows_arguments=True)
+    return form
