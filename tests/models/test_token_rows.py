@@ -241,3 +241,10 @@ def test_rows_that_the_model_would_not_use_are_refused():
     for token, cause in ((3, "does not call a plain embedding and head"), (9, "ids end at 8")):
         with pytest.raises(UserError, match=cause):
             add_adapters(wrap(Tied()), AdapterConfig(kind="lora", tokens=(token,)))
+
+
+def test_a_module_from_from_pretrained_gets_its_trained_rows_back(tmp_path):
+    before = save(tmp_path / "base", tie_word_embeddings=True).lm_head.weight
+    model = reopen(tmp_path / "base")
+    train(tmp_path, SGD | {"model.kind": None, "model.path": None}, model=model)
+    assert (model.lm_head.weight != before).any(1).nonzero().flatten().tolist() == TOKENS

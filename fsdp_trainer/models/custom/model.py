@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -107,6 +107,9 @@ def wrap(module: nn.Module, *, version: int = 2, **settings: Any) -> LanguageMod
     elif is_blank:
         raise UserError("model: has weights on the meta device. Build or load it on a real one.")
     elif _is_transformers_model(module):
+        if getattr(module, "use_kernels", False):
+            # `from_pretrained` picks the Hub's kernels for inference, which fail in a meta copy.
+            cast(Any, module).use_kernels = False
         model = HFModel(HFConfig(**settings), partial(meta_copy, module), version)
     else:
         model = LogitsModel(module)
