@@ -191,3 +191,13 @@ def test_it_runs_on_fake_tensors_as_planning_does():
         replace_parameters(model, lambda old: torch.empty(old.shape))
         model(batch.map(mode.from_tensor)).loss.backward()
     assert all(p.grad.shape == p.shape for p in model.parameters())
+
+
+def test_an_encoder_is_refused_when_it_cannot_be_probed(monkeypatch):
+    def fails(blank):
+        raise RuntimeError("no such kernel")
+
+    monkeypatch.setattr("fsdp_trainer.models.hf.model.sees_ahead", fails)
+    config = {"model_type": "bert", "hidden_size": 12, "num_hidden_layers": 1}
+    with pytest.raises(UserError, match="is_decoder=true"):
+        HFModel(HFConfig(config=config))

@@ -123,8 +123,10 @@ class HFModel(LanguageModel):
         try:
             leaks = sees_ahead(self.blank)
         except (RuntimeError, ValueError, TypeError) as error:
-            log.warning("Could not confirm that the model is causal: %s.", summary(error))
-            return
+            if not says_not and getattr(self._text, "is_decoder", True):
+                log.warning("Could not confirm that the model is causal: %s.", summary(error))
+                return
+            leaks = True  # As its config says.
         if leaks:
             raise UserError(
                 f"model.path: {type(self.wrapped).__name__} sees later tokens, so it cannot learn "
