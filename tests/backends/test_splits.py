@@ -120,7 +120,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("splits")
     runs.write_tokens(folder / "ids.npy")
     (folder / "chat.jinja").write_text(TEMPLATE)
-    chats = [{"prompt": "x" * (1 + n % 9), "completion": "yz"} for n in range(60)]
+    chats = [{"prompt": "x" * (1 + n % 8), "completion": "yz"} for n in range(60)]
     write_jsonl(folder / "chats.jsonl", chats)
     for family, own in (FAMILIES | {"deepseek_v3": DEEPSEEK, "gpt_oss": GPT_OSS}).items():
         torch.manual_seed(0)

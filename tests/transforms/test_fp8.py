@@ -101,7 +101,7 @@ def test_two_ranks_follow_plain_pytorch(trained, backend, precision):
 def test_a_run_exports_and_evaluates(trained):
     folder, _, plain = trained
     run, start = str(folder / "fsdp2-fp8"), open_export(folder / "base").state_dict()
-    build.export(run, folder / "export")
+    build.export(run, folder / "export", dtype=torch.float32)
     exported = open_export(folder / "export").state_dict()
     for name, weight in plain.state_dict().items():
         assert (exported[name] - weight).norm() < 0.2 * (weight - start[name]).norm(), name
