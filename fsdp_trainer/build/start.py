@@ -228,7 +228,8 @@ def training(
         stack.enter_context(tuned_cpu(resolved.config, world.device))
         model = build_model(resolved.config, module)
         weights = _weights(resolved, model, resumed or previous, world)
-        frozen, base = set(), None
+        frozen: set[str] = set()
+        base: Checkpoint | None = None
         # A user's own module cannot be opened again later, so its frozen weights are saved too.
         if resolved.config.adapter.kind != "none" and module is None:
             frozen = {name for name, p in named_parameters(model).items() if not p.requires_grad}

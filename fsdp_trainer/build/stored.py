@@ -165,7 +165,8 @@ def _is_gone(name: str | None) -> bool:
 
 def own_copies(config: Config, checkpoint: Checkpoint) -> Json:
     """The changes that put the checkpoint's parts in place of originals that are gone."""
-    path, changes = getattr(config.model, "path", None), {}
+    path = getattr(config.model, "path", None)
+    changes: dict[str, Path | None] = {}
     if _is_gone(config.data.tokenizer or path):
         changes["data.tokenizer"] = checkpoint.part(TOKENIZER)
     if _is_gone(path):

@@ -180,6 +180,7 @@ def test_the_original_checkpoint_evaluates_as_the_original_did(shared, tmp_path,
     settings = {"out": str(tmp_path / "run"), "model.init_from": str(legacy), "precision": "fp32"}
     settings |= {"data.train": f"{tmp_path}/val.npy", "data.seq_len": 12, "eval.every": 0}
     settings |= {"train.global_batch": 3, "train.steps": 2, "optim.lr": 0, "log.every": 1}
+    settings |= {"data.holdout": 0}
     fsdp_trainer.train("fractus-tiny", settings | {"model.router": "chunk", "model.state_decay": 1})
     assert numbers(tmp_path / "run")[:, 0].mean() == pytest.approx(loss, abs=1e-4)
 
