@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 from dataclasses import replace
 
 from fsdp_trainer.cards import CARDS
@@ -9,6 +10,8 @@ from fsdp_trainer.cli.options import add_recipe_arguments, overrides_from, recip
 from fsdp_trainer.compat.aliases import FLAGS
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.planner.usage import parse_size
+
+logger = logging.getLogger(__name__)
 
 _FITTED = ("train", "backend", "recompute")
 
@@ -51,6 +54,8 @@ def run(args: argparse.Namespace) -> None:
     size = None if args.fit is None else parse_size(args.fit)
     host = None if args.host is None else parse_size(args.host, "--host")
     config = recipe_from(args)
+    if size is not None:
+        logger.info("Looking for the fastest settings that fit in %s.", args.fit)
     from fsdp_trainer.planner.answers import choose_target, plan
 
     target = replace(choose_target(config, args.world_size, size, args.card), host=host)

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.planner import fitting
-from fsdp_trainer.planner.fitting import MICRO, NAME, OFFLOAD, RECOMPUTES, Changes, as_overrides
+from fsdp_trainer.planner import fitting, splitting
+from fsdp_trainer.planner.fitting import (
+    MICRO,
+    NAME,
+    OFFLOAD,
+    RECOMPUTES,
+    Changes,
+    Choice,
+    as_overrides,
+)
 from fsdp_trainer.planner.predicting import predict, resolved, whole_model
 from fsdp_trainer.planner.timing import micro_rows
 from fsdp_trainer.planner.usage import GIB, Plan, Target, gib
 from fsdp_trainer.registry import BACKENDS
+
+logger = logging.getLogger(__name__)
 
 _MORE_CARDS = (2, 4, 8)
 _WORTHWHILE = 0.95
@@ -48,34 +59,41 @@ def _as_option(size: float) -> str:
     return f"{-(-size * 100 // GIB) / 100:g}GB"
 
 
+def _remedy(name: str, config: Config, choice: Choice, target: Target) -> str:
+    settings = as_overrides(fitting.differences(config, choice.config, target))
+    chosen = f", with {' '.join(settings)}" if settings else ""
+    return f"{name} ({peaks(choice.plan, target)}{chosen})"
+
+
 def what_would_fit(
-    config: Config, target: Target, stated: Collection[str], budget: float, closest: Plan
+    config: Config, target: Target, stated: Collection[str], budget: float, closest: Choice
 ) -> list[str]:
-    """`closest` is the nearest that the search came to fitting."""
-
-    def peak(changes: Changes, target: Target, stated: Collection[str]) -> str | None:
-        choice = fitting.smallest(config.changed(changes), target, stated, budget)
-        return peaks(choice.plan, target) if choice and choice.fits(target, budget) else None
-
+    """Each with the settings that `--fit` would then choose. `closest` came nearest to fitting."""
     remedies = []
-    if (kept := [key for key in fitting.KEYS if key in stated]) and (size := peak({}, target, ())):
+
+    def consider(name: str, changes: Changes, target: Target, stated: Collection[str]) -> bool:
+        logger.info("Trying %s.", name)
+        changed = config.changed(changes)
+        if choice := splitting.fastest(changed, target, stated, budget):
+            remedies.append(_remedy(name, changed, choice, target))
+        return choice is not None
+
+    if kept := [key for key in fitting.KEYS if key in stated]:
         named = "the settings" if len(kept) == len(fitting.KEYS) else ", ".join(kept)
-        remedies.append(f"leaving {named} to --fit ({size})")
-    if config.backend.name != "auto" and (size := peak({"backend": {}}, target, stated)):
-        remedies.append(f"backend.name=auto ({size})")
+        consider(f"leaving {named} to --fit", {}, target, ())
+    if config.backend.name != "auto":
+        consider("backend.name=auto", {"backend": {}}, target, stated)
     for ranks in (target.world_size * times for times in _MORE_CARDS if target.card):
-        if size := peak({}, replace(target, world_size=ranks), stated):
-            remedies.append(f"{ranks} cards ({size})")
+        if consider(f"{ranks} cards", {}, replace(target, world_size=ranks), stated):
             break
     for changes in _other_training(config, target):
-        if size := peak(changes, target, stated):
-            remedies.append(f"{' '.join(as_overrides(changes))} ({size})")
-    larger = []
-    if closest.device_peak > budget:
-        larger.append(f"a card of {_as_option(closest.device_peak / config.memory.fraction)}")
-    if not target.host_holds(closest):
-        larger.append(f"a host of {_as_option(target.host_needed(closest))}")
-    return [*remedies, f"{' and '.join(larger)} ({peaks(closest, target)})"]
+        consider(" ".join(as_overrides(changes)), changes, target, stated)
+    larger, plan = [], closest.plan
+    if plan.device_peak > budget:
+        larger.append(f"a card of {_as_option(plan.device_peak / config.memory.fraction)}")
+    if not target.host_holds(plan):
+        larger.append(f"a host of {_as_option(target.host_needed(plan))}")
+    return [*remedies, _remedy(" and ".join(larger), config, closest, target)]
 
 
 def _smaller(config: Config, target: Target) -> Iterator[Changes]:

@@ -20,6 +20,7 @@ from fsdp_trainer.planner import advice, fitting, splitting
 from fsdp_trainer.planner.predicting import (
     count_steps,
     predict,
+    sizes_of,
     step_flops,
     whole_model,
     with_model,
@@ -121,7 +122,7 @@ def plan(
     if size is None and target.host is not None:
         verdict = f"The run {'fits' if fits else 'does not fit'} in {room}. Predicted peak: {peak}."
         remedies = (
-            [] if fits else advice.what_would_fit(config, target, fitting.KEYS, budget, found)
+            [] if fits else advice.what_would_fit(config, target, fitting.KEYS, budget, choice)
         )
     elif size is None:
         verdict = f"The predicted peak of {peak} {'fits' if fits else 'does not fit'} in {room}."
@@ -130,13 +131,13 @@ def plan(
         settings = " ".join(overrides) or "the recipe's own"
         verdict = f"Fastest settings that fit in {room}: {settings}. Predicted peak: {peak}."
     else:
-        remedies = advice.what_would_fit(config, target, stated, budget, found)
+        remedies = advice.what_would_fit(config, target, stated, budget, choice)
         verdict = f"Nothing fits in {room}: the least that this run needs is {peak}."
     if remedies:
         verdict += " Each of these would fit:" + "".join(f"\n  {remedy}" for remedy in remedies)
     if size is not None and target.host is None and target.card and fitting.offloads(choice.config):
         verdict += f"\nEach rank also needs {gib(found.host_peak)} of host memory."
-    sizes, (speed, timing) = Sizes.of(whole_model(config)), _speed(choice.config, target, found)
+    sizes, (speed, timing) = sizes_of(whole_model(config)), _speed(choice.config, target, found)
     lines = [_heading(choice.config, target, sizes), "", *_table("Device", found.device)]
     lines += _table("Host", found.host) if target.card else []
     how = "Traced on fake tensors" if found.traced else "Activations traced, the rest by formula"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -14,7 +14,8 @@ from torch.utils.flop_counter import flop_registry
 
 from fsdp_trainer import hardware
 from fsdp_trainer.kernels.base import COSTS, Cost
-from fsdp_trainer.private.torch import GROUPED_MM, TorchDispatchMode, schema
+from fsdp_trainer.private import fakes
+from fsdp_trainer.private.torch import GROUPED_MM, schema
 
 aten = torch.ops.aten
 _NO_KERNEL = ("_unsafe_view", "resize_", "record_stream", "set_", "wait_tensor")
@@ -37,8 +38,35 @@ def storage_id(tensor: Tensor) -> int:
 
 def distinct_bytes(tensor: Tensor) -> int:
     """A broadcast dimension is read once."""
-    sizes = zip(tensor.shape, tensor.stride(), strict=True)
+    if 0 not in (strides := tensor.stride()):
+        return tensor.nbytes
+    sizes = zip(tensor.shape, strides, strict=True)
     return tensor.itemsize * prod(size for size, stride in sizes if stride)
+
+
+@dataclass(frozen=True)
+class _Operator:
+    """What all calls of an operator share. Asking torch for it each time is slow."""
+
+    name: str
+    full_name: str
+    tags: frozenset[torch.Tag]
+    arguments: tuple[str, ...]
+    changed: tuple[str, ...]
+    flops: Callable[..., int] | None
+
+
+@cache
+def _operator(func: Any) -> _Operator:
+    name, arguments = func.overloadpacket.__name__, schema(func).arguments
+    return _Operator(
+        name,
+        schema(func).name,
+        frozenset(func.tags),
+        tuple(a.name for a in arguments),
+        tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
+        flop_registry.get(getattr(aten, name.removesuffix("_"), None)),
+    )
 
 
 @dataclass
@@ -49,30 +77,23 @@ class Call:
     out: Any
 
     def __post_init__(self) -> None:
-        self.name: str = self.func.overloadpacket.__name__
+        self._operator = _operator(self.func)
+        self.name, self.tags = self._operator.name, self._operator.tags
+        self.named = dict(zip(self._operator.arguments, self.args, strict=False)) | self.kwargs
         self.inputs = list(tensors_in((*self.args, *self.kwargs.values())))
         self.outputs = list(tensors_in((self.out,)))
         self.is_collective = "c10d" in self.func.namespace and self.name not in _NO_KERNEL
         kept = {storage_id(tensor) for tensor in self.inputs}
         self.fresh = [tensor for tensor in self.outputs if storage_id(tensor) not in kept]
         self.is_grouped = "grouped_mm" in self.name
+        self.writes, self.reads = self._writes(), self._reads()
+        self.cost = self._cost()
 
-    @cached_property
-    def named(self) -> dict[str, Any]:
-        names = (argument.name for argument in schema(self.func).arguments)
-        return dict(zip(names, self.args, strict=False)) | self.kwargs
-
-    @cached_property
-    def writes(self) -> list[Tensor]:
-        arguments = schema(self.func).arguments
-        changed = (
-            self.named.get(a.name) for a in arguments if a.alias_info and a.alias_info.is_write
-        )
-        written = self.outputs or list(tensors_in(changed))
+    def _writes(self) -> list[Tensor]:
+        written = self.outputs or list(tensors_in(map(self.named.get, self._operator.changed)))
         return self.inputs[-1:] if self.name in _SCATTER else written
 
-    @cached_property
-    def reads(self) -> list[Tensor]:
+    def _reads(self) -> list[Tensor]:
         if self.name in (*_OVERWRITE, *_SCATTER) or self.kwargs.get("beta") == 0:
             return list(tensors_in(self.args[1:]))
         if self.name in _LOOK_UP:
@@ -81,9 +102,8 @@ class Call:
             return []
         return [tensor for tensor in self.inputs if tensor is not self.kwargs.get("out")]
 
-    @cached_property
-    def cost(self) -> Cost:
-        if declared := COSTS.get(schema(self.func).name):
+    def _cost(self) -> Cost:
+        if declared := COSTS.get(self._operator.full_name):
             return declared(*self.args)
         if "empty" in self.name or self.name in _NO_KERNEL or not self.writes:
             return Cost(0, 0)
@@ -107,11 +127,11 @@ class Call:
             return float(products * each / (2 if self.named.get("is_causal") else 1))
         if self.is_grouped:
             return 2.0 * self.inputs[0].numel() * self.inputs[1].shape[-1]
-        formula = flop_registry.get(getattr(aten, self.name.removesuffix("_"), None))
+        formula = self._operator.flops
         return float(formula(*self.args, out_val=self.out)) if formula else 0.0
 
 
-class Watcher(TorchDispatchMode):
+class Watcher(fakes.FakeDispatchMode):
     """Shows each call that is not a view to the listeners."""
 
     def __init__(self, *listeners: Callable[[Call], None]) -> None:
@@ -124,14 +144,14 @@ class Watcher(TorchDispatchMode):
             left, right, offsets = args[0], args[1], kwargs.get("offs", args[-1])
             groups = (len(offsets),) if right.ndim == 2 else ()
             return left.new_empty(*groups, len(left), right.shape[-1])
-        return func(*args, **kwargs)
+        return fakes.call(func, args, kwargs)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # A sharded or fp8 tensor comes back as its plain parts.
-        out = self.run(func, args, kwargs or {})
+        out = self.run(func, args, kwargs)
         if not func.is_view and func.namespace not in ("prim", "profiler"):
-            call = Call(func, args, kwargs or {}, out)
+            call = Call(func, args, kwargs, out)
             for listener in self._listeners:
                 listener(call)
         return out

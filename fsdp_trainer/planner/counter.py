@@ -57,7 +57,7 @@ def _waits(call: Call) -> bool:
         return any(
             index.dtype == torch.bool for index in call.named["indices"] if index is not None
         )
-    return bool(call.loops) or any(tag in call.func.tags for tag in _WAITING)
+    return bool(call.loops) or not call.tags.isdisjoint(_WAITING)
 
 
 class StepCounter:

@@ -1,24 +1,28 @@
 """The fastest settings that fit a budget, among those that leave the training itself unchanged.
 
-A prediction takes a second or two. So the search estimates every setting's time from a few traces
-of one process, predicts only what could beat the best so far, and skips what a failure rules out.
+A prediction takes a second or two. So the search goes by estimates, and predicts only the settings
+that are winning. That corrects the estimates or rules settings out, until the winner is known.
 """
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby, product
 from typing import Any
 
 from fsdp_trainer.capabilities import CONTEXT, EXPERTS
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.costs import ACTIVATIONS, TRAINING, Sizes
+from fsdp_trainer.costs import ACTIVATIONS, TRAINING
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.planner.predicting import predict, resolved, trace_stand_in, whole_model
-from fsdp_trainer.planner.timing import MIDDLE, UPDATE, Work, micro_rows, own_rows, step_speed
+from fsdp_trainer.planner.estimates import Estimator
+from fsdp_trainer.planner.predicting import predict, resolved
+from fsdp_trainer.planner.timing import own_rows
 from fsdp_trainer.planner.usage import Plan, Target
 from fsdp_trainer.registry import BACKENDS, OFFLOADS
+
+logger = logging.getLogger(__name__)
 
 Changes = dict[str, Any]
 NAME, OFFLOAD, RESHARD = "backend.name", "backend.offload", "backend.reshard"
@@ -95,36 +99,6 @@ def families(config: Config, target: Target, stated: Collection[str]) -> list[li
     return found
 
 
-class Estimator:
-    """A step's seconds, with the work of one process scaled to the micro-batch."""
-
-    def __init__(self, first: Config, target: Target) -> None:
-        self._first, self._target, self._sizes = first, target, Sizes.of(whole_model(first))
-        self._work: dict[tuple[str, int], dict[str, Work]] = {}
-
-    def _alone(self, recompute: str, rows: int) -> dict[str, Work]:
-        if (recompute, rows) not in self._work:
-            changes = {"backend": {"name": _automatic("none", 1)[0]}, "optim.in_backward": False}
-            changes |= {RECOMPUTE: recompute, MICRO: rows, "train.global_batch": 3 * rows}
-            run, alone = self._first.changed(changes), replace(self._target, world_size=1)
-            self._work[recompute, rows] = trace_stand_in(run, alone)[1].work
-        return self._work[recompute, rows]
-
-    def __call__(self, run: Config) -> float:
-        target, backend = self._target, BACKENDS[run.backend.name]
-        rows = micro_rows(self._first, target)
-        parts = dict(self._alone(run.recompute, rows))
-        update = 1 / (target.world_size if backend.shards_weights else 1) * parts.pop(UPDATE)
-        if more := micro_rows(run, target) / rows - 1:
-            one, two = (self._alone(self._first.recompute, n)[MIDDLE] for n in (rows, 2 * rows))
-            fixed = max(0, 2 * one.seconds - two.seconds)
-            extra = Work(more * (parts[MIDDLE].seconds - fixed))
-            parts = {part: work + extra for part, work in parts.items()}
-        parts = {part: 1 / run.backend.context_parallel * work for part, work in parts.items()}
-        traffic = backend.traffic(run, self._sizes, target.world_size)
-        return step_speed(run, target, parts | {UPDATE: update}, traffic, self._sizes).seconds
-
-
 @dataclass(frozen=True)
 class Choice:
     config: Config
@@ -132,23 +106,40 @@ class Choice:
     plan: Plan
 
     def fits(self, target: Target, budget: float) -> bool:
-        return self.plan.device_peak <= budget and target.host_holds(self.plan)
+        return target.holds(self.plan, budget)
+
+
+def _try(run: Config, target: Target) -> Choice:
+    shown = {key: run.at(key) for key in (MICRO, RECOMPUTE, NAME)}
+    shown |= {OFFLOAD: run.backend.offload} if run.backend.offload != "none" else {}
+    shown |= {} if run.backend.reshard else {RESHARD: False}
+    shown |= {key: run.at(key) for key in (EXPERTS, CONTEXT) if run.at(key) > 1}
+    logger.info("  tracing %s", " ".join(as_overrides(shown)))
+    return Choice(run, predict(run, target))
 
 
 def offloads(run: Config) -> bool:
     return run.backend.offload != "none" or run.recompute == "offload"
 
 
-def _rules_out(failed: Choice, run: Config, budget: float) -> bool:
-    """`failed` needs too much of the device."""
+def _rules_out(failed: Choice, run: Config, target: Target, budget: float) -> bool:
+    """Whether `run` needs too much, given that `failed` does."""
     if (failed.config.backend, failed.config.optim) != (run.backend, run.optim):
+        return False
+    no_fewer_rows = run.train.micro_batch >= failed.config.train.micro_batch
+    # Only the blocks' inputs come and go on the host.
+    pins_less = failed.config.recompute == "offload" != run.recompute
+    pins_less |= failed.config.recompute == run.recompute == "offload" and not no_fewer_rows
+    if target.card and not target.host_holds(failed.plan) and not pins_less:
+        return True
+    if target.card and failed.plan.device_peak <= budget:
         return False
     # The other phases gain nothing from recomputation, and little from a smaller micro-batch.
     phases = failed.plan.device.items()
     if any(u.total() - u[ACTIVATIONS] > budget for phase, u in phases if phase != TRAINING):
         return True
     keeps_more = RECOMPUTES.index(run.recompute) <= RECOMPUTES.index(failed.config.recompute)
-    return keeps_more and run.train.micro_batch >= failed.config.train.micro_batch
+    return keeps_more and no_fewer_rows
 
 
 def smallest(
@@ -165,7 +156,7 @@ def smallest(
     for _, layout in groupby(runs, lambda run: run.backend):
         ordered = sorted(layout, key=lambda run: (run.recompute == "full", run.train.micro_batch))
         for run in ordered:
-            tried = Choice(run, predict(run, target))
+            tried = _try(run, target)
             too_large = tried.plan.device_peak > budget
             if tried.fits(target, budget) or (too_large and not close):
                 return tried
@@ -175,12 +166,28 @@ def smallest(
     return min(close, key=lambda choice: choice.plan.host_peak, default=None)
 
 
-def _next_guess(fitting: Choice, left: list[Config], budget: float) -> int:
-    """The largest micro-batch that fits if activations grow in proportion, or else the next."""
-    plan = fitting.plan
-    growth = 1 + (budget - plan.device_peak) / max(1, plan.device[TRAINING][ACTIVATIONS])
-    rows = growth * fitting.config.train.micro_batch
-    return max(0, sum(run.train.micro_batch <= rows for run in left) - 1)
+@dataclass(eq=False)
+class _Candidate:
+    run: Config
+    estimate: float
+    tried: Choice | None = None
+
+    def seconds(self, corrections: dict[str, float]) -> float:
+        if self.tried:
+            return self.tried.plan.speed.seconds
+        return self.estimate * corrections.get(self.run.backend.name, _OPTIMISM)
+
+
+def _winner(candidates: list[_Candidate], corrections: dict[str, float]) -> _Candidate:
+    """Each has to beat the best of those before it by a margin."""
+    if not corrections:  # The fastest is the likeliest to end the search.
+        return min(candidates, key=lambda each: each.estimate)
+    best = candidates[0]
+    for each in candidates:
+        margin = _MARGIN if offloads(each.run) and not offloads(best.run) else _TIE
+        if each.seconds(corrections) < margin * best.seconds(corrections):
+            best = each
+    return best
 
 
 def fastest(
@@ -188,34 +195,21 @@ def fastest(
 ) -> Choice | None:
     if not (found := families(config, target, stated)):
         return None
-    estimate = Estimator(found[0][0], target)
-    best: Choice | None = None
-    failures: list[Choice] = []
+    estimate = Estimator(found[0][0], _automatic("none", 1)[0], target)
+    found = [family for family in found if target.holds(estimate.state(family[0]), budget)]
+    found.sort(key=lambda family: estimate.seconds(family[0]))
+    runs = [run for family in found for run in family if target.holds(estimate.floor(run), budget)]
+    left = [_Candidate(run, estimate.seconds(run)) for run in runs]
     corrections: dict[str, float] = {}
-
-    def could_win(run: Config) -> bool:
-        seconds = estimate(run) * corrections.get(run.backend.name, _OPTIMISM)
-        if best is None:
-            return True
-        adds_offload = offloads(run) and not offloads(best.config)
-        return seconds < (_MARGIN if adds_offload else _TIE) * best.plan.speed.seconds
-
-    for left in sorted(found, key=lambda family: estimate(family[0])):
-        at = 0  # The smallest first, since most families end there.
-        while left := list(filter(could_win, left)):
-            run = left[at := min(at, len(left) - 1)]
-            if any(_rules_out(failed, run, budget) for failed in failures):
-                left, at = left[:at], at // 2
-                continue
-            tried = Choice(run, predict(run, target))
-            corrections[run.backend.name] = tried.plan.speed.seconds / estimate(run)
-            if not tried.fits(target, budget):
-                failures += [tried] * (tried.plan.device_peak > budget)
-                left, at = left[:at], at // 2
-            else:
-                best, left = tried if could_win(run) else best, left[at + 1 :]
-                at = _next_guess(tried, left, budget)
-    return best
+    while left:
+        best = _winner(left, corrections)
+        if best.tried:
+            return best.tried
+        best.tried = tried = _try(best.run, target)
+        corrections[best.run.backend.name] = tried.plan.speed.seconds / best.estimate
+        if not tried.fits(target, budget):
+            left = [c for c in left if not _rules_out(tried, c.run, target, budget)]
+    return None
 
 
 def automatic(config: Config, target: Target, budget: float) -> Config:

@@ -33,7 +33,7 @@ def _cpu_scratch(call: Call) -> int:
     if call.name.endswith("for_cpu_backward") and not hardware.has_bf16(hardware.CPU):
         narrow = [t for t in (*call.inputs, *call.outputs) if t.itemsize == 2]
         return sum(4 * tensor.numel() // len(tensor) for tensor in narrow)  # One row, widened.
-    converts = torch.Tag.pointwise in call.func.tags or call.name in ("sum", "linalg_vector_norm")
+    converts = torch.Tag.pointwise in call.tags or call.name in ("sum", "linalg_vector_norm")
     if not converts or not isinstance(out := call.out, Tensor) or not out.is_floating_point():
         return 0
     # An input of another type is first converted, whole.
@@ -47,7 +47,7 @@ class Ledger:
         """Of new tensors, until they are labelled."""
         self._on_cpu, self._compiled = on_cpu, compiled
         self._accounts: dict[int, _Account] = {}
-        self._resizable = weakref.WeakValueDictionary[_Account, UntypedStorage]()
+        self._resizable = dict[_Account, weakref.ref[UntypedStorage]]()
         self._events: list[tuple[_Account, int] | str] = []
         self._sum: tuple[_Account | None, int] = (None, 0)
 
@@ -98,15 +98,18 @@ class Ledger:
         self._resize(account, 0 if self._compiled and call.name == "silu" else storage.nbytes())
         weakref.finalize(storage, self._close, id(storage)).atexit = False
         if call.name == "empty":
-            self._resizable[account] = storage
+            self._resizable[account] = weakref.ref(storage)
 
     def _find_resized(self) -> None:
         """Sharding frees and refills gathered weights by resizing them, which is no operator."""
-        sizes = [(account, storage.nbytes()) for account, storage in self._resizable.items()]
-        for account, size in sorted(sizes, key=lambda pair: pair[1] > 0):
-            if size != account.size:
-                account.kind = BUFFERS
-                self._resize(account, size)
+        changed = [
+            (account, storage.nbytes())
+            for account, held in self._resizable.copy().items()
+            if (storage := held()) is not None and storage.nbytes() != account.size
+        ]
+        for account, size in sorted(changed, key=lambda pair: pair[1] > 0):
+            account.kind = BUFFERS
+            self._resize(account, size)
 
     def _resize(self, account: _Account, size: int) -> None:
         self._events.append((account, size - account.size))
@@ -114,6 +117,7 @@ class Ledger:
 
     def _close(self, key: int) -> None:
         account = self._accounts.pop(key)
+        self._resizable.pop(account, None)
         self._resize(account, 0)
         addend, at = self._sum
         if account is addend and len(self._events) - at <= 3:

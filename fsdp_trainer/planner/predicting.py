@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -30,7 +32,7 @@ from fsdp_trainer.costs import (
 )
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.host_memory import cache_bytes
-from fsdp_trainer.kernels.cpu_products import WORKSPACE_BYTES
+from fsdp_trainer.kernels.cpu.products import WORKSPACE_BYTES
 from fsdp_trainer.loop.batches import BATCHES_AHEAD
 from fsdp_trainer.planner.depth import extrapolate
 from fsdp_trainer.planner.timing import FIRST, micro_rows, own_rows, step_speed
@@ -70,6 +72,15 @@ def whole_model(config: Config) -> LanguageModel:
     return _model(config.model_dump_json(include={"version", "model", "adapter"}))
 
 
+# These walk over every weight, and a search asks for them hundreds of times.
+sizes_of = cache(Sizes.of)
+
+
+@cache
+def _flops_per_token(model: LanguageModel, length: int) -> float:
+    return model.flops_per_token(length)
+
+
 def count_steps(config: Config) -> int | None:
     """None if only the data can tell."""
     train = config.train
@@ -79,7 +90,7 @@ def count_steps(config: Config) -> int | None:
 
 def step_flops(config: Config) -> float:
     length = config.data.seq_len
-    return config.train.global_batch * length * whole_model(config).flops_per_token(length)
+    return config.train.global_batch * length * _flops_per_token(whole_model(config), length)
 
 
 def resolved(config: Config, target: Target) -> Config:
@@ -91,18 +102,19 @@ def resolved(config: Config, target: Target) -> Config:
         return resolve_compile(resolve_engine(config, target.world_size, device), device, flops)
 
 
-def trace_stand_in(config: Config, target: Target) -> tuple[Config, Trace]:
-    """The run that stands in for a resolved one, and its trace."""
-    stand_in = BACKENDS[config.backend.name].stand_in(config, target.world_size)
-    rows, takers = micro_rows(config, target), config.data_ranks(stand_in.ranks)
-    count = min(config.accumulation(target.world_size), len(MICRO_BATCHES))
-    shape = {"train.micro_batch": rows, "train.global_batch": rows * count * takers}
+def shaped(config: Config, ranks: int, rows: int, count: int) -> Config:
+    """For a trace in which each rank takes `count` micro-batches of that many rows."""
+    total = rows * count * config.data_ranks(ranks)
     plain = {"backend.deepspeed": {}, "train.length_growth": False}
-    run = config.changed(plain | stand_in.changes | shape)
+    return config.changed(plain | {"train.micro_batch": rows, "train.global_batch": total})
+
+
+@contextmanager
+def tracing(config: Config) -> Iterator[None]:
     logged = logging.root.manager.disable
     logging.disable(logging.CRITICAL)  # The whole model has already given its notices.
     try:
-        return run, extrapolate(run, replace(target, world_size=stand_in.ranks), stand_in.gradients)
+        yield
     except (RuntimeError, NotImplementedError) as error:
         if not whole_model(config).foreign:
             raise
@@ -113,6 +125,17 @@ def trace_stand_in(config: Config, target: Target) -> tuple[Config, Trace]:
         ) from error
     finally:
         logging.disable(logged)
+
+
+def _trace_stand_in(config: Config, target: Target) -> tuple[Config, Trace]:
+    """The run that stands in for a resolved one, and its trace."""
+    stand_in = BACKENDS[config.backend.name].stand_in(config, target.world_size)
+    count = min(config.accumulation(target.world_size), len(MICRO_BATCHES))
+    run = shaped(
+        config.changed(stand_in.changes), stand_in.ranks, micro_rows(config, target), count
+    )
+    with tracing(config):
+        return run, extrapolate(run, replace(target, world_size=stand_in.ranks), stand_in.gradients)
 
 
 def _by_phase(spans: dict[str, Usage], counted: tuple[str, ...]) -> Phases:
@@ -139,7 +162,7 @@ def _process(config: Config, target: Target) -> int:
 
 def _add_surroundings(config: Config, target: Target, device: Phases, host: Phases) -> None:
     model = whole_model(config)
-    sizes, carry = Sizes.of(model), model.initial_carry(1) or {}
+    sizes, carry = sizes_of(model), model.initial_carry(1) or {}
     lanes = sum(state.nbytes for state in carry.values()) * own_rows(config, target)
     # Inputs and targets of the batch at work, of those that are ready, and of the one being read.
     batches = (BATCHES_AHEAD + 2) * 16 * config.train.global_batch * config.data.seq_len
@@ -163,16 +186,23 @@ def _add_surroundings(config: Config, target: Target, device: Phases, host: Phas
             host[phase].clear()
 
 
+def memory(config: Config, target: Target, traced: Phases, pinned: float) -> tuple[Phases, Phases]:
+    """Of the device and of the host, given that of the backend's stand-in."""
+    backend, on_gpu = BACKENDS[config.backend.name], target.card is not None
+    device, host = backend.memory(config, whole_model(config), target.world_size, on_gpu, traced)
+    for phase in host.keys() - {LOADING} if on_gpu else ():
+        host[phase][ACTIVATIONS] += round(pinned)  # It is kept for reuse.
+    _add_surroundings(config, target, device, host)
+    return device, host
+
+
 def predict(config: Config, target: Target) -> Plan:
     """For a config that `with_model` gave, in a process that has no process group."""
-    config, model = resolved(config, target), whole_model(config)
-    backend, ranks, sizes = BACKENDS[config.backend.name], target.world_size, Sizes.of(model)
-    run, trace = trace_stand_in(config, target)
+    config, sizes = resolved(config, target), sizes_of(whole_model(config))
+    backend, ranks = BACKENDS[config.backend.name], target.world_size
+    run, trace = _trace_stand_in(config, target)
     traced = _by_phase(trace.peaks, on_device(run, target))
-    device, host = backend.memory(config, model, ranks, target.card is not None, traced)
-    for phase in host.keys() - {LOADING} if target.card else ():
-        host[phase][ACTIVATIONS] += round(trace.work[FIRST].pinned)  # It is kept for reuse.
-    _add_surroundings(config, target, device, host)
+    device, host = memory(config, target, traced, trace.work[FIRST].pinned)
     traffic = backend.traffic(config, sizes, ranks)
     if backend.stand_in(config, ranks).ranks > 1:  # The trace has the collectives themselves.
         traffic = replace(traffic, each=0, once=0, after=0)

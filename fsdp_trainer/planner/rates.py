@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 from fsdp_trainer import hardware
 from fsdp_trainer.cards import Card
-from fsdp_trainer.kernels.cpu_products import fp32_products
+from fsdp_trainer.kernels.cpu.products import fp32_products
 from fsdp_trainer.planner.usage import MIB, Target
 
 # The shares of a data sheet's figures that are reached.
@@ -26,6 +26,8 @@ LAUNCH_SECONDS = 10e-6
 # Bytes a second: between GPUs that talk through the host, in host memory, and between CPU ranks.
 THROUGH_HOST, HOST_MEMORY, LOOPBACK = 10e9, 40e9, 1e9
 _SECONDS_TO_TIME = 0.04
+# Where torch has no fused attention it holds every score several times: 256 MiB each, in fp32.
+_GPU_HEADS, _GPU_LENGTH = 16, 2048
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,12 @@ class _Stopwatch:
         return 6 * rows * width**2 / sum(map(self._time, products))
 
     def attention(self, dtype: torch.dtype, length: int) -> float:
-        rows, length = self._scale**2 * 1024 // length, length * self._scale
-        q = self._noise(dtype, rows, self._threads, length, 64).requires_grad_()
+        # A CPU gives each head to a thread. A GPU's work has nothing to do with the host's threads.
+        rows, heads = 1024 // length, self._threads
+        if self._device != hardware.CPU:
+            length = min(length * self._scale, _GPU_LENGTH)
+            rows, heads = _GPU_LENGTH // length, _GPU_HEADS
+        q = self._noise(dtype, rows, heads, length, 64).requires_grad_()
 
         def both_passes() -> None:
             out = F.scaled_dot_product_attention(q, q, q, is_causal=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.costs import GPUS_A_NODE, Sizes, Traffic
@@ -35,10 +35,15 @@ class Work:
     """Host memory that its activations take."""
 
     def __add__(self, other: Work) -> Work:
-        return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Work(
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    def __sub__(self, other: Work) -> Work:
+        return self + -1 * other
 
     def __rmul__(self, factor: float) -> Work:
-        return Work(*(factor * value for value in astuple(self)))
+        return Work(*(factor * value for value in vars(self).values()))
 
 
 def _roofline(operation: Operation, rates: Rates) -> float:

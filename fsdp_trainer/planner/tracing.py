@@ -1,7 +1,7 @@
 """Takes a run through loading, a step and an evaluation, on fake tensors and fake ranks.
 
 The model, the backend, the optimizer and the gradient method are the real ones. The tensors are
-the CPU's, while `hardware.simulate` makes the code take a card's branches.
+the CPU's, while `simulate` makes the code take a card's branches.
 """
 
 from __future__ import annotations
@@ -37,8 +37,8 @@ from fsdp_trainer.costs import (
     Usage,
 )
 from fsdp_trainer.data import needs_positions
+from fsdp_trainer.device_spec import simulate
 from fsdp_trainer.distributed.world import World
-from fsdp_trainer.kernels.base import fuse_on_cpu
 from fsdp_trainer.kernels.transfer import streams_update
 from fsdp_trainer.loop.inference import zero_carry
 from fsdp_trainer.planner.calls import Watcher, tensors_in
@@ -50,12 +50,14 @@ from fsdp_trainer.planner.usage import Target
 from fsdp_trainer.private.torch import fake_ranks, fake_tensors
 
 MICRO_BATCHES = {1: (FIRST,), 2: (FIRST, LAST), 3: (FIRST, MIDDLE, LAST)}
+FORWARD, KEPT, BACKWARD = "forward", "kept", "backward"
+"""The spans of a block's call. `KEPT` is the moment at which its backward pass begins."""
 
 
 @dataclass(frozen=True)
 class Trace:
     peaks: dict[str, Usage]
-    """By span: a phase, or one call of a block in it."""
+    """By span: a phase, `PHASE/PART`, or `PHASE/PART/PASS/N` for the Nth call of a block."""
     work: dict[str, Work]
     """By part of the step."""
 
@@ -67,7 +69,8 @@ def on_device(config: Config, target: Target) -> tuple[str, ...]:
 class _Tracer:
     """Tells the ledger and the counter where in the run their calls are."""
 
-    def __init__(self, config: Config, target: Target, model: LanguageModel) -> None:
+    def __init__(self, config: Config, target: Target, model: LanguageModel, growth: int) -> None:
+        self._growth = growth
         self._config, self._model, self._compiled = config, model, config.compile is True
         self.ledger = Ledger(on_cpu=not target.card, compiled=self._compiled)
         self.counter, self._isolates = StepCounter(), needs_positions(config.data)
@@ -77,9 +80,10 @@ class _Tracer:
             block.register_forward_hook(self._after, prepend=True)
 
     def begin(self, phase: str, part: str = "") -> None:
-        self._phase, self._calls, self.counter.part = phase, count(), part
+        self._where, self._calls = f"{phase}/{part}" if part else phase, count()
+        self.counter.part = part
         self.ledger.kind = ACTIVATIONS if phase in (TRAINING, EVALUATING) else BUFFERS
-        self._enter(phase, False)
+        self._enter(self._where, False)
 
     def _enter(self, span: str, in_block: bool) -> None:
         self.ledger.mark(span)
@@ -87,17 +91,20 @@ class _Tracer:
 
     def _before(self, *_: Any) -> None:
         self._call = next(self._calls)
-        self._enter(f"{self._phase}/forward/{self._call}", True)
+        self._enter(f"{self._where}/{FORWARD}/{self._call}", True)
 
     def _after(self, block: nn.Module, args: Any, output: Any) -> None:
         self.counter.fuse(False)
         stream = next(tensors_in([output]), None)
         if stream is not None and stream.requires_grad:
-            span = f"{self._phase}/backward/{self._call}"
-            stream.register_hook(lambda _: self._enter(span, True))
+            stream.register_hook(partial(self._backward, self._where, self._call))
 
-    def micro_batch(self, world: World, last: bool = True) -> MicroBatch:
-        rows, length = self._config.train.micro_batch, self._config.data.seq_len
+    def _backward(self, where: str, call: int, _: Tensor) -> None:
+        self.ledger.mark(f"{where}/{KEPT}/{call}")
+        self._enter(f"{where}/{BACKWARD}/{call}", True)
+
+    def micro_batch(self, world: World, last: bool = True, times: int = 1) -> MicroBatch:
+        rows, length = times * self._config.train.micro_batch, self._config.data.seq_len
         ids = partial(torch.zeros, rows, length, dtype=torch.int64)
         batch = Batch(ids(), ids(), ids() if self._isolates else None)
         return MicroBatch(batch, zero_carry(self._model, rows, world), last=last)
@@ -108,8 +115,9 @@ class _Tracer:
         parts = MICRO_BATCHES[self._config.accumulation(world.size)]
         for part in parts:
             self.begin(TRAINING, part)
-            with hardware.simulate(card):
-                work(self.micro_batch(world, part == parts[-1]))
+            times = self._growth if part == LAST else 1
+            with simulate(card, self._config.kernels):
+                work(self.micro_batch(world, part == parts[-1] and times == 1, times))
             self.ledger.label((param.grad for param in self._model.parameters()), GRADIENTS)
         self.begin(UPDATING, UPDATE)
         return Totals(torch.zeros(()), None, {}, None)
@@ -119,19 +127,21 @@ class _Tracer:
         param.grad = None
 
 
-def trace(config: Config, target: Target, gradients: str = "made") -> Trace:
-    """For a resolved config of at most three micro-batches. `gradients` is as in `StandIn`."""
+def trace(config: Config, target: Target, gradients: str = "made", growth: int = 1) -> Trace:
+    """For a resolved config of at most three micro-batches. `gradients` is as in `StandIn`.
+
+    With a `growth`, the last micro-batch is a middle one of that many times the rows.
+    """
     uncompiled, ranks = config.changed({"compile": False}), target.world_size
-    with hardware.simulate(target.card):
+    with simulate(target.card, config.kernels):
         model = build_model(uncompiled)
-    tracer = _Tracer(config, target, model)
+    tracer = _Tracer(config, target, model, growth)
     ledger, world = tracer.ledger, World(hardware.CPU, 0, ranks, min(ranks, GPUS_A_NODE))
     world = replace(world, context_size=config.backend.context_parallel)
     watcher = Watcher(ledger, tracer.counter)
-    with hardware.simulate(target.card), fake_ranks(ranks), fake_tensors(), watcher:
+    with simulate(target.card, config.kernels), fake_ranks(ranks), fake_tensors(), watcher:
         parts = assemble(uncompiled, model, world, 1)
         backend = parts.backend
-        fuse_on_cpu(config.compile is True)
         ledger.label((shard.data for shard in backend.weights()), WEIGHTS)
         ledger.label((shard.data for shard in backend.optimizer_state()), OPTIMIZER)
         for param in model.parameters():
@@ -143,7 +153,7 @@ def trace(config: Config, target: Target, gradients: str = "made") -> Trace:
         stage = replace(stage, rates=(1.0,) * len(stage.rates))  # With no group frozen.
         tracer.begin(UPDATING, UPDATE)
         on_host = config.backend.offload != "none" and not streams_update(config)
-        with hardware.simulate(None) if on_host else nullcontext():
+        with simulate(None, config.kernels) if on_host else nullcontext():
             parts.method.step(backend, stage, partial(tracer.sweep, world, target.card))
         tracer.begin(SAVING)
         if config.eval.every:
@@ -152,5 +162,4 @@ def trace(config: Config, target: Target, gradients: str = "made") -> Trace:
             backend.forward(tracer.micro_batch(world))
         # Loading ends with all weights in place, wherever that is.
         peaks = ledger.peaks(on_device(config, target)) | {LOADING: ledger.peaks(KINDS)[LOADING]}
-    fuse_on_cpu(False)
     return Trace(peaks, work_by_part(tracer.counter.operations, rates_of(target)))

@@ -40,12 +40,16 @@ class Target:
     node_size: int = field(default=GPUS_A_NODE, compare=False)
     """The most ranks on a node."""
 
-    def host_needed(self, plan: Plan) -> int:
+    def host_needed(self, plan: Memory) -> int:
         each = plan.host_peak if self.card else plan.device_peak
         return min(self.world_size, self.node_size) * each
 
-    def host_holds(self, plan: Plan) -> bool:
+    def host_holds(self, plan: Memory) -> bool:
         return self.host is None or self.host_needed(plan) <= self.host
+
+    def holds(self, plan: Memory, budget: float) -> bool:
+        """`budget` is the device's."""
+        return plan.device_peak <= budget and self.host_holds(plan)
 
 
 @dataclass(frozen=True)
@@ -59,14 +63,11 @@ class Speed:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The fullest rank's memory at the peak of each phase, and its speed."""
+class Memory:
+    """The fullest rank's, at the peak of each phase."""
 
     device: Phases
     host: Phases
-    speed: Speed
-    traced: bool = True
-    """False if a formula gave all but the activations."""
 
     @property
     def peak_phase(self) -> str:
@@ -79,3 +80,10 @@ class Plan:
     @property
     def host_peak(self) -> int:
         return max(usage.total() for usage in self.host.values())
+
+
+@dataclass(frozen=True)
+class Plan(Memory):
+    speed: Speed
+    traced: bool = True
+    """False if a formula gave all but the activations."""

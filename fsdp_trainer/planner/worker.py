@@ -62,6 +62,7 @@ def fitted(config: Config, size: int | None, host: int | None, stated: Collectio
     # A plan leaves out the idle ranks, which by now have taken their share.
     limits = {"host": host or psutil.virtual_memory().available, "node_size": world.local_size}
     question = {"size": size, "limits": limits, "stated": sorted(stated)}
+    logger.info("Planning the run's memory.")
     answer = world.first(lambda: _ask(question, config))
     if not answer["fits"]:
         raise UserError(f"{'--host' if size is None else '--fit'}: {answer['verdict']}")

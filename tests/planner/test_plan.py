@@ -3,6 +3,8 @@
 import io
 import json
 from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -17,7 +19,7 @@ from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.costs import Usage
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.planner import depth, fitting, predicting
-from fsdp_trainer.planner.usage import GIB, MIB, Plan, Speed, Target, parse_size
+from fsdp_trainer.planner.usage import GIB, MIB, Memory, Plan, Speed, Target, parse_size
 
 SMALL = [
     "memory.host_cache_mib=0",
@@ -77,11 +79,11 @@ def test_the_plan_matches_the_real_allocator(run, apart, tmp_path):
         assert predicted == pytest.approx(real, rel=0.05), f"{has_bf16=}"
 
 
-def extrapolated_and_whole(recipe, overrides, ranks):
-    config = load_recipe(recipe, [*SMALL, *overrides])
+def extrapolated_and_whole(config, ranks):
     with patch.dict(depth._traces, clear=True):
-        short = tensors_predicted(config, ranks)
-    with patch.dict(depth._traces, clear=True), patch.object(depth, "_blend") as blend:
+        short, traces = tensors_predicted(config, ranks), len(depth._traces)
+    assert traces == 2, "it was traced whole"
+    with patch.dict(depth._traces, clear=True), patch.object(depth, "blend") as blend:
         blend.side_effect = lambda config, _: [(1, config)]
         whole = tensors_predicted(config, ranks)
     return [
@@ -92,8 +94,19 @@ def extrapolated_and_whole(recipe, overrides, ranks):
 
 def test_a_few_sharded_blocks_stand_for_all(apart):
     overrides = ["model.n_layers=8", "backend.name=fsdp2", "train.micro_batch=1"]
-    short, whole = apart(extrapolated_and_whole, "demo", overrides, 2)
+    short, whole = apart(extrapolated_and_whole, load_recipe("demo", [*SMALL, *overrides]), 2)
     assert short == pytest.approx(whole, rel=0.01)
+
+
+@pytest.mark.parametrize("dense", [{"mlp_only_layers": [0]}, {"decoder_sparse_step": 2}])
+def test_a_few_rounds_of_blocks_that_differ_stand_for_all(dense, apart):
+    shape = {"model_type": "qwen3_moe", "vocab_size": 256, "num_hidden_layers": 13}
+    shape |= {"hidden_size": 64, "intermediate_size": 512, "num_attention_heads": 4}
+    shape |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    config = load_recipe("demo", [*SMALL, "train.micro_batch=4"])
+    config = config.changed({"model": {"kind": "hf", "config": shape | dense}})
+    short, whole = apart(extrapolated_and_whole, config, 1)
+    assert short == pytest.approx(whole, rel=0.001)
 
 
 def planned(line):
@@ -150,10 +163,19 @@ def made_up_seconds(config, target):
     return work + fixed * config.accumulation(target.world_size) + 20 * (backend.offload != "none")
 
 
-def made_up_estimator(first, target):
-    """Wrong by a different factor for each backend, as the real one is."""
+def made_up_estimator(first, backend, target):
+    """Wrong by a different factor for each backend, as the real one is, and blind to the host."""
     errors = {"ddp": 1.0, "fsdp2": 1.1, "zero2": 0.9}
-    return lambda run: errors[run.backend.name] * made_up_seconds(run, target)
+
+    def floor(run, share=0.7):
+        least = int(share * made_up_plan(run, target).device_peak)
+        return Memory({"training": Usage(weights=least)}, {"training": Usage()})
+
+    return SimpleNamespace(
+        seconds=lambda run: errors[run.backend.name] * made_up_seconds(run, target),
+        state=partial(floor, share=0.1),
+        floor=floor,
+    )
 
 
 def made_up_plan(config, target):

@@ -13,7 +13,7 @@ from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.costs import Sizes, Traffic
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.planner import fitting, predicting, worker
+from fsdp_trainer.planner import fitting, predicting, rates, worker
 from fsdp_trainer.planner.calls import Watcher
 from fsdp_trainer.planner.counter import StepCounter
 from fsdp_trainer.planner.rates import rates_of
@@ -51,6 +51,25 @@ def test_causal_attention_is_half_of_two_products():
 
     flops = 2 * (2 * 32 * 8192 * 8192 * 128) / 2
     assert work_of(attend, (1, 32, 8192, 128)).seconds == pytest.approx(flops / (0.35 * 989e12))
+
+
+@pytest.mark.parametrize("length", [32, 1024])
+def test_an_unknown_gpu_is_timed_on_attention_that_fits_any_kernel(length):
+    """The math kernel holds all scores, so they may not grow with the host's threads."""
+    shapes = []
+
+    def attend(q, *_, **__):
+        shapes.append(q.shape)
+        return q.clone()
+
+    with (
+        patch.object(rates.F, "scaled_dot_product_attention", attend),
+        patch.object(rates._Stopwatch, "_time", lambda _, work: work() or 1.0),
+    ):
+        for threads in (1, 64):
+            rates._Stopwatch(torch.device("meta"), threads).attention(torch.float32, length)
+    (rows, heads, tokens, _), other = shapes
+    assert shapes[0] == other and 4 * rows * heads * tokens**2 <= GIB / 4
 
 
 def test_a_fused_run_reads_and_writes_only_its_ends():
