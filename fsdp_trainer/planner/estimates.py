@@ -151,8 +151,8 @@ class Estimator:
         training = updating if accumulates or stand_in.gradients == "kept" else resting
         if BACKENDS[run.backend.name].shards_weights:
             # A block is gathered, and so is the embedding: half of the rest, if the head is untied.
-            sizes = self._sizes
-            gathered = sizes.block * (not sizes.packed) + sizes.outside // 2
+            is_whole = not self._sizes.packed and run.backend.expert_parallel == 1
+            gathered = self._sizes.block * is_whole + self._sizes.outside // 2
             training = training + Usage({BUFFERS: 2 * gathered})
         phases = {LOADING: resting, TRAINING: training, UPDATING: updating, SAVING: resting}
         copies = {phase: usage.copy() for phase, usage in phases.items()}
