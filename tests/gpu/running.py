@@ -64,7 +64,7 @@ def run_check(log, *settings):
     with log.open("w") as file:
         done = subprocess.run([*command, *["--world-size=1"] * TOY], stdout=file, stderr=file)
     print(printed := log.read_text())
-    assert done.returncode == 0
+    assert done.returncode == 0, printed.splitlines()[-1]
     assert f"over {'gloo' if TOY else 'cpu:gloo,cuda:nccl'}" in printed
     assert " planned |" in printed
     return printed

@@ -15,10 +15,9 @@ pytestmark = pytest.mark.gpu
 
 
 def as_a_gpu(**changes):
-    """On a CPU, Triton's interpreter runs our own programs."""
     device = torch.empty(0, device=DEVICE).device
     described = device_spec.describe(hardware.gpu(device), "fused")
-    return device, device_spec.using({device.type: replace(described, triton=True, **changes)})
+    return device, device_spec.using({device.type: replace(described, **changes)})
 
 
 def check_kernels():
@@ -47,10 +46,8 @@ def check_attention(form, dtype, size):
 
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("form", ["varlen", "triton"])
+@pytest.mark.parametrize("form", ["cpu"] if TOY else ["varlen", "triton"])
 def test_attention_inside_documents(form, dtype, size, apart):
-    if TOY and (form == "varlen" or dtype == torch.bfloat16):
-        pytest.skip("a CPU has only our Triton program, whose interpreter has no bf16")
     require("has_flash_attention" if form == "varlen" else "has_bf16")
     assert apart(check_attention, form, dtype, size)
 
