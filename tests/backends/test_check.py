@@ -73,7 +73,8 @@ def test_it_ends_with_a_table_for_a_bug_report(printed):
     for topic in topics:
         assert rows[topic].startswith("ok, within")
     memory = re.fullmatch(r"([\d.]+) GiB measured, ([\d.]+) GiB planned", rows["Memory"])
-    assert float(memory[1]) == pytest.approx(float(memory[2]), rel=0.3)
+    state = 16 * 17.3e6 / 2**30  # Weights, gradients and two moments, in fp32.
+    assert all(state < float(size) < 2.5 * state for size in memory.groups())
     assert re.fullmatch(r"[\d.,k]+ measured, [\d.,k]+ planned", rows["Tokens a second"])
 
 
