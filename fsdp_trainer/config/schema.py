@@ -114,7 +114,7 @@ class CheckpointConfig(Section):
     every_minutes: NonNegative = 0
     """Also save when this long has passed since the last save."""
     keep: Count = 3
-    """How many checkpoints to keep; 0 keeps all."""
+    """How many to keep, besides the one with the lowest validation loss; 0 keeps all."""
     background: Literal["auto"] | bool = "auto"
     """Write from a copy while training goes on. `auto`: on a GPU, if the host has room."""
 

@@ -122,7 +122,3 @@ class Kernel:
 def results(form: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Tensor]:
     """What a call returns, and its arguments afterwards."""
     return [t for t in tree_leaves((form(*arguments), arguments)) if isinstance(t, Tensor)]
-
-
-def fuse_on_cpu(enabled: bool) -> None:
-    """Does nothing."""

@@ -23,6 +23,8 @@ _OPTIONS: dict[str, Any] = {
     "triton.mix_order_reduction": False,
     # Replicas must sum in the same order, so no timing may choose it.
     "deterministic": True,
+    # torch 2.11's lower default gives the loss's gradient a buffer, and then fails on it.
+    "realize_opcount_threshold": 50,
 }
 _MAX_VARIANTS = 64
 

@@ -15,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from fsdp_trainer import UserError, build, load_recipe, loop
 from fsdp_trainer.build import build_model
 from fsdp_trainer.contracts import Batch, MicroBatch
+from fsdp_trainer.data.ending import Ending
 from fsdp_trainer.tensors import named_parameters
 from tests import runs
 from tests.ranks import run_ranks
@@ -190,6 +191,7 @@ def test_bf16_pure_accumulates_64_micro_batches_within_three_percent(tmp_path):
 def _stop_while_rank_1_waits(data, folder):
     """Rank 1's third read hangs, whether it would have given a batch or the end of the data."""
     os.environ["GROUP_RANK"] = os.environ["RANK"]  # Two nodes, so that both ranks read.
+    Ending.require = lambda *_: None  # As for a stream, whose end nobody knows.
     steps = []
     for name, source in (("batch", data), ("end", f"{folder}/short.npy")):
         config = load_recipe(runs.tiny(source), [f"out={folder}/{name}", "data.repeat=false"])
