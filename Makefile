@@ -1,7 +1,7 @@
 PYTHON ?= python3
 # The build for this machine's GPU, or with none the version that the tests run on. For another,
 # pass what pytorch.org lists after `pip install`: make demo TORCH="torch --index-url URL"
-TORCH ?= $(or $(shell $(PYTHON) -m fsdp_trainer.drivers),torch==2.13.0)
+TORCH ?= $(or $(shell $(PYTHON) -m fsdp_trainer.runtime.drivers),torch==2.13.0)
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed

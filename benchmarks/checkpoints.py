@@ -8,8 +8,10 @@ from time import perf_counter
 
 from ranks import on_ranks
 
-from fsdp_trainer import build, hardware, load_recipe, loop
+from fsdp_trainer import load_recipe
 from fsdp_trainer.bench.tables import save_table
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.training import builder, loop
 
 GIB = 2**30
 SHAPE = {"vocab_size": 4096, "d_model": 1536, "n_layers": 18, "n_heads": 12}
@@ -17,7 +19,7 @@ SHAPE = {"vocab_size": 4096, "d_model": 1536, "n_layers": 18, "n_heads": 12}
 
 def train(recipe, resume):
     """Two steps, and in a fresh run a save."""
-    with build.training(load_recipe(recipe), resume) as run:
+    with builder.training(load_recipe(recipe), resume) as run:
         figures = {}
         save = run.saver.save
 
@@ -33,7 +35,7 @@ def train(recipe, resume):
 
 def export(run):
     began = perf_counter()
-    build.export(run, Path(run, "export"))
+    builder.export(run, Path(run, "export"))
     return {"peak": hardware.peak_resident_bytes(), "seconds": perf_counter() - began}
 
 

@@ -10,9 +10,10 @@ from multiprocessing import get_context
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from fsdp_trainer import build, load_recipe, loop
+from fsdp_trainer import load_recipe
 from fsdp_trainer.bench.tables import save_table
-from fsdp_trainer.loop.inference import validate
+from fsdp_trainer.training import builder, loop
+from fsdp_trainer.training.loop.inference import validate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 STEPS, LENGTH, HELD_OUT_TOKENS, LIMIT = 200, 128, 4096, 0.01
@@ -49,7 +50,7 @@ def write_text(folder):
 
 def losses(config, tokens):
     """Returns the held-out loss before and after training."""
-    with build.training(config) as run:
+    with builder.training(config) as run:
 
         def held_out():
             found, _ = validate(run.backend, run.world, run.validation, run.config, tokens)

@@ -10,9 +10,11 @@ from statistics import median
 from time import perf_counter
 from unittest.mock import patch
 
-from fsdp_trainer import build, device_spec, hardware, load_recipe, loop
+from fsdp_trainer import load_recipe
 from fsdp_trainer.bench.tables import save_table
 from fsdp_trainer.kernels.cpu import products
+from fsdp_trainer.runtime import device_spec, hardware
+from fsdp_trainer.training import builder, loop
 
 PAIRS = 3
 COMMON = ["compile=false", "eval.every=0", "log.every=0", f"train.steps={2 * PAIRS + 2}"]
@@ -55,8 +57,8 @@ def step_seconds(words, *contexts):
     seconds = []
     with (
         tempfile.TemporaryDirectory() as out,
-        patch("fsdp_trainer.build.cpu.fp32_products", lambda _: nullcontext()),
-        build.training(load_recipe(words[0], [*COMMON, *words[1:], f"out={out}"])) as run,
+        patch("fsdp_trainer.training.builder.device.fp32_products", lambda _: nullcontext()),
+        builder.training(load_recipe(words[0], [*COMMON, *words[1:], f"out={out}"])) as run,
     ):
 
         def timed(*arguments, step=run.method.step):

@@ -22,12 +22,12 @@ from statistics import median
 
 from fsdp_trainer.bench.results import measured, read_results
 from fsdp_trainer.bench.tables import save_table
-from fsdp_trainer.cards import CARDS
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.planner.answers import choose_target, plan
 from fsdp_trainer.planner.usage import GIB, Target, gib
 from fsdp_trainer.reporting.document import Table, print_table
+from fsdp_trainer.runtime.cards import CARDS
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS, PAGE = ROOT / "benchmarks" / "results", ROOT / "docs" / "memory.md"

@@ -16,11 +16,13 @@ import psutil
 import torch
 from ranks import on_ranks
 
-from fsdp_trainer import build, hardware, load_recipe, loop
+from fsdp_trainer import load_recipe
 from fsdp_trainer.bench.tables import save_table
-from fsdp_trainer.loop.batches import Pass
 from fsdp_trainer.planner.answers import choose_target, plan
 from fsdp_trainer.planner.usage import GIB, gib
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.training import builder, loop
+from fsdp_trainer.training.loop.batches import Accumulator
 
 RESULTS = Path(__file__).parent / "results"
 BLOCKS, STEPS, LENGTH = 10, 5, 16384
@@ -49,11 +51,11 @@ def timed_step(run, step):
         run.world.any(False)
         return perf_counter(), psutil.net_io_counters(pernic=True)["lo"].bytes_sent
 
-    stage = run.schedule.stage(step)
+    stage = run.schedule.plan(step)
     batch = run.world.first(lambda: run.data.read(stage.rows, stage.length))
     before = now()
-    sweep = Pass(run.world, batch, stage.micro_rows, run.carry, step)
-    totals, _ = run.method.step(run.backend, stage, sweep)
+    accumulate = Accumulator(run.world, batch, stage.micro_rows, run.carry, step)
+    totals, _ = run.method.step(run.backend, stage, accumulate)
     after = now()
     loss = float(run.world.sum(totals.loss))
     return after[0] - before[0], (after[1] - before[1]) / run.world.size, loss
@@ -67,7 +69,7 @@ def taking_turns(folder, blocks):
         for size in (1, 2):
             own = {"backend.expert_parallel": size, "out": f"{folder}/{size}"}
             config = load_recipe("fractus-1b", settings | own)
-            runs.append(stack.enter_context(build.training(config)))
+            runs.append(stack.enter_context(builder.training(config)))
         return [[timed_step(run, step) for run in runs] for step in range(1, STEPS + 2)][1:]
 
 
@@ -104,7 +106,7 @@ def held_for_backward(folder, ranks):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    with build.training(load_recipe({"model": model}, settings)) as run:
+    with builder.training(load_recipe({"model": model}, settings)) as run:
         run.final_save, before = False, hardware.peak_resident_bytes()
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             loss = loop.train(run).loss

@@ -40,7 +40,7 @@ def _contexts():
 
 
 class TitanBlock(Block):
-    def forward(self, x, cos, sin, reach):
+    def forward(self, x, cos, sin, lookback):
         run = partial(checkpoint, self._layers, use_reentrant=False, context_fn=_contexts)
         return run(x, cos.repeat_interleave(2, -1))
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fsdp_trainer.config.load import load_recipe
     from fsdp_trainer.config.schema import Config
     from fsdp_trainer.contracts import LanguageModel
-    from fsdp_trainer.loop import Result
+    from fsdp_trainer.training.loop import Result
 
 __all__ = ["Config", "LanguageModel", "Result", "UserError", "load", "load_recipe", "train"]
 

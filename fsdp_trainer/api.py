@@ -11,9 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from fsdp_trainer import build, hardware, loop
-from fsdp_trainer.build.pretrained import as_pretrained
-from fsdp_trainer.build.stored import open_stored
 from fsdp_trainer.config.load import Recipe, load_recipe
 from fsdp_trainer.config.parse import Overrides
 from fsdp_trainer.config.schema import Config
@@ -21,11 +18,15 @@ from fsdp_trainer.data.formats.dataset import DATASET, DatasetReader, giving
 from fsdp_trainer.distributed import hangs, launcher, rendezvous, shutdown, tasks
 from fsdp_trainer.distributed.world import connect
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.loop import Result, Run
-from fsdp_trainer.loop.steering import Steering, UserCallback
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.models.custom.model import copy_back
 from fsdp_trainer.planner.worker import out_of_memory, with_backend
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.training import builder, loop
+from fsdp_trainer.training.builder.pretrained import as_pretrained
+from fsdp_trainer.training.builder.stored import open_stored
+from fsdp_trainer.training.loop import Result, Run
+from fsdp_trainer.training.loop.steering import Steering, UserCallback
 
 
 def train(
@@ -125,7 +126,7 @@ def run_config(
                     if dataset is not None:
                         _require_one_dataset(config, dataset)
                     run = stack.enter_context(
-                        build.training(
+                        builder.training(
                             config, resume, module=module, name=name, choose=with_backend
                         )
                     )

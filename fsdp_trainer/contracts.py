@@ -101,7 +101,7 @@ class ParamGroup:
 
 
 @dataclass(frozen=True)
-class Stage:
+class StepPlan:
     """Everything that the schedule decides for one optimizer step."""
 
     step: int
@@ -161,7 +161,7 @@ class LanguageModel(nn.Module):
 
     vocab_size: int
     max_length: int | None = None
-    foreign: bool = False
+    third_party: bool = False
     """True for third-party code, for which the rules above are checked at run time."""
     casts_early: bool = True
     """Whether its `nn.Linear` weights are only used under autocast, so may be cast beforehand."""
@@ -221,7 +221,7 @@ class LanguageModel(nn.Module):
             "nothing says that its tokens meet only in attention. Set it to 1."
         )
 
-    def begin_step(self, stage: Stage) -> None:
+    def begin_step(self, plan: StepPlan) -> None:
         """Follow the schedule. The setting also holds for evaluation after that step."""
 
     def weights_changed(self) -> None:
@@ -299,7 +299,7 @@ class Optimizer(Protocol):
     """
 
     def update(
-        self, grads: Mapping[str, Tensor], stage: Stage, divisor: Tensor, skip: Tensor
+        self, grads: Mapping[str, Tensor], plan: StepPlan, divisor: Tensor, skip: Tensor
     ) -> None:
         """Step the named parameters (maybe not all) on `grad / divisor`; may overwrite `grads`.
 
@@ -332,10 +332,10 @@ class Backend(Protocol):
     def forward(self, micro: MicroBatch) -> Output:
         """Without gradients, in whichever mode (train or eval) the model is."""
 
-    def backward(self, micro: MicroBatch, stage: Stage) -> Output:
+    def backward(self, micro: MicroBatch, plan: StepPlan) -> Output:
         """Forward, then add this micro-batch's gradient. All ranks call it equally often."""
 
-    def update(self, stage: Stage) -> Update:
+    def update(self, plan: StepPlan) -> Update:
         """Apply the step's gradient, unless it or any rank's loss was not finite."""
 
     def weights(self) -> list[Shard]:
@@ -351,7 +351,7 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-Sweep = Callable[[Callable[[MicroBatch], Output]], Totals]
+Accumulate = Callable[[Callable[[MicroBatch], Output]], Totals]
 """Runs a function over this rank's micro-batches of the step, with the same random seeds and
 carries each time it is called. It raises `Interrupted` between them if the run is to stop."""
 
@@ -361,7 +361,9 @@ class Interrupted(Exception):
 
 
 class GradientMethod(Protocol):
-    def step(self, backend: Backend, stage: Stage, sweep: Sweep) -> tuple[Totals, Update]: ...
+    def step(
+        self, backend: Backend, plan: StepPlan, accumulate: Accumulate
+    ) -> tuple[Totals, Update]: ...
 
 
 class DataSource(Protocol):

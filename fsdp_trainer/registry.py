@@ -166,7 +166,7 @@ class ModelKind:
 
     def read_folder(self, model: LanguageModel, folder: str) -> TensorSource:
         """The weights of an export, or of what `open_pretrained` took."""
-        from fsdp_trainer.tensor_files import folder_tensors
+        from fsdp_trainer.storage.tensor_files import folder_tensors
 
         return folder_tensors(Path(folder))
 
@@ -237,7 +237,7 @@ MODELS = Registry[ModelKind]()
 
 @cache
 def _import_entries() -> None:
-    for package in ("backends", "models"):
+    for package in ("backends", "models", "research"):
         for file in Path(__file__).with_name(package).glob("*/__init__.py"):
             import_module(f"fsdp_trainer.{package}.{file.parent.name}")
     for plugin in metadata.entry_points(group="fsdp_trainer"):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_trainer.contracts import Shape, Shard, TensorSource
-from fsdp_trainer.private.torch import persistent_buffers
+from fsdp_trainer.runtime.private.torch import persistent_buffers
 
 PIECE = 1 << 20
 """Elements moved or drawn at a time. Seeded values depend on it, so it never changes."""

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from fsdp_trainer import drivers
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.runtime import drivers
 
 CPU_BUILD, CUDA_BUILD = ("2.16.0+cpu", None, None), ("2.16.0+cu132", "13.2", None)
 ROCM_BUILD = ("2.14.0+rocm7.2", None, "7.2")

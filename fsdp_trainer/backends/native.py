@@ -17,7 +17,7 @@ from fsdp_trainer.contracts import (
     Optimizer,
     Output,
     Shard,
-    Stage,
+    StepPlan,
     TensorSource,
     Update,
 )
@@ -61,8 +61,8 @@ class NativeBackend:
         for param in self._trainable.values():
             param.grad = None
 
-    def _differentiate(self, micro: MicroBatch, output: Output, stage: Stage) -> None:
-        self._stage = stage
+    def _differentiate(self, micro: MicroBatch, output: Output, plan: StepPlan) -> None:
+        self._plan = plan
         (objective(micro, output, self._world) * self._scale.value).backward()
 
     def _step_early(self, name: str, param: nn.Parameter) -> None:
@@ -82,7 +82,7 @@ class NativeBackend:
         if self._filter is not None:
             self._filter.apply(grads, one, one == 0)
         self._stepped[name] = squared_norm(grads.values(), self._home)
-        self._optimizer.update(grads, self._stage, one, one == 0)
+        self._optimizer.update(grads, self._plan, one, one == 0)
 
     def _squared_norm(self, grads: Mapping[str, Tensor]) -> Tensor:
         return squared_norm(grads.values(), self._home)
@@ -96,12 +96,12 @@ class NativeBackend:
         return each_norm(grads)
 
     @torch.no_grad()
-    def update(self, stage: Stage) -> Update:
+    def update(self, plan: StepPlan) -> Update:
         assert self._optimizer is not None
         self.model.weights_changed()
         if self._in_backward:
             norm = self._norm(torch.stack(list(self._stepped.values())).sum())
-            norms = {name: s.sqrt() for name, s in self._stepped.items()} if stage.measured else {}
+            norms = {name: s.sqrt() for name, s in self._stepped.items()} if plan.measured else {}
             self._stepped.clear()
             return Update(norm, ~norm.isfinite(), grad_norms=norms)
         params = self._trainable.items()
@@ -114,8 +114,8 @@ class NativeBackend:
             norm = self._norm(self._squared_norm(grads)) / scale
             skip = skip | ~norm.isfinite()
         excess = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else 1.0
-        norms = self._each_norm(grads) if stage.measured else {}
-        self._optimizer.update(grads, stage, scale * excess, skip)
+        norms = self._each_norm(grads) if plan.measured else {}
+        self._optimizer.update(grads, plan, scale * excess, skip)
         self._scale.update(skip)
         del grads
         self._clear_gradients()

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Shard
-from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost, operator
 from fsdp_trainer.kernels.updates.common import multi_tensor_cost
-from fsdp_trainer.private.torch import foreach_norm
+from fsdp_trainer.runtime.device_spec import spec
+from fsdp_trainer.runtime.private.torch import foreach_norm
 from fsdp_trainer.tensors import whole_shard
 
 GROWTH_INTERVAL = 1000

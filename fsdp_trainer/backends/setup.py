@@ -72,7 +72,7 @@ class UsageCheck:
 
     def __init__(self, model: LanguageModel) -> None:
         self._trainable = {p: name for name, p in model.named_parameters() if p.requires_grad}
-        self._enabled = model.foreign
+        self._enabled = model.third_party
 
     def __call__(self, loss: Tensor) -> None:
         if not self._enabled:

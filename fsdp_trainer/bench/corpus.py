@@ -21,7 +21,7 @@ _PACKED_SHARE = 0.95
 
 def _vocabulary(config: Config) -> int:
     if config.model.kind == "hf":
-        from fsdp_trainer.build import build_model
+        from fsdp_trainer.training.builder import build_model
 
         return int(config.model.config.get("vocab_size") or build_model(config).vocab_size)
     if size := getattr(config.model, "vocab_size", None):

@@ -15,7 +15,6 @@ from pathlib import Path
 
 import torch
 
-from fsdp_trainer import hardware
 from fsdp_trainer.bench import corpus, launch, references, tables
 from fsdp_trainer.bench.results import Measured, read_results
 from fsdp_trainer.bench.suite import Case, Suite, group_of
@@ -23,6 +22,7 @@ from fsdp_trainer.bench.tables import Json
 from fsdp_trainer.config.credentials import scrub, scrub_text
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.reporting.text import duration, gib, rate
+from fsdp_trainer.runtime import hardware
 
 
 @contextmanager

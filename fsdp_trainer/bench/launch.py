@@ -18,7 +18,6 @@ from typing import Any
 
 import psutil
 
-from fsdp_trainer import hardware
 from fsdp_trainer.bench import references, worker
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.tables import ROOT, Json, write_json
@@ -26,6 +25,7 @@ from fsdp_trainer.config.credentials import scrub_text
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.reporting.text import gib
+from fsdp_trainer.runtime import hardware
 
 LOG = "log.txt"
 # Several polls' worth of the fastest that a process can touch new pages.

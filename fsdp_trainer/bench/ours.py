@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fsdp_trainer import build, loop
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.contracts import IGNORE, Backend, MicroBatch, Output, Record, Stage
+from fsdp_trainer.contracts import IGNORE, Backend, MicroBatch, Output, Record, StepPlan
+from fsdp_trainer.training import builder, loop
 
 
 class _Watcher:
@@ -18,10 +18,10 @@ class _Watcher:
         self._chat, self._backward, self._timeline = case.data == "chat", backend.backward, timeline
         self._trained: list[Tensor] = []
 
-    def backward(self, micro: MicroBatch, stage: Stage) -> Output:
+    def backward(self, micro: MicroBatch, plan: StepPlan) -> Output:
         if self._chat and micro.batch.targets is not None:
             self._trained.append((micro.batch.targets != IGNORE).sum())
-        output = self._backward(micro, stage)
+        output = self._backward(micro, plan)
         self._timeline.micro_batch()
         return output
 
@@ -40,7 +40,7 @@ def train(case: Case, config: Config, timeline: Timeline) -> Config:
     # A case logs every step, where a run would measure only a few. Release 0.1 has no such key.
     if hasattr(config.log, "block_norms"):
         config = config.changed({"log.block_norms": False})
-    with build.training(config) as run:
+    with builder.training(config) as run:
         watcher = _Watcher(case, run.backend, timeline)
         run.backend.backward = watcher.backward  # type: ignore[method-assign]
         run.sinks.append(watcher)

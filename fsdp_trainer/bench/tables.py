@@ -35,7 +35,7 @@ def current_commit() -> str | None:
 def environment() -> Json:
     import torch
 
-    from fsdp_trainer import hardware
+    from fsdp_trainer.runtime import hardware
 
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:

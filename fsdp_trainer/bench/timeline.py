@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fsdp_trainer import hardware
+from fsdp_trainer.runtime import hardware
 
 
 class Timeline:

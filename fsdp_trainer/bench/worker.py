@@ -23,12 +23,13 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from fsdp_trainer import build, hardware, models
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.tables import write_json
 from fsdp_trainer.bench.timeline import Timeline
 from fsdp_trainer.contracts import DTYPES
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.training import builder
 
 WAITING = "waiting"
 """A file that exists while the worker waits for its turn."""
@@ -92,7 +93,6 @@ def _measure(folder: Path, rank: int) -> dict[str, Any]:
         raise UserError(f"The run ended after {len(timeline.steps)} steps. Give it more data.")
 
     # Only now, so that none of this adds to the peak.
-    builder: Any = build if hasattr(build, "build_model") else models  # As in release 0.1.
     is_packed = getattr(config.adapter, "base", "full") != "full"  # Bytes are not parameters.
     model = builder.build_model(config.changed({"adapter.base": "full"}) if is_packed else config)
     # A CPU without bf16 multiplies fastest in fp32, whatever type the run holds.

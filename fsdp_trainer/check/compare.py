@@ -14,14 +14,15 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from fsdp_trainer import build, capabilities, loop
 from fsdp_trainer.check import reference
 from fsdp_trainer.check.reference import Curve
+from fsdp_trainer.config import capabilities
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Backend, Batch, Json, Record
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.registry import BACKENDS
+from fsdp_trainer.training import builder, loop
 
 FAMILIES = {"gpt": "llama", "qwen3": "qwen3", "moe": "qwen3_moe"}
 WIDE = {"wide": "qwen3", "packed": "qwen3", "nf4": "qwen3", "experts": "qwen3_moe"}
@@ -206,7 +207,7 @@ class Comparison:
             torch.compiler.reset()  # Past its limit on recompiling, torch would run uncompiled.
         replay: Any = _Replay(self._batches(case.model))
         out = self._world.first(lambda: mkdtemp(dir=self._folder))
-        with build.training(self._config(backend, case, overrides).changed({"out": out})) as run:
+        with builder.training(self._config(backend, case, overrides).changed({"out": out})) as run:
             if case.model == "nf4":
                 _take_adapters(run.backend)
             run.data, run.sinks, run.final_save = replay, [replay], False

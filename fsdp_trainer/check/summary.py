@@ -10,12 +10,12 @@ from importlib import metadata
 
 import torch
 
-from fsdp_trainer import hardware
 from fsdp_trainer.bench.tables import current_commit
 from fsdp_trainer.check.compare import Variant
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.reporting.document import Table, to_markdown
 from fsdp_trainer.reporting.text import gib
+from fsdp_trainer.runtime import hardware
 
 _LIBRARIES = ("triton", "triton-rocm", "transformers", "peft", "torchao", "deepspeed")
 _TOPICS: dict[str, Callable[[Variant], bool]] = {

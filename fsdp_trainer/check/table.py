@@ -15,7 +15,6 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from tempfile import mkdtemp
 
-from fsdp_trainer import hardware
 from fsdp_trainer.check.compare import (
     CASES,
     COMPILED,
@@ -36,6 +35,7 @@ from fsdp_trainer.distributed.hangs import patient
 from fsdp_trainer.distributed.world import World, connect
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.registry import BACKENDS
+from fsdp_trainer.runtime import hardware
 
 _RIGHT = "Every backend that ran is right here."
 # Those of the recipes for one GPU.
@@ -114,7 +114,7 @@ def run_checks(config: Config, overrides: Sequence[str] = ()) -> bool:
     os.environ.setdefault("DS_ACCELERATOR", world.device.type)
     logging.getLogger("fsdp_trainer").setLevel(logging.WARNING)
     # It would warn of the experts that the reference leaves idle on purpose.
-    logging.getLogger("fsdp_trainer.loop.meter").setLevel(logging.ERROR)
+    logging.getLogger("fsdp_trainer.training.loop.meter").setLevel(logging.ERROR)
     logging.getLogger("fsdp_trainer.kernels").addHandler(fallbacks := BufferingHandler(1000))
     on_gpu = hardware.gpu(world.device) is not None
     # Compiling takes minutes on a CPU, so there it has to be asked for.

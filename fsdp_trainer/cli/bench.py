@@ -82,12 +82,12 @@ def run(args: argparse.Namespace) -> int:
     if args.repeats is not None and args.repeats < 1:
         raise UserError(f"--repeats {args.repeats}: expected 1 or more.")
 
-    from fsdp_trainer import hardware
     from fsdp_trainer.bench.harness import run_suite
     from fsdp_trainer.bench.page import suite_tables
     from fsdp_trainer.bench.results import SPEED_NOISE, comparisons, measured, regressions
     from fsdp_trainer.reporting.document import print_table
     from fsdp_trainer.reporting.wandb_sink import log_tables
+    from fsdp_trainer.runtime import hardware
 
     if suite.needs_gpu and not hardware.count_gpus():
         print(f"Skipped: the suite {suite.name} needs a CUDA or ROCm card, and there is none.")

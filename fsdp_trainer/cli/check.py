@@ -38,9 +38,9 @@ def _start_ranks(size: int, overrides: list[str]) -> int:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fsdp_trainer import hardware
     from fsdp_trainer.config.load import load_recipe
     from fsdp_trainer.distributed import shutdown
+    from fsdp_trainer.runtime import hardware
 
     overrides = overrides_from(args)
     config = load_recipe({}, overrides)

@@ -16,12 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fsdp_trainer import build
     from fsdp_trainer.distributed import shutdown
     from fsdp_trainer.reporting.jsonl import strict
+    from fsdp_trainer.training import builder
 
     with shutdown.failing_together():
-        loaded = build.load(args.model, overrides_from(args))
+        loaded = builder.load(args.model, overrides_from(args))
         losses, tokens = loaded.losses()
     if loaded.world.rank != 0:
         return

@@ -3,8 +3,8 @@
 import argparse
 import os
 
-from fsdp_trainer import remote
 from fsdp_trainer.cli.options import add_overrides, overrides_from
+from fsdp_trainer.storage import remote
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,14 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if os.environ.get("RANK", "0") != "0":
         return  # One process reads a checkpoint of any layout.
-    from fsdp_trainer import build
-    from fsdp_trainer.build.stored import best_checkpoint
-    from fsdp_trainer.checkpoint.export import staged
     from fsdp_trainer.contracts import DTYPES
+    from fsdp_trainer.storage.checkpoint.export import staged
+    from fsdp_trainer.training import builder
+    from fsdp_trainer.training.builder.stored import best_checkpoint
 
     out = remote.destination(args.out, "--out")
     options = {"packed": args.packed, "adapter": args.adapter, "dtype": DTYPES.get(args.dtype)}
     name = best_checkpoint(args.run) if args.best else args.run
     with staged(out) as folder:
-        build.export(name, folder, overrides_from(args), **options)
+        builder.export(name, folder, overrides_from(args), **options)
     print(f"Wrote {out}, from {name}." if args.best else f"Wrote {out}.")

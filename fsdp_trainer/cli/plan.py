@@ -5,11 +5,11 @@ import json
 import logging
 from dataclasses import replace
 
-from fsdp_trainer.cards import CARDS
 from fsdp_trainer.cli.options import add_recipe_arguments, overrides_from, recipe_from
 from fsdp_trainer.compat.aliases import FLAGS
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.planner.usage import parse_size
+from fsdp_trainer.runtime.cards import CARDS
 
 logger = logging.getLogger(__name__)
 

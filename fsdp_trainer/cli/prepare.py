@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from fsdp_trainer import remote
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.storage import remote
 
 if TYPE_CHECKING:
     from fsdp_trainer.data.prepare import Progress

@@ -6,8 +6,8 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from fsdp_trainer import remote
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.storage import remote
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

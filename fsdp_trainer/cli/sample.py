@@ -23,13 +23,13 @@ def run(args: argparse.Namespace) -> None:
     for flag in ("tokens", "temperature", "top_k"):
         if not getattr(args, flag) >= 0:
             raise UserError(f"--{flag.replace('_', '-')} must be 0 or more.")
-    from fsdp_trainer import build
     from fsdp_trainer.distributed import shutdown
-    from fsdp_trainer.loop.sampling import has_chat_template
     from fsdp_trainer.reporting.text import visible
+    from fsdp_trainer.training import builder
+    from fsdp_trainer.training.loop.sampling import has_chat_template
 
     with shutdown.failing_together():
-        loaded = build.load(args.model, overrides_from(args))
+        loaded = builder.load(args.model, overrides_from(args))
         if loaded.tokenizer is None:
             raise UserError(f"{args.model}: comes with no tokenizer. Give data.tokenizer=NAME.")
         chat = has_chat_template(loaded.tokenizer) and not args.raw

@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
     config = recipe_from(args)
     from rich.console import Console
 
-    from fsdp_trainer.build.preview import first_rows
+    from fsdp_trainer.training.builder.preview import first_rows
 
     rows, tokenizer = first_rows(config, args.rows)
     decode: Decode = tokenizer.decode if tokenizer else lambda ids: " ".join(map(str, ids))

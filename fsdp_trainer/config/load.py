@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fsdp_trainer import remote
 from fsdp_trainer.compat.deepspeed import SOURCE, STAGES, fold
 from fsdp_trainer.compat.fsdp import fsdp_flags
 from fsdp_trainer.config.credentials import scrub
@@ -23,6 +22,7 @@ from fsdp_trainer.config.parse import (
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.config.validate import validate
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.storage import remote
 
 Recipe = str | Path | Mapping[str, Any] | Config
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fsdp_trainer import remote
 from fsdp_trainer.data import manifest
 from fsdp_trainer.data.files import suffix
 from fsdp_trainer.data.formats.token_headers import TOKEN_SUFFIXES
 from fsdp_trainer.data.selection import HIDDEN_FOLDER, Selection, select
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.remote import Url
+from fsdp_trainer.storage import remote
+from fsdp_trainer.storage.remote import Url
 
 
 def _is_hidden(name: str) -> bool:

@@ -235,7 +235,7 @@ class Corpus:
         chosen = _chosen(segment, index, share / tail)
         if tail == 1 or not chosen:
             return document if chosen == self._held else None
-        cut = cut_point(text, int(len(text) * (1 - tail)), reach=16)
+        cut = cut_point(text, int(len(text) * (1 - tail)), lookback=16)
         part = text[cut:] if self._held else text[:cut]
         begins = document.begins and not (self._held and cut)
         return document._replace(content=part, begins=begins) if part else None

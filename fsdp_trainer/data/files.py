@@ -20,8 +20,8 @@ import filetype
 import fsspec
 import pyarrow as pa
 
-from fsdp_trainer import remote as s3
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.storage import remote as s3
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from fsdp_trainer import remote
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.storage import remote
 
 NAME = "manifest.json"
 FORMAT = "fsdp-trainer tokens"

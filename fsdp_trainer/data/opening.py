@@ -8,7 +8,6 @@ from functools import partial
 from itertools import permutations
 from typing import Any
 
-from fsdp_trainer import remote
 from fsdp_trainer.config.data import DataConfig
 from fsdp_trainer.contracts import Json, Tokenizer
 from fsdp_trainer.data import bucket, hub
@@ -23,6 +22,7 @@ from fsdp_trainer.data.mixing import MixedRows
 from fsdp_trainer.data.pipeline import Pipeline, key_of
 from fsdp_trainer.data.tokenizer import BYTES
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.storage import remote
 
 
 def require_data(config: DataConfig) -> None:

@@ -22,7 +22,7 @@ from fsdp_trainer.data.permutation import Permutation
 from fsdp_trainer.data.rows import Order, Row
 from fsdp_trainer.data.tokens import ENDS, IDS, LABELS, TextStream, TextTokens, TokenRange, Tokens
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.prefetch import Prefetcher
+from fsdp_trainer.runtime.prefetch import Prefetcher
 
 logger = logging.getLogger(__name__)
 

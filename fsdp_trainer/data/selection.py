@@ -15,10 +15,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from fsdp_trainer import remote
 from fsdp_trainer.data.files import COMPRESSED, file_type, is_remote, name_of, read_range, suffix
 from fsdp_trainer.data.formats.base import MARKUP, TEXT_SUFFIXES
 from fsdp_trainer.data.formats.token_headers import TOKEN_SUFFIXES
+from fsdp_trainer.storage import remote
 
 logger = logging.getLogger(__name__)
 

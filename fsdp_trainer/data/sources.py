@@ -13,7 +13,6 @@ from typing import Any
 
 import fsspec
 
-from fsdp_trainer import remote
 from fsdp_trainer.data import bucket, hub
 from fsdp_trainer.data.files import is_remote, retrying, suffix
 from fsdp_trainer.data.formats.builtin import BUILT_IN
@@ -29,6 +28,7 @@ from fsdp_trainer.data.selection import (
     select,
 )
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.storage import remote
 
 logger = logging.getLogger(__name__)
 

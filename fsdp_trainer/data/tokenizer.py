@@ -13,9 +13,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fsdp_trainer import remote
 from fsdp_trainer.contracts import Json, Tokenizer
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.storage import remote
 
 BYTES = "bytes"
 # A tokenizer's folder is often a model's, whose weights need not be downloaded.

@@ -24,7 +24,7 @@ from fsdp_trainer.data.formats.arrow import read_shards
 from fsdp_trainer.data.formats.base import ARROW_SUFFIXES
 from fsdp_trainer.data.formats.token_headers import Column, TokenShard, read_header
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.hardware import count_cores
+from fsdp_trainer.runtime.hardware import count_cores
 
 IDS, LABELS, ENDS = range(3)
 MOST_THREADS = 8

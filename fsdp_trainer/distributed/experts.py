@@ -13,7 +13,7 @@ from fsdp_trainer.contracts import LanguageModel
 from fsdp_trainer.distributed.exchange import exchange
 from fsdp_trainer.distributed.mesh import EXPERT, Mesh
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.private.torch import is_faking
+from fsdp_trainer.runtime.private.torch import is_faking
 from fsdp_trainer.tensors import replace_parameters
 
 

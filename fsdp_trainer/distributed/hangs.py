@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.distributed import rendezvous, shutdown
-from fsdp_trainer.private.torch import collectives_begun, process_groups
+from fsdp_trainer.runtime.private.torch import collectives_begun, process_groups
 
 PATIENT_MINUTES = 25.0
 """The least limit while a rank starts or saves, when it may move files for all the others."""

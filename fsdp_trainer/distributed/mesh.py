@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from fsdp_trainer.private.torch import real_tensors
+from fsdp_trainer.runtime.private.torch import real_tensors
 
 REPLICATE, SHARD, EXPERT, CONTEXT = AXES = ("replicate", "shard", "expert", "context")
 """Along these, ranks hold the same weights, split all weights, split the experts, and split each

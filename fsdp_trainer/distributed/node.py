@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.prefetch import Prefetcher
+from fsdp_trainer.runtime.prefetch import Prefetcher
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from fractions import Fraction
 
-from fsdp_trainer import hardware
+from fsdp_trainer.runtime import hardware
 
 
 def own_cores() -> Collection[int]:

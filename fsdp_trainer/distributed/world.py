@@ -16,11 +16,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fsdp_trainer import hardware, host_memory
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.distributed import rendezvous, shutdown, tasks, threads
 from fsdp_trainer.distributed.mesh import CONTEXT, EXPERT, REPLICATE, SHARD, Mesh
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.runtime import hardware, host_memory
 
 T = TypeVar("T")
 

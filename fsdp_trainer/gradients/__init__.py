@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from fsdp_trainer.config.gradient import GradientConfig
 from fsdp_trainer.contracts import GradientMethod, LanguageModel, ParamGroup
 from fsdp_trainer.gradients.backprop import Backprop
-from fsdp_trainer.gradients.mezo import MeZO
-from fsdp_trainer.gradients.zbp import ZBP
+from fsdp_trainer.research.mezo import MeZO
+from fsdp_trainer.research.zbp import ZBP
 
 
 def make_method(

@@ -1,9 +1,11 @@
 """Plain backpropagation."""
 
-from fsdp_trainer.contracts import Backend, Stage, Sweep, Totals, Update
+from fsdp_trainer.contracts import Accumulate, Backend, StepPlan, Totals, Update
 
 
 class Backprop:
-    def step(self, backend: Backend, stage: Stage, sweep: Sweep) -> tuple[Totals, Update]:
-        totals = sweep(lambda micro: backend.backward(micro, stage))
-        return totals, backend.update(stage)
+    def step(
+        self, backend: Backend, plan: StepPlan, accumulate: Accumulate
+    ) -> tuple[Totals, Update]:
+        totals = accumulate(lambda micro: backend.backward(micro, plan))
+        return totals, backend.update(plan)

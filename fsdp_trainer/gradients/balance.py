@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from fsdp_trainer.contracts import (
+    Accumulate,
     Backend,
     GradientMethod,
     LoadBalancer,
     MicroBatch,
     Output,
-    Stage,
-    Sweep,
+    StepPlan,
     Totals,
     Update,
 )
@@ -29,17 +29,23 @@ class Balanced:
     balancer: LoadBalancer
     world: World
 
-    def step(self, backend: Backend, stage: Stage, sweep: Sweep) -> tuple[Totals, Update]:
+    def step(
+        self, backend: Backend, plan: StepPlan, accumulate: Accumulate
+    ) -> tuple[Totals, Update]:
         if self.balancer.has_loss:
-            sweep = partial(self._with_global_counts, backend, stage.rows, sweep)
-        totals, update = self.method.step(backend, stage, sweep)
-        if self.balancer.has_bias and totals.stats and stage.lr:
+            accumulate = partial(self._with_global_counts, backend, plan.rows, accumulate)
+        totals, update = self.method.step(backend, plan, accumulate)
+        if self.balancer.has_bias and totals.stats and plan.lr:
             stats = {key: self.world.sum(value.clone()) for key, value in totals.stats.items()}
             self.balancer.update(stats, update.skipped)
         return totals, update
 
     def _with_global_counts(
-        self, backend: Backend, rows: int, sweep: Sweep, work: Callable[[MicroBatch], Output]
+        self,
+        backend: Backend,
+        rows: int,
+        accumulate: Accumulate,
+        work: Callable[[MicroBatch], Output],
     ) -> Totals:
         """A lone micro-batch sums its counts as it runs. Several are counted in a pass before."""
         counted: list[Tensor] = []
@@ -57,9 +63,9 @@ class Balanced:
             with self.balancer.in_step(rows, note, only_counting=True):
                 return backend.forward(micro)
 
-        totals = sweep(first_pass)
+        totals = accumulate(first_pass)
         if not counted:
             return totals
         counts = self.world.sum(torch.stack(counted).sum(0))
         with self.balancer.in_step(rows, lambda _: counts):
-            return sweep(work)
+            return accumulate(work)

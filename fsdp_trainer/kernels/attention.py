@@ -1,7 +1,7 @@
 """Causal attention, and attention that stays inside documents or a sliding window.
 
-Both limits are one integer for each token, its `reach`: how many earlier tokens it sees. For packed
-documents that is `Batch.positions`. The fused forms skip what is out of reach, with no host wait.
+Both limits are one integer for each token, its `lookback`: how many earlier tokens it sees. For
+packed documents that is `Batch.positions`. The fused forms skip the rest, with no host wait.
 """
 
 from __future__ import annotations
@@ -17,10 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost, Kernel, operator
 from fsdp_trainer.kernels.documents import is_known, visible
-from fsdp_trainer.private.torch import compile_time_constant, is_faking
+from fsdp_trainer.runtime.device_spec import spec
+from fsdp_trainer.runtime.private.torch import compile_time_constant, is_faking
 from fsdp_trainer.tensors import to_autocast
 
 _FORMS = {"varlen": "attention_varlen", "triton": "attention_triton", "cpu": "cpu.attention"}
@@ -44,7 +44,7 @@ def _by_scores(
 
 
 def plain_attention(
-    q: Tensor, k: Tensor, v: Tensor, reach: Tensor, scale: float, dropout: float = 0.0
+    q: Tensor, k: Tensor, v: Tensor, lookback: Tensor, scale: float, dropout: float = 0.0
 ) -> Tensor:
     """Attends with a mask, in bands of queries that each stop at their last key.
 
@@ -56,14 +56,14 @@ def plain_attention(
     step = _NARROWEST_BAND * -(-length // (_NARROWEST_BAND * _BANDS))
     step = min(step, _BAND_OF_SCORES) if by_scores else step
 
-    def band(q: Tensor, k: Tensor, v: Tensor, reach: Tensor, first: int) -> Tensor:
+    def band(q: Tensor, k: Tensor, v: Tensor, lookback: Tensor, first: int) -> Tensor:
         form: Any = _by_scores if by_scores else F.scaled_dot_product_attention
-        out: Tensor = form(q, k, v, visible(reach, first), dropout, scale=scale)
+        out: Tensor = form(q, k, v, visible(lookback, first), dropout, scale=scale)
         return out
 
     for first in range(0, length, step):
         stop = first + step
-        parts = q[:, :, first:stop], k[:, :, :stop], v[:, :, :stop], reach[:, first:stop], first
+        parts = q[:, :, first:stop], k[:, :, :stop], v[:, :, :stop], lookback[:, first:stop], first
         bands.append(checkpoint(band, *parts, use_reentrant=False) if by_scores else band(*parts))
     return torch.cat([each.transpose(1, 2) for each in bands], 1).transpose(1, 2)
 
@@ -87,10 +87,10 @@ def _product_flops(q: Tensor) -> float:
     return float(q.numel() * q.shape[1])
 
 
-def _forward_cost(q: Tensor, k: Tensor, v: Tensor, reach: Tensor, *_: Any) -> Cost:
+def _forward_cost(q: Tensor, k: Tensor, v: Tensor, lookback: Tensor, *_: Any) -> Cost:
     form, moved = spec(q.device).attention, 2 * q.nbytes + k.nbytes + v.nbytes
     scratch = q.nbytes // len(q) if form == "cpu" else 0
-    waits = form == "varlen" and not is_known(reach)
+    waits = form == "varlen" and not is_known(lookback)
     return Cost(1, moved, 2 * _product_flops(q), scratch, waits)
 
 
@@ -105,10 +105,10 @@ def _backward_cost(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Co
 
 @operator(fake=_new_outputs, cost=_forward_cost)
 def document_attention(
-    q: Tensor, k: Tensor, v: Tensor, reach: Tensor, scale: float
+    q: Tensor, k: Tensor, v: Tensor, lookback: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
     """On contiguous [rows, length, heads, head size]. Also gives each softmax's log-sum-exp."""
-    out, lse = _form(q.device).forward(q, k, v, reach, scale)
+    out, lse = _form(q.device).forward(q, k, v, lookback, scale)
     return out, lse
 
 
@@ -118,12 +118,12 @@ def document_attention_backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    reach: Tensor,
+    lookback: Tensor,
     out: Tensor,
     lse: Tensor,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    d_q, d_k, d_v = _form(q.device).backward(grad, q, k, v, reach, out, lse, scale)
+    d_q, d_k, d_v = _form(q.device).backward(grad, q, k, v, lookback, out, lse, scale)
     return d_q, d_k, d_v
 
 
@@ -135,8 +135,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    q, k, v, reach, out, lse = ctx.saved_tensors
-    grads = document_attention_backward(grad.contiguous(), q, k, v, reach, out, lse, ctx.scale)
+    q, k, v, lookback, out, lse = ctx.saved_tensors
+    grads = document_attention_backward(grad.contiguous(), q, k, v, lookback, out, lse, ctx.scale)
     return *grads, None, None
 
 
@@ -145,9 +145,9 @@ torch.library.register_autograd(
 )
 
 
-def fused_attention(q: Tensor, k: Tensor, v: Tensor, reach: Tensor, scale: float) -> Tensor:
+def fused_attention(q: Tensor, k: Tensor, v: Tensor, lookback: Tensor, scale: float) -> Tensor:
     q, k, v = (t.transpose(1, 2).contiguous() for t in (q, k, v))
-    out, _ = document_attention(q, k, v, reach, scale)
+    out, _ = document_attention(q, k, v, lookback, scale)
     return out.transpose(1, 2)
 
 
@@ -177,8 +177,8 @@ def attention_kernel(form: str, dtype: torch.dtype, size: int) -> Kernel:
         generator = torch.Generator().manual_seed(0)
         tensors = (torch.randn(2, heads, 208, size, generator=generator) for heads in (2, 2, 1, 1))
         documents = torch.cat([torch.arange(length) for length in (30, 1, 170, 7)])
-        reach = torch.stack([documents, torch.arange(208)]).clamp(max=99)
-        return *(t.to(device, dtype) for t in tensors), reach.to(device), size**-0.5
+        lookback = torch.stack([documents, torch.arange(208)]).clamp(max=99)
+        return *(t.to(device, dtype) for t in tensors), lookback.to(device), size**-0.5
 
     plain, fused = (partial(_with_gradients, each) for each in (plain_attention, fused_attention))
     return _AttentionKernel("document attention", plain, fused, example, tolerance=5e-2)
@@ -221,16 +221,16 @@ def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    reach: Tensor | None = None,
+    lookback: Tensor | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """On [rows, heads, length, head size]. `reach` is [rows or 1, length], or None for no limit."""
+    """Takes [rows, heads, length, head size]. A `lookback` is [rows or 1, length]."""
     q, k, v = to_autocast(q), to_autocast(k), to_autocast(v)
     usual_heads = q.shape[3] == v.shape[3] <= _LARGEST_FUSED_HEAD
-    if reach is None and spec(q.device).attention == "scores":
-        reach = torch.arange(q.shape[2], device=q.device)[None]
-    if reach is None:
+    if lookback is None and spec(q.device).attention == "scores":
+        lookback = torch.arange(q.shape[2], device=q.device)[None]
+    if lookback is None:
         if not (usual_heads and _takes_fewer_key_heads(q, k)):
             k, v = _repeat_heads(q, k, v)
         grouped = q.shape[1] != k.shape[1]
@@ -239,5 +239,5 @@ def attend(
         )
     scale = q.shape[3] ** -0.5 if scale is None else scale
     if usual_heads and not dropout and _takes_fused(q):
-        return fused_attention(q, k, v, reach, scale)
-    return plain_attention(q, k, v, reach, scale, dropout)
+        return fused_attention(q, k, v, lookback, scale)
+    return plain_attention(q, k, v, lookback, scale, dropout)

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""Flash attention for AMD GPUs, in which a query sees itself and the `reach` tokens before it.
+"""Flash attention for AMD GPUs, in which a query sees itself and the `lookback` tokens before it.
 
 The bounds of every loop are read on the GPU, so the host needs to know nothing about documents.
 Tensors are contiguous [rows, length, heads, head size]; `lse` and `delta` [rows, heads, length].
@@ -28,9 +28,9 @@ def _places(row, tokens, head, heads, length, SIZE: tl.constexpr, WIDTH: tl.cons
 
 
 @triton.jit
-def _first_keys(reach, row, tokens, length):
+def _first_keys(lookback, row, tokens, length):
     """A token past the end sees only itself."""
-    seen = tl.load(reach + row * length + tokens, tokens < length, other=0).to(tl.int32)
+    seen = tl.load(lookback + row * length + tokens, tokens < length, other=0).to(tl.int32)
     return tl.maximum(tokens - seen, 0)
 
 
@@ -39,7 +39,7 @@ def forward_kernel(
     q,
     k,
     v,
-    reach,
+    lookback,
     out,
     lse,
     scale,
@@ -52,7 +52,7 @@ def forward_kernel(
 ):
     begin, head, row = tl.program_id(0) * BLOCK, tl.program_id(1), tl.program_id(2)
     queries = begin + tl.arange(0, BLOCK)
-    first = _first_keys(reach, row, queries, length)
+    first = _first_keys(lookback, row, queries, length)
     at, real = _places(row, queries, head, HEADS, length, SIZE, WIDTH)
     x = tl.load(q + at, real, other=0.0)
     # Finite, so that a query that has met none of its keys yet gets no NaN.
@@ -80,7 +80,7 @@ def query_gradient_kernel(
     q,
     k,
     v,
-    reach,
+    lookback,
     out,
     lse,
     grad,
@@ -97,7 +97,7 @@ def query_gradient_kernel(
     """It also writes `delta`, each query's out . grad, for the kernel that follows."""
     begin, head, row = tl.program_id(0) * BLOCK, tl.program_id(1), tl.program_id(2)
     queries = begin + tl.arange(0, BLOCK)
-    first = _first_keys(reach, row, queries, length)
+    first = _first_keys(lookback, row, queries, length)
     at, real = _places(row, queries, head, HEADS, length, SIZE, WIDTH)
     x, g = tl.load(q + at, real, other=0.0), tl.load(grad + at, real, other=0.0)
     sums = (row * HEADS + head) * length + queries
@@ -122,7 +122,7 @@ def key_gradient_kernel(
     q,
     k,
     v,
-    reach,
+    lookback,
     lse,
     grad,
     delta,
@@ -143,13 +143,13 @@ def key_gradient_kernel(
     key, value = tl.load(k + key_at, key_real, 0.0), tl.load(v + key_at, key_real, 0.0)
     stop = begin
     for start in range(begin, length, BLOCK):
-        first = _first_keys(reach, row, start + tl.arange(0, BLOCK), length)
+        first = _first_keys(lookback, row, start + tl.arange(0, BLOCK), length)
         stop = tl.where(tl.min(first) < begin + BLOCK, start + BLOCK, stop)
     d_key, d_value = tl.zeros([BLOCK, WIDTH], tl.float32), tl.zeros([BLOCK, WIDTH], tl.float32)
     for head in range(key_head * GROUP, (key_head + 1) * GROUP):
         for start in range(begin, stop, BLOCK):
             queries = start + tl.arange(0, BLOCK)
-            first = _first_keys(reach, row, queries, length)
+            first = _first_keys(lookback, row, queries, length)
             at, real = _places(row, queries, head, HEADS, length, SIZE, WIDTH)
             x, g = tl.load(q + at, real, other=0.0), tl.load(grad + at, real, other=0.0)
             sums = (row * HEADS + head) * length + queries
@@ -179,11 +179,13 @@ def _launch(kernel: triton.JITFunction, heads: int, scale: float, *tensors: Tens
     kernel[grid](*tensors, scale, length, **fixed, **OPTIONS)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, reach: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, lookback: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
     rows, length, heads, _ = q.shape
-    reach = reach.expand(rows, -1).contiguous()
+    lookback = lookback.expand(rows, -1).contiguous()
     out, lse = torch.empty_like(q), q.new_empty(rows, heads, length, dtype=torch.float32)
-    _launch(forward_kernel, heads, scale, q, k, v, reach, out, lse)
+    _launch(forward_kernel, heads, scale, q, k, v, lookback, out, lse)
     return out, lse
 
 
@@ -192,13 +194,13 @@ def backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    reach: Tensor,
+    lookback: Tensor,
     out: Tensor,
     lse: Tensor,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    reach = reach.expand(len(q), -1).contiguous()
+    lookback = lookback.expand(len(q), -1).contiguous()
     d_q, d_k, d_v, delta = (torch.empty_like(t) for t in (q, k, v, lse))
-    _launch(query_gradient_kernel, q.shape[2], scale, q, k, v, reach, out, lse, grad, delta, d_q)
-    _launch(key_gradient_kernel, k.shape[2], scale, q, k, v, reach, lse, grad, delta, d_k, d_v)
+    _launch(query_gradient_kernel, q.shape[2], scale, q, k, v, lookback, out, lse, grad, delta, d_q)
+    _launch(key_gradient_kernel, k.shape[2], scale, q, k, v, lookback, lse, grad, delta, d_k, d_v)
     return d_q, d_k, d_v

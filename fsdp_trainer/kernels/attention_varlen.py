@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from fsdp_trainer.kernels.documents import layout
-from fsdp_trainer.private.torch import VARLEN_ATTENTION, VARLEN_ATTENTION_BACKWARD
+from fsdp_trainer.runtime.private.torch import VARLEN_ATTENTION, VARLEN_ATTENTION_BACKWARD
 
 
-def _arguments(reach: Tensor, rows: int, scale: float) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    bounds, longest, window = layout(reach, rows)
+def _arguments(lookback: Tensor, rows: int, scale: float) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    bounds, longest, window = layout(lookback, rows)
     # With a longest document of 1, torch would take the call for a step of generation.
     longest = max(2, longest)
     causal, dropout = window >= longest - 1, 0.0
@@ -24,9 +24,11 @@ def _arguments(reach: Tensor, rows: int, scale: float) -> tuple[tuple[Any, ...],
     return (bounds, bounds, longest, longest, dropout, causal), {"scale": scale, **sides}
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, reach: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, lookback: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
     rows, length, heads, _ = q.shape
-    settings, options = _arguments(reach, rows, scale)
+    settings, options = _arguments(lookback, rows, scale)
     tokens = (t.flatten(0, 1) for t in (q, k, v))
     out, lse, *_ = VARLEN_ATTENTION(*tokens, *settings, False, **options)
     return out.view(q.shape), lse.view(rows, heads, length)
@@ -37,12 +39,12 @@ def backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    reach: Tensor,
+    lookback: Tensor,
     out: Tensor,
     lse: Tensor,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    settings, options = _arguments(reach, len(q), scale)
+    settings, options = _arguments(lookback, len(q), scale)
     tokens = (t.flatten(0, 1) for t in (grad, q, k, v, out))
     # The state of dropout's generator, which is not read.
     state = q.new_empty(2, dtype=torch.uint64), q.new_empty(0)

@@ -10,10 +10,10 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from fsdp_trainer import hardware
-from fsdp_trainer.device_spec import spec
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.private.torch import tree_leaves
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.device_spec import spec
+from fsdp_trainer.runtime.private.torch import tree_leaves
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost, Kernel, Postponed, operator, results
 from fsdp_trainer.kernels.pieces import InPieces, Split, as_inputs
-from fsdp_trainer.private.torch import configure_compiler
+from fsdp_trainer.runtime.device_spec import spec
+from fsdp_trainer.runtime.private.torch import configure_compiler
 
 _OPTIONS: dict[str, Any] = {
     # These would depend on the first call's sizes, and add launches and buffers.

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fsdp_trainer.contracts import IGNORE
-from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost, operator
 from fsdp_trainer.kernels.compiled import example_values, fusable
 from fsdp_trainer.kernels.pieces import Number, Split
+from fsdp_trainer.runtime.device_spec import spec
 
 
 def _example(device: torch.device) -> tuple[Any, ...]:

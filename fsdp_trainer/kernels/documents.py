@@ -1,6 +1,6 @@
 """What each token may attend to: as a mask, and as the bounds of documents.
 
-torch's variable-length attention needs the number of documents on the host. So a `reach` that
+torch's variable-length attention needs the number of documents on the host. So a `lookback` that
 comes from the host is remembered there, and reading it back makes nobody wait.
 """
 
@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fsdp_trainer import hardware
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.runtime import hardware
 
 
 class Layout(NamedTuple):
@@ -29,7 +29,7 @@ class Layout(NamedTuple):
 
 @dataclass
 class _OnHost:
-    reach: Tensor
+    lookback: Tensor
     layouts: dict[int, Layout] = field(default_factory=dict)
 
 
@@ -37,53 +37,57 @@ class _OnHost:
 _remembered = WeakIdKeyDictionary()
 
 
-def visible(reach: Tensor, first: int = 0) -> Tensor:
+def visible(lookback: Tensor, first: int = 0) -> Tensor:
     """Returns [rows, 1, queries, keys], for the queries from `first` on and keys up to the last."""
-    keys = torch.arange(first + reach.shape[1], device=reach.device)
+    keys = torch.arange(first + lookback.shape[1], device=lookback.device)
     distance = keys[first:, None] - keys
-    return ((distance >= 0) & (distance <= reach[..., None])).unsqueeze(1)
+    return ((distance >= 0) & (distance <= lookback[..., None])).unsqueeze(1)
 
 
-def _remember(reach: Tensor, host: Tensor) -> Tensor:
-    if not reach.is_cpu:
-        _remembered[reach.untyped_storage()] = _OnHost(host)
-    return reach
+def _remember(lookback: Tensor, host: Tensor) -> Tensor:
+    if not lookback.is_cpu:
+        _remembered[lookback.untyped_storage()] = _OnHost(host)
+    return lookback
 
 
-def _on_host(reach: Tensor) -> _OnHost | None:
-    if reach.is_cpu:
-        return _OnHost(reach)
-    found: _OnHost | None = _remembered.get(reach.untyped_storage())
+def _on_host(lookback: Tensor) -> _OnHost | None:
+    if lookback.is_cpu:
+        return _OnHost(lookback)
+    found: _OnHost | None = _remembered.get(lookback.untyped_storage())
     # A view of some rows has the same storage.
-    return found if found and found.reach.shape == reach.shape and reach.is_contiguous() else None
+    return (
+        found
+        if found and found.lookback.shape == lookback.shape and lookback.is_contiguous()
+        else None
+    )
 
 
-def is_known(reach: Tensor) -> bool:
-    return _on_host(reach) is not None
+def is_known(lookback: Tensor) -> bool:
+    return _on_host(lookback) is not None
 
 
-def to_device(reach: Tensor, device: torch.device) -> Tensor:
-    return _remember(reach.to(device, non_blocking=True), reach)
+def to_device(lookback: Tensor, device: torch.device) -> Tensor:
+    return _remember(lookback.to(device, non_blocking=True), lookback)
 
 
-def within(reach: Tensor, window: int) -> Tensor:
+def within(lookback: Tensor, window: int) -> Tensor:
     """Limits each token to a window of that many, itself included. The result is int32."""
-    limited = reach.to(torch.int32, copy=True).clamp_(max=window - 1)
-    known = None if reach.is_cpu else _on_host(reach)
-    return _remember(limited, known.reach.clamp(max=window - 1)) if known else limited
+    limited = lookback.to(torch.int32, copy=True).clamp_(max=window - 1)
+    known = None if lookback.is_cpu else _on_host(lookback)
+    return _remember(limited, known.lookback.clamp(max=window - 1)) if known else limited
 
 
-def layout(reach: Tensor, rows: int) -> Layout:
-    """For a `reach` of [rows or 1, length]. It waits for the GPU if the host has no copy."""
-    known = _on_host(reach) or _OnHost(reach.cpu())
+def layout(lookback: Tensor, rows: int) -> Layout:
+    """For a `lookback` of [rows or 1, length]. It waits for the GPU if the host has no copy."""
+    known = _on_host(lookback) or _OnHost(lookback.cpu())
     if rows not in known.layouts:
-        columns = torch.arange(reach.shape[1], device=hardware.CPU)
-        seen = torch.minimum(known.reach.expand(rows, -1), columns).flatten()
+        columns = torch.arange(lookback.shape[1], device=hardware.CPU)
+        seen = torch.minimum(known.lookback.expand(rows, -1), columns).flatten()
         places, window = torch.arange(len(seen), device=hardware.CPU), int(seen.max())
         begins = torch.where(seen == 0, places, 0).cummax(0).values
         if not torch.equal(seen, (places - begins).clamp(max=window)):
             raise UserError("A row's positions must count up by one from 0 in each document.")
         bounds = torch.cat([places[seen == 0], places[-1:] + 1]).int()
-        on_device = hardware.pin(bounds, reach.device).to(reach.device, non_blocking=True)
+        on_device = hardware.pin(bounds, lookback.device).to(lookback.device, non_blocking=True)
         known.layouts[rows] = Layout(on_device, int(bounds.diff().max()), window)
     return known.layouts[rows]

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost, Kernel, operator
+from fsdp_trainer.runtime.device_spec import spec
 
 _ALIGNMENT = 16
 # With fewer rows in each group, a CPU takes longer to cast the weights than to use them.

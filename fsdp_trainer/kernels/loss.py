@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from fsdp_trainer.contracts import IGNORE
-from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.cross_entropy import chunk_loss, scale_gradient
-from fsdp_trainer.private.torch import is_faking
+from fsdp_trainer.runtime.device_spec import spec
+from fsdp_trainer.runtime.private.torch import is_faking
 from fsdp_trainer.tensors import compute_dtype
 
 _MAX_CHUNK_ROWS = 2048

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost, operator
-from fsdp_trainer.private.torch import GPU_RMS_NORM, GPU_RMS_NORM_BACKWARD
+from fsdp_trainer.runtime.device_spec import spec
+from fsdp_trainer.runtime.private.torch import GPU_RMS_NORM, GPU_RMS_NORM_BACKWARD
 
 
 def _new_outputs(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fsdp_trainer.private.torch import scoped_library
+from fsdp_trainer.runtime.private.torch import scoped_library
 
 _replaced: set[tuple[str, str]] = set()
 

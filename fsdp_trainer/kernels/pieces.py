@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost
-from fsdp_trainer.private.torch import TorchDispatchMode, real_tensors, tree_leaves
+from fsdp_trainer.runtime.device_spec import spec
+from fsdp_trainer.runtime.private.torch import TorchDispatchMode, real_tensors, tree_leaves
 
 Number = Tensor
 """Marks an argument that callers give as a float, and that the function gets as a 0-d tensor."""

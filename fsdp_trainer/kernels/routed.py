@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.cpu.routed import collect_product, spread_product
 from fsdp_trainer.kernels.grouped import grouped_product
+from fsdp_trainer.runtime.device_spec import spec
 
 
 class Routes:

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_trainer import hardware
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost, operator
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.device_spec import spec
 
 
 def streams_update(config: Config) -> bool:

@@ -16,7 +16,7 @@ from fsdp_trainer.contracts import ParamGroup, Shard
 from fsdp_trainer.kernels.updates import adafactor as kernels
 from fsdp_trainer.optim.base import Job, ShardOptimizer, Step, count_step
 from fsdp_trainer.optim.sgd import descend
-from fsdp_trainer.private.torch import foreach_clamp_min_, foreach_copy_, foreach_sqrt_
+from fsdp_trainer.runtime.private.torch import foreach_clamp_min_, foreach_copy_, foreach_sqrt_
 
 Passes = Generator[Sequence[Tensor], None, None]
 """Yields tensors after its first pass, and resumes once they are summed over ranks."""

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fsdp_trainer import hardware
 from fsdp_trainer.config.optim import OptimConfig
-from fsdp_trainer.contracts import ParamGroup, Shape, Shard, Stage
+from fsdp_trainer.contracts import ParamGroup, Shape, Shard, StepPlan
 from fsdp_trainer.kernels.transfer import fetched, transfer
 from fsdp_trainer.kernels.updates.rounding import noise_offset, noise_table
-from fsdp_trainer.private.torch import foreach_add_
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.private.torch import foreach_add_
 
 _VISITING = 1 << 27
 """Offloaded weights that a rank updates on its GPU at a time, unless one tensor has more."""
@@ -153,14 +153,14 @@ class ShardOptimizer:
 
     @torch.no_grad()
     def update(
-        self, grads: Mapping[str, Tensor], stage: Stage, divisor: Tensor, skip: Tensor
+        self, grads: Mapping[str, Tensor], plan: StepPlan, divisor: Tensor, skip: Tensor
     ) -> None:
         jobs = []
         for name, grad in grads.items():
             at = self._group_of[name]
-            lr, decay = float(stage.rates[at]), float(self._groups[at].weight_decay)
+            lr, decay = float(plan.rates[at]), float(self._groups[at].weight_decay)
             jobs.append(Job(self._params[name], grad.contiguous(), lr, decay))
-        step = Step(stage.step, divisor, skip, self._seed, self._noise)
+        step = Step(plan.step, divisor, skip, self._seed, self._noise)
         # A step inside the backward pass may find autocast still on.
         with torch.autocast(self._device.type, enabled=False):
             if self._offloaded:

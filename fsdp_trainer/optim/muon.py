@@ -17,13 +17,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fsdp_trainer import hardware
 from fsdp_trainer.contracts import ParamGroup, Shape, Shard
-from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.updates.muon import muon_momentum, orthogonalise
 from fsdp_trainer.optim.adamw import AdamW
 from fsdp_trainer.optim.base import Job, Step
 from fsdp_trainer.optim.sgd import descend
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.device_spec import spec
 
 STACK_ELEMENTS = 1 << 22
 """Experts are orthogonalised in batches of about this size, which bounds the memory."""

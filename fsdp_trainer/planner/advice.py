@@ -40,9 +40,9 @@ def _other_training(config: Config, target: Target) -> Iterator[Changes]:
         yield pure | {"optim.name": "adamw8bit"}
     if config.optim.name != "adafactor":
         yield pure | {"optim.name": "adafactor"}
-    if config.adapter.kind == "none" and whole_model(config).foreign:
+    if config.adapter.kind == "none" and whole_model(config).third_party:
         yield pure | {"adapter.kind": "lora"}
-    if config.adapter.base == "full" and whole_model(config).foreign:
+    if config.adapter.base == "full" and whole_model(config).third_party:
         yield pure | {"adapter.kind": "lora", "adapter.base": "nf4"}
     if config.data.seq_len >= 256:
         yield {"data.seq_len": config.data.seq_len // 4}

@@ -10,8 +10,7 @@ from dataclasses import replace
 
 import torch
 
-from fsdp_trainer import capabilities, hardware
-from fsdp_trainer.cards import CARDS, Card
+from fsdp_trainer.config import capabilities
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import DTYPES, Json
 from fsdp_trainer.costs import KINDS, Phases, Sizes
@@ -27,6 +26,8 @@ from fsdp_trainer.planner.predicting import (
 )
 from fsdp_trainer.planner.timing import micro_rows
 from fsdp_trainer.planner.usage import GIB, Plan, Target, gib
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.cards import CARDS, Card
 
 _USUAL_CARDS = ("rtx4080", "rtx4090", "rtx5090", "h100", "h200")
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from fsdp_trainer import hardware
 from fsdp_trainer.kernels.base import COSTS, Cost
-from fsdp_trainer.private import fakes
-from fsdp_trainer.private.torch import GROUPED_MM, schema
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.private import fakes
+from fsdp_trainer.runtime.private.torch import GROUPED_MM, schema
 
 aten = torch.ops.aten
 _NO_KERNEL = ("_unsafe_view", "resize_", "record_stream", "set_", "wait_tensor")

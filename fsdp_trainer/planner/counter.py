@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from fsdp_trainer import hardware
 from fsdp_trainer.costs import ring
 from fsdp_trainer.planner.calls import Call, distinct_bytes, storage_id
-from fsdp_trainer.private.torch import autograd_node
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.private.torch import autograd_node
 
 _NEVER_FUSED = ("_foreach", "_fused_adam", "_fused_sgd", "sort", "topk", "histc")
 # These give the host a value, or a shape that depends on values.

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import groupby, product
 from typing import Any
 
-from fsdp_trainer.capabilities import CONTEXT, EXPERTS
+from fsdp_trainer.config.capabilities import CONTEXT, EXPERTS
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.costs import ACTIVATIONS, TRAINING
 from fsdp_trainer.errors import UserError

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
-from fsdp_trainer import hardware
 from fsdp_trainer.costs import BUFFERS, Usage
 from fsdp_trainer.planner.calls import Call, storage_id
-from fsdp_trainer.private.torch import autograd_node, local_tensor
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.private.torch import autograd_node, local_tensor
 
 
 @dataclass(eq=False)

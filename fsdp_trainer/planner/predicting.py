@@ -10,11 +10,6 @@ from functools import cache
 
 import torch
 
-from fsdp_trainer import hardware
-from fsdp_trainer.build import build_model
-from fsdp_trainer.build.resolve import check_model, resolve_compile, resolve_engine, resolve_model
-from fsdp_trainer.build.resume import continued, find_previous_stage
-from fsdp_trainer.build.stored import open_stored
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel
 from fsdp_trainer.costs import (
@@ -31,16 +26,26 @@ from fsdp_trainer.costs import (
     Usage,
 )
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.host_memory import cache_bytes
 from fsdp_trainer.kernels.cpu.products import WORKSPACE_BYTES
-from fsdp_trainer.loop.batches import BATCHES_AHEAD
 from fsdp_trainer.planner.depth import extrapolate
 from fsdp_trainer.planner.timing import FIRST, micro_rows, own_rows, step_speed
 from fsdp_trainer.planner.tracing import MICRO_BATCHES, Trace, on_device
 from fsdp_trainer.planner.usage import MIB, Plan, Target
 from fsdp_trainer.registry import BACKENDS, MODELS
-from fsdp_trainer.remote import place
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.host_memory import cache_bytes
+from fsdp_trainer.storage.remote import place
 from fsdp_trainer.tensors import PIECE
+from fsdp_trainer.training.builder import build_model
+from fsdp_trainer.training.builder.resolve import (
+    check_model,
+    resolve_compile,
+    resolve_engine,
+    resolve_model,
+)
+from fsdp_trainer.training.builder.resume import continued, find_previous_stage
+from fsdp_trainer.training.builder.stored import open_stored
+from fsdp_trainer.training.loop.batches import BATCHES_AHEAD
 
 # Measured on a CPU: code that is paged in and the heap; importing torch._dynamo; compiling.
 PROCESS, DYNAMO, COMPILER = 55 * MIB, 60 * MIB, 150 * MIB
@@ -116,7 +121,7 @@ def tracing(config: Config) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, NotImplementedError) as error:
-        if not whole_model(config).foreign:
+        if not whole_model(config).third_party:
             raise
         cause = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
         raise UserError(
@@ -153,7 +158,7 @@ def _process(config: Config, target: Target) -> int:
     # torch's engines, checkpointing and torchao import the compiler, unless transformers has.
     alone = target.world_size == 1 and not BACKENDS[config.backend.name].shards_weights
     plain = alone and config.recompute == "none"
-    imported = whole_model(config).foreign or config.adapter.kind != "none"
+    imported = whole_model(config).third_party or config.adapter.kind != "none"
     packs = config.optim.name == "adamw8bit" or config.adapter.base == "nf4"
     if packs or config.precision != config.base_precision:
         size, plain = size + TORCHAO * (not imported), False

@@ -14,10 +14,10 @@ from functools import cache, partial
 import torch
 import torch.nn.functional as F
 
-from fsdp_trainer import hardware
-from fsdp_trainer.cards import Card
 from fsdp_trainer.kernels.cpu.products import fp32_products
 from fsdp_trainer.planner.usage import MIB, Target
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.cards import Card
 
 # The shares of a data sheet's figures that are reached.
 PRODUCTS, MEMORY, LINKS = 0.8, 0.9, 0.8

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from fsdp_trainer.capabilities import CONTEXT, EXPERTS
+from fsdp_trainer.config.capabilities import CONTEXT, EXPERTS
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.costs import GPUS_A_NODE
 from fsdp_trainer.planner import fitting

@@ -16,9 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_trainer import hardware
-from fsdp_trainer.build import assemble, build_model
-from fsdp_trainer.cards import Card
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Batch, LanguageModel, MicroBatch, Output, Totals
 from fsdp_trainer.costs import (
@@ -37,17 +34,20 @@ from fsdp_trainer.costs import (
     Usage,
 )
 from fsdp_trainer.data import needs_positions
-from fsdp_trainer.device_spec import simulate
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.kernels.transfer import streams_update
-from fsdp_trainer.loop.inference import zero_carry
 from fsdp_trainer.planner.calls import Watcher, tensors_in
 from fsdp_trainer.planner.counter import StepCounter
 from fsdp_trainer.planner.ledger import Ledger
 from fsdp_trainer.planner.rates import rates_of
 from fsdp_trainer.planner.timing import FIRST, LAST, MIDDLE, UPDATE, Work, work_by_part
 from fsdp_trainer.planner.usage import Target
-from fsdp_trainer.private.torch import fake_ranks, fake_tensors
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.cards import Card
+from fsdp_trainer.runtime.device_spec import simulate
+from fsdp_trainer.runtime.private.torch import fake_ranks, fake_tensors
+from fsdp_trainer.training.builder import assemble, build_model
+from fsdp_trainer.training.loop.inference import zero_carry
 
 MICRO_BATCHES = {1: (FIRST,), 2: (FIRST, LAST), 3: (FIRST, MIDDLE, LAST)}
 FORWARD, KEPT, BACKWARD = "forward", "kept", "backward"
@@ -109,7 +109,7 @@ class _Tracer:
         batch = Batch(ids(), ids(), ids() if self._isolates else None)
         return MicroBatch(batch, zero_carry(self._model, rows, world), last=last)
 
-    def sweep(
+    def accumulate(
         self, world: World, card: Card | None, work: Callable[[MicroBatch], Output]
     ) -> Totals:
         parts = MICRO_BATCHES[self._config.accumulation(world.size)]
@@ -149,12 +149,12 @@ def trace(config: Config, target: Target, gradients: str = "made", growth: int =
                 param.register_post_accumulate_grad_hook(tracer.drop_gradient)
             elif param.requires_grad and gradients == "kept":
                 param.grad = torch.zeros_like(param)
-        stage = parts.schedule.stage(1)
-        stage = replace(stage, rates=(1.0,) * len(stage.rates))  # With no group frozen.
+        plan = parts.schedule.plan(1)
+        plan = replace(plan, rates=(1.0,) * len(plan.rates))  # With no group frozen.
         tracer.begin(UPDATING, UPDATE)
         on_host = config.backend.offload != "none" and not streams_update(config)
         with simulate(None, config.kernels) if on_host else nullcontext():
-            parts.method.step(backend, stage, partial(tracer.sweep, world, target.card))
+            parts.method.step(backend, plan, partial(tracer.accumulate, world, target.card))
         tracer.begin(SAVING)
         if config.eval.every:
             tracer.begin(EVALUATING)

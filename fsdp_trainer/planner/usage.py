@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-from fsdp_trainer.cards import Card
 from fsdp_trainer.costs import GPUS_A_NODE, Phases
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.runtime.cards import Card
 
 MIB, GIB = 1 << 20, 1 << 30
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*([mgt])i?b?", re.IGNORECASE)

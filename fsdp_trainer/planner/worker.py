@@ -18,13 +18,13 @@ from dataclasses import replace
 
 import psutil
 
-from fsdp_trainer import hardware
 from fsdp_trainer.config.load import apply_overrides
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.costs import OPTIMIZER, SAVING, WEIGHTS
 from fsdp_trainer.distributed.world import connect, world_size
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.runtime import hardware
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fsdp_trainer.config.credentials import scrub, scrub_text
-from fsdp_trainer.private.wandb import release_run_id
 from fsdp_trainer.reporting.text import is_number
+from fsdp_trainer.runtime.private.wandb import release_run_id
 
 if TYPE_CHECKING:
     from fsdp_trainer.contracts import Record

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fsdp_trainer.config.adapter import AdapterConfig
 from fsdp_trainer.contracts import Json, LanguageModel, Shape, TensorSource
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.private.peft import MAGNITUDE, ROWS, A, B, keep_input_dtype, saved_key
+from fsdp_trainer.runtime.private.peft import MAGNITUDE, ROWS, A, B, keep_input_dtype, saved_key
 from fsdp_trainer.tensors import (
     Computed,
     Draw,

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel
 from fsdp_trainer.kernels.attention import document_attention
-from fsdp_trainer.private.torch import configure_compiler
+from fsdp_trainer.runtime.private.torch import configure_compiler
 
 _COSTLY = (
     "mm",

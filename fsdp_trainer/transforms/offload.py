@@ -17,7 +17,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel
 from fsdp_trainer.kernels.transfer import BackgroundCopy, host_buffer, prefetched
-from fsdp_trainer.private.torch import active_saved_tensors_hooks
+from fsdp_trainer.runtime.private.torch import active_saved_tensors_hooks
 
 
 class _Input:

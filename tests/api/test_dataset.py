@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import fsdp_trainer
-from fsdp_trainer import UserError, build
+from fsdp_trainer import UserError
 from fsdp_trainer.cli.main import main
 from fsdp_trainer.data.formats.dataset import DATASET, DatasetReader, giving
+from fsdp_trainer.training import builder
 from tests import runs
 
 TEXTS = [f"{n} squared is {n * n}." for n in range(300)]
@@ -67,7 +68,7 @@ def test_a_long_one_gives_each_text_once_an_epoch_and_is_entered_anywhere(tmp_pa
     monkeypatch.setattr("fsdp_trainer.data.documents.WINDOW", 50_000)
     config = fsdp_trainer.load_recipe(runs.tiny(DATASET), [f"out={tmp_path}", *BYTES])
     config = config.changed({"data.seq_len": 50})
-    with giving(DatasetReader(MANY)), build.training(config) as run:
+    with giving(DatasetReader(MANY)), builder.training(config) as run:
         first = run.data.read(301, 50)
         cursor = json.loads(json.dumps(run.data.cursor()))
         rest = run.data.read(198, 50)

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import fsdp_trainer
-from fsdp_trainer import UserError, build
+from fsdp_trainer import UserError
+from fsdp_trainer.training import builder
 from tests import runs
 
 PAGE = "Seventeen letters"
@@ -42,7 +43,7 @@ def test_a_run_loads(kind, tmp_path):
 
 def test_an_export_loads_and_code_in_it_is_not_run(tmp_path):
     result = train(tmp_path, MODELS["ternary"])
-    build.export(str(result.out), tmp_path / "export")
+    builder.export(str(result.out), tmp_path / "export")
     (tmp_path / "export/modeling_ternary.py").write_text("raise SystemExit('it ran')")
     assert loss_of(tmp_path / "export") == pytest.approx(result.val_loss, 1e-5)
 

@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from fsdp_trainer import UserError, capabilities, load_recipe
-from fsdp_trainer.cards import CARDS
+from fsdp_trainer import UserError, load_recipe
+from fsdp_trainer.config import capabilities
+from fsdp_trainer.runtime.cards import CARDS
 from tests import runs
 
 REFUSED = [

@@ -6,13 +6,13 @@ import subprocess
 import pytest
 import torch
 
-from fsdp_trainer import capabilities
 from fsdp_trainer.backends import native
 from fsdp_trainer.bench.references import fractus_direct
 from fsdp_trainer.check import reference
 from fsdp_trainer.check.compare import CASES, PARTS, RECIPES, Comparison, Variant, layouts
 from fsdp_trainer.check.summary import summary
 from fsdp_trainer.check.table import Tables
+from fsdp_trainer.config import capabilities
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.distributed.world import connect
 from tests.runs import PROGRAM

@@ -12,11 +12,12 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fsdp_trainer import UserError, build, load_recipe, loop
-from fsdp_trainer.build import build_model
+from fsdp_trainer import UserError, load_recipe
 from fsdp_trainer.contracts import Batch, MicroBatch
 from fsdp_trainer.data.ending import Ending
 from fsdp_trainer.tensors import named_parameters
+from fsdp_trainer.training import builder, loop
+from fsdp_trainer.training.builder import build_model
 from tests import runs
 from tests.ranks import run_ranks
 from tests.weights import materialise
@@ -47,7 +48,7 @@ OWN = ("data.shuffle=false", "optim.name=sgd", "optim.schedule=constant", "optim
 
 
 def _training(data, out, *overrides):
-    return build.training(load_recipe(runs.tiny(data), [f"out={out}", *overrides]))
+    return builder.training(load_recipe(runs.tiny(data), [f"out={out}", *overrides]))
 
 
 def _spoil(data, out, overrides):
@@ -178,7 +179,7 @@ def test_bf16_pure_accumulates_64_micro_batches_within_three_percent(tmp_path):
         sums = {name: torch.zeros(p.shape) for name, p in named_parameters(single).items()}
         for _ in range(64):
             micro = MicroBatch(Batch(*run.data.read(1, 16)[:2]), loss_weight=1 / 1024)
-            run.backend.backward(micro, run.schedule.stage(1))
+            run.backend.backward(micro, run.schedule.plan(1))
             grads = torch.autograd.grad(single(micro.batch).loss / 1024, list(single.parameters()))
             for total, grad in zip(sums.values(), grads, strict=True):
                 total += grad
@@ -195,7 +196,7 @@ def _stop_while_rank_1_waits(data, folder):
     steps = []
     for name, source in (("batch", data), ("end", f"{folder}/short.npy")):
         config = load_recipe(runs.tiny(source), [f"out={folder}/{name}", "data.repeat=false"])
-        with build.training(config) as run:
+        with builder.training(config) as run:
             if dist.get_rank() == 1:
                 runs.signal_during_third_read(run)
             steps.append(loop.train(run).step)

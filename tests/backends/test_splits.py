@@ -12,9 +12,11 @@ import torch.nn.functional as F
 import transformers
 
 import fsdp_trainer
-from fsdp_trainer import UserError, build, capabilities, load_recipe
-from fsdp_trainer.build.resolve import check_model
+from fsdp_trainer import UserError, load_recipe
+from fsdp_trainer.config import capabilities
 from fsdp_trainer.models.hf.causality import split_fault
+from fsdp_trainer.training import builder
+from fsdp_trainer.training.builder.resolve import check_model
 from tests import runs
 from tests.chat.helpers import write_jsonl
 from tests.ranks import run_ranks
@@ -193,7 +195,7 @@ def test_what_is_not_tested_is_refused(overrides, said):
     config = load_recipe(runs.tiny("x"), ["backend.name=fsdp2", *overrides.split()])
     with pytest.raises(UserError, match=said):
         capabilities.check(config, 4)
-        check_model(build.build_model(config), config)
+        check_model(builder.build_model(config), config)
 
 
 @pytest.mark.parametrize(
@@ -209,7 +211,7 @@ def test_a_model_that_would_compute_something_else_is_refused(family, own, cause
         {"model.kind": "hf", "model.config": {"model_type": family, **sizes, **own}}
     )
     with pytest.raises(UserError, match=f"cannot split a sequence, because .*{cause}"):
-        build.build_model(config).check_sequence_split(2, LENGTH)
+        builder.build_model(config).check_sequence_split(2, LENGTH)
 
 
 def test_a_model_that_ignores_the_positions_it_is_given_is_refused():

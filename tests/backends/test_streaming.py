@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from fsdp_trainer import build, hardware, load_recipe, loop
+from fsdp_trainer import load_recipe
 from fsdp_trainer.backends.fsdp2 import streaming
 from fsdp_trainer.check import reference
 from fsdp_trainer.check.compare import TOLERANCES, Comparison, Variant
@@ -19,6 +19,8 @@ from fsdp_trainer.contracts import Batch
 from fsdp_trainer.distributed.world import connect
 from fsdp_trainer.kernels import transfer
 from fsdp_trainer.optim import base
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.training import builder, loop
 from fsdp_trainer.transforms import offload
 from tests import runs
 from tests.ranks import run_ranks
@@ -142,7 +144,7 @@ def test_muon_shares_out_the_matrices_of_each_visit(folder, errors):
 def final_state(folder, out, *overrides):
     wide = ("model.d_model=64", "train.steps=2", "optim.clip=0", "precision=bf16_pure")
     config = load_recipe(runs.tiny(folder / "tokens.npy"), [f"out={out}", *wide, *overrides])
-    with build.training(config) as run:
+    with builder.training(config) as run:
         run.final_save = False
         loop.train(run)
         return {s.name: s.data for s in (*run.backend.weights(), *run.backend.optimizer_state())}
@@ -175,7 +177,7 @@ def test_adapters_train_as_without_offload(folder):
 
 def two_passes(*overrides, frozen=0):
     """How many block inputs outlive the forward pass, and the gradients."""
-    model, inputs = build.build_model(load_recipe(runs.tiny(""), overrides)), []
+    model, inputs = builder.build_model(load_recipe(runs.tiny(""), overrides)), []
     materialise(model, model.initial_weights(0))
     for part in (model.model.embed_tokens, *model.blocks())[:frozen]:
         part.requires_grad_(False)
@@ -224,4 +226,4 @@ def test_a_block_keeps_only_the_copy_of_its_input(compiler, frozen, blocks, monk
 )
 def test_auto_updates_in_the_backward_pass_where_that_is_allowed(overrides, ranks, expected):
     config = load_recipe("qwen3-8b-cpt", overrides.split())
-    assert build.resolve_engine(config, ranks, hardware.CPU).optim.in_backward is expected
+    assert builder.resolve_engine(config, ranks, hardware.CPU).optim.in_backward is expected

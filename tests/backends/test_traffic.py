@@ -6,11 +6,13 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fsdp_trainer import build, hardware, load_recipe, loop
+from fsdp_trainer import load_recipe
 from fsdp_trainer.backends.setup import Setup
 from fsdp_trainer.backends.zero import backend as zero
-from fsdp_trainer.cards import CARDS
 from fsdp_trainer.distributed.world import World
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.cards import CARDS
+from fsdp_trainer.training import builder, loop
 from tests import runs
 from tests.ranks import run_ranks
 
@@ -30,7 +32,7 @@ class Casts(TorchDispatchMode):
 def train_counting_casts(folder, name, *overrides):
     settings = ["precision=bf16", "train.micro_batch=1", "optim.name=sgd", f"out={folder / name}"]
     config = load_recipe(runs.tiny(folder / "ids.npy"), [*settings, *overrides])
-    with build.training(config) as run:
+    with builder.training(config) as run:
         run.final_save = False
         with Casts(run.backend.model.blocks()[0].mlp.up_proj.weight) as casts:
             loop.train(run)
@@ -43,7 +45,7 @@ def misaligned_weights(folder, backend):
     sizes = ["data.seq_len=8", "model.d_model=16", "model.expert_width=16", "model.expert_rank=8"]
     config = load_recipe("fractus-tiny", [*settings, *sizes, f"out={folder / backend}"])
     offsets = []
-    with build.training(config) as run:
+    with builder.training(config) as run:
         for block in run.backend.model.blocks():
             block.register_forward_pre_hook(
                 lambda block, _: offsets.extend(p.data_ptr() % 16 for p in block.parameters())
@@ -107,7 +109,7 @@ def test_zero_overlaps_communication_on_a_gpu_unless_told_not_to(backend):
         config = load_recipe(runs.tiny("x"), [f"backend.name={backend}", *overrides])
         with hardware.simulate(CARDS["rtx4080"]):
             setup = Setup(config, World(hardware.CPU, 0, 2))
-            settings = zero.zero_settings(build.build_model(config), setup)
+            settings = zero.zero_settings(builder.build_model(config), setup)
         return settings["zero_optimization"]["overlap_comm"]
 
     assert overlaps()

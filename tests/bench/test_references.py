@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from fsdp_trainer import hardware
 from fsdp_trainer.bench import corpus, ours, references
 from fsdp_trainer.bench.references import fractus, plain
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
+from fsdp_trainer.runtime import hardware
 from tests.bench.made_up import TINY
 from tests.ranks import run_ranks
 

@@ -1,9 +1,9 @@
 import pytest
 
-from fsdp_trainer import hardware
 from fsdp_trainer.bench.harness import check_cases
 from fsdp_trainer.bench.suite import load_suite, suite_names
 from fsdp_trainer.cli.main import main
+from fsdp_trainer.runtime import hardware
 
 
 @pytest.mark.parametrize("name", suite_names())

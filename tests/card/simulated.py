@@ -12,19 +12,19 @@ import torch.nn.functional as F
 from torch._C._distributed_c10d import _create_work_from_future
 from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
 
-from fsdp_trainer import hardware
-from fsdp_trainer.build import assemble, build_model, resolve_engine
-from fsdp_trainer.cards import CARDS
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.data import needs_positions
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.kernels.transfer import transfer
-from fsdp_trainer.loop.batches import Pass, own_rows
-from fsdp_trainer.loop.inference import zero_carry
 from fsdp_trainer.planner.calls import Watcher, tensors_in
 from fsdp_trainer.planner.counter import StepCounter
-from fsdp_trainer.private.torch import fake_ranks, fake_tensors
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.cards import CARDS
+from fsdp_trainer.runtime.private.torch import fake_ranks, fake_tensors
 from fsdp_trainer.tensors import to_autocast
+from fsdp_trainer.training.builder import assemble, build_model, resolve_engine
+from fsdp_trainer.training.loop.batches import Accumulator, own_rows
+from fsdp_trainer.training.loop.inference import zero_carry
 
 aten, GPU = torch.ops.aten, torch.device("cuda", 0)
 
@@ -129,16 +129,16 @@ def take_step(config, card, ranks):
     model, world = build_model(config), World(GPU, 0, ranks, ranks)
     with fake_ranks(ranks), counting(card) as counter:
         parts = assemble(config, model, world, 1000)
-        stage = parts.schedule.stage(999)
+        stage = parts.schedule.plan(999)
         model.begin_step(stage)
         ids = torch.zeros(stage.rows, stage.length, dtype=torch.int64)
         batch = Batch(ids, ids, ids if needs_positions(config.data) else None)
         carry = zero_carry(model, len(own_rows(stage.rows, world)), world)
-        sweep = Pass(world, batch, stage.micro_rows, carry, 0)
+        accumulate = Accumulator(world, batch, stage.micro_rows, carry, 0)
 
         def counted(work):
             counter.part = "micro-batches"
-            totals = sweep(work)
+            totals = accumulate(work)
             counter.part = "update"
             return totals
 
@@ -147,5 +147,5 @@ def take_step(config, card, ranks):
         counter.part = ""
         if config.eval.every:
             model.eval()
-            Pass(world, batch, stage.rows, carry, 0)(parts.backend.forward)
+            Accumulator(world, batch, stage.rows, carry, 0)(parts.backend.forward)
     return [operation for operation in counter.operations if operation.part]

@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from fsdp_trainer import build, load_recipe
+from fsdp_trainer import load_recipe
 from fsdp_trainer.cli.main import main
+from fsdp_trainer.training import builder
 from tests.chat.helpers import numbered, save_llama, write_jsonl
 
 
@@ -59,7 +60,7 @@ def test_json_rows_are_the_first_that_a_run_reads(show, base, tmp_path, kind):
     overrides += ["train.global_batch=2", "train.micro_batch=2", f"out={tmp_path / 'run'}"]
     shown = json.loads(show(recipe, *overrides, "--rows", 3, "--json").splitlines()[-1])["rows"]
     assert not (tmp_path / "run").exists()
-    with build.training(load_recipe(recipe, overrides)) as run:
+    with builder.training(load_recipe(recipe, overrides)) as run:
         batches = [run.data.read(s.rows, s.length) for s in map(run.schedule.stage, (1, 2))]
     expected = [
         {name: None if part is None else part[row].tolist() for name, part in b._asdict().items()}

@@ -9,7 +9,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import fsdp_trainer
-from fsdp_trainer import UserError, build
+from fsdp_trainer import UserError
+from fsdp_trainer.training import builder
 from tests import runs
 from tests.export.helpers import ROWS, config_of, export, loss_of, save, train, words
 from tests.formats import store
@@ -87,9 +88,9 @@ def test_an_old_checkpoint_that_has_left_its_tokenizer_behind_is_refused(tmp_pat
         copy = shutil.copytree(old / "checkpoints/step-00000002", tmp_path / name)
         stranger().save_pretrained(copy.parent.parent / "tokenizer")
         with pytest.raises(UserError, match="Copy /stored/runs/chat/tokenizer into the checkpoint"):
-            build.load(str(copy))
+            builder.load(str(copy))
         shutil.copytree(old / "tokenizer", copy / "tokenizer")
-        assert build.load(str(copy)).tokenizer.pretrained.chat_template == store.TEMPLATE
+        assert builder.load(str(copy)).tokenizer.pretrained.chat_template == store.TEMPLATE
 
 
 def on(run):

@@ -13,9 +13,10 @@ import pytest
 import torch
 
 import fsdp_trainer
-from fsdp_trainer import UserError, build
-from fsdp_trainer.build.stored import best_checkpoint
-from fsdp_trainer.checkpoint import format as checkpoint_format
+from fsdp_trainer import UserError
+from fsdp_trainer.storage.checkpoint import format as checkpoint_format
+from fsdp_trainer.training import builder
+from fsdp_trainer.training.builder.stored import best_checkpoint
 from tests import runs
 from tests.export.helpers import words
 
@@ -119,7 +120,7 @@ def test_a_resume_on_token_files_refuses_another_tokenizer(data, tmp_path):
 def test_a_missing_checkpoint_lists_those_that_exist(data, run, name):
     said = "no such checkpoint.* has step-00000001, step-00000002, step-00000003"
     with pytest.raises(UserError, match=said):
-        build.load(str(run / name))
+        builder.load(str(run / name))
     with pytest.raises(UserError, match=said):
         runs.train(data, run, resume=run / name)
 
@@ -203,7 +204,7 @@ def test_init_from_takes_the_weights_alone(data, run, tmp_path):
     straight = ["data.shuffle=false", "train.steps=1"]
     new = runs.train(data, tmp_path / "new", f"model.init_from={run}", *straight)
     np.save(tmp_path / "first.npy", np.load(data)[:81])
-    loss, _ = build.load(str(run), [f"data.val={tmp_path / 'first.npy'}"]).evaluate()
+    loss, _ = builder.load(str(run), [f"data.val={tmp_path / 'first.npy'}"]).evaluate()
     assert (new.step, new.loss) == (1, pytest.approx(loss, 1e-6))
     with pytest.raises(UserError, match="does not fit the model: for model.layers.0.mlp"):
         runs.train(data, tmp_path / "wide", f"model.init_from={run}", "model.d_ff=32")
@@ -212,7 +213,7 @@ def test_init_from_takes_the_weights_alone(data, run, tmp_path):
 def test_a_run_in_a_folder_named_checkpoints_is_still_a_run(data, expected, tmp_path):
     out = runs.train(data, tmp_path / "checkpoints/first", "train.stop_after=2").out
     np.testing.assert_array_equal(runs.curve(runs.train(data, out, resume=out).out), expected)
-    assert build.load(str(out)).config.model.d_model == 20
+    assert builder.load(str(out)).config.model.d_model == 20
 
 
 def test_a_new_run_neither_overwrites_nor_adopts_what_it_finds(data, tmp_path):
@@ -227,7 +228,7 @@ def test_a_new_run_neither_overwrites_nor_adopts_what_it_finds(data, tmp_path):
 def test_eval_does_not_score_a_share_that_was_trained_on(data, tmp_path):
     runs.train(data, tmp_path, "data.holdout=0.1", "version=2")
     with pytest.raises(UserError, match="no validation data"):
-        build.load(str(tmp_path)).evaluate()
+        builder.load(str(tmp_path)).evaluate()
 
 
 @pytest.mark.parametrize(("every", "saved"), [(2, 2), (4, 4)])

@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fsdp_trainer import build
-from fsdp_trainer.checkpoint import export
-from fsdp_trainer.checkpoint.format import Checkpoint
+from fsdp_trainer.storage.checkpoint import export
+from fsdp_trainer.storage.checkpoint.format import Checkpoint
 from fsdp_trainer.tensors import read_whole
+from fsdp_trainer.training import builder
 from tests import runs
 from tests.ranks import run_ranks
 
@@ -105,7 +105,7 @@ def test_transformers_loads_the_export_and_gives_the_runs_loss(
     if not tied:
         monkeypatch.setattr(export, "FILE_BYTES", 20_000)
     run = folder / f"export-{backend}-{tied}"
-    build.export(str(run), tmp_path / "out")
+    builder.export(str(run), tmp_path / "out")
     model, info = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(info.values())
     assert type(model).__name__ == "LlamaForCausalLM"
@@ -113,5 +113,5 @@ def test_transformers_loads_the_export_and_gives_the_runs_loss(
     expected = F.cross_entropy(model(rows[:, :-1]).logits.flatten(0, 1), rows[:, 1:].flatten())
     assert runs.records(run, "eval")[-1]["val_loss"] == pytest.approx(expected.item(), 1e-5)
     for model_name in (run, run / "checkpoints/step-00000002", tmp_path / "out"):
-        loaded = build.load(str(model_name), [f"data.val={folder / 'val.npy'}"])
+        loaded = builder.load(str(model_name), [f"data.val={folder / 'val.npy'}"])
         assert loaded.evaluate() == (pytest.approx(expected.item(), 1e-5), 160)

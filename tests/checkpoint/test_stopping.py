@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from fsdp_trainer import UserError
-from fsdp_trainer.checkpoint import folder
+from fsdp_trainer.storage.checkpoint import folder
 from tests import runs
 from tests.ranks import free_port
 from tests.runs import steps_logged, until

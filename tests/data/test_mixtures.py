@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import fsdp_trainer
-from fsdp_trainer.build.loading import load
 from fsdp_trainer.cli.main import main
 from fsdp_trainer.data.mixing import MixedRows
 from fsdp_trainer.data.rows import Row
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.training.builder.loading import load
 from tests import runs
 from tests.data.helpers import cut, jsonl, numbered, packed, sequences, training, write
 from tests.data.test_text_formats import parquet

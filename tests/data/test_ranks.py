@@ -54,8 +54,8 @@ def alone(folder):
 
 def stall_and_stop(folder):
     """The reader hangs before the third batch, and only the last rank is asked to stop."""
-    from fsdp_trainer.build.start import training as starting
-    from fsdp_trainer.loop.training import train
+    from fsdp_trainer.training.builder.start import training as starting
+    from fsdp_trainer.training.loop.training import train
 
     config = fsdp_trainer.load_recipe(runs.tiny(folder / "ids.npy"), [f"out={folder / 'stall'}"])
     with starting(config) as run:

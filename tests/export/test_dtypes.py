@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from fsdp_trainer.build.stored import open_stored
 from fsdp_trainer.tensors import read_whole
+from fsdp_trainer.training.builder.stored import open_stored
 from tests.export.helpers import config_of, export, save, tensors_of, train
 from tests.export.test_architectures import ARCHITECTURES
 

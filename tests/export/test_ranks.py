@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fsdp_trainer.contracts import LanguageModel
-from fsdp_trainer.loop import callbacks
+from fsdp_trainer.training.loop import callbacks
 from tests.export.helpers import IDS, save, train
 from tests.ranks import run_ranks
 

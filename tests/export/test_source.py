@@ -8,9 +8,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from fsdp_trainer.checkpoint.format import MANIFEST, Checkpoint, manifest_text
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf import files
+from fsdp_trainer.storage.checkpoint.format import MANIFEST, Checkpoint, manifest_text
 from tests.export.helpers import (
     ROWS,
     TEMPLATE,

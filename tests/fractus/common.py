@@ -6,8 +6,8 @@ from pydoc_data.topics import topics
 import torch
 
 from fsdp_trainer.contracts import Batch
-from fsdp_trainer.models.fractus.config import FractusConfig
-from fsdp_trainer.models.fractus.model import skeleton
+from fsdp_trainer.research.fractus.config import FractusConfig
+from fsdp_trainer.research.fractus.model import skeleton
 from tests.weights import materialise
 
 VOCABULARY = 97

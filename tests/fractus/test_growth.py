@@ -10,11 +10,11 @@ import torch
 from torch.testing import assert_close
 
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models.fractus.config import FractusConfig
-from fsdp_trainer.models.fractus.growth import continue_from
-from fsdp_trainer.models.fractus.inheritance import inherit
-from fsdp_trainer.models.fractus.legacy import read_legacy
-from fsdp_trainer.models.fractus.model import Fractus
+from fsdp_trainer.research.fractus.config import FractusConfig
+from fsdp_trainer.research.fractus.growth import continue_from
+from fsdp_trainer.research.fractus.inheritance import inherit
+from fsdp_trainer.research.fractus.legacy import read_legacy
+from fsdp_trainer.research.fractus.model import Fractus
 from fsdp_trainer.tensors import InMemory, read_whole
 from tests.fractus.common import build, disturb, lanes, leak, small, train
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models.fractus.legacy import read_legacy
+from fsdp_trainer.research.fractus.legacy import read_legacy
 from tests.fractus.common import build, disturb, lanes, logits_of, small
 
 

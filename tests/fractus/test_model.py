@@ -12,8 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from fsdp_trainer.bench.references import fractus_direct as direct
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models.fractus.config import FractusConfig
-from fsdp_trainer.models.fractus.model import Fractus, skeleton
+from fsdp_trainer.research.fractus.config import FractusConfig
+from fsdp_trainer.research.fractus.model import Fractus, skeleton
 from tests.fractus.common import VOCABULARY, build, disturb, lanes, leak, logits_of, small, train
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from fsdp_trainer import hardware
 from fsdp_trainer.bench.tables import ROOT, save_table
 from fsdp_trainer.check.measure import planned
 from fsdp_trainer.reporting.document import Table, print_table
 from fsdp_trainer.reporting.text import gib, rate
+from fsdp_trainer.runtime import hardware
 from tests.gpu.running import TOY
 
 RESULTS = Path(os.environ.get("RESULTS") or ROOT / "runs" / ("gpu-toy" if TOY else "gpu"))

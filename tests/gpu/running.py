@@ -6,8 +6,8 @@ import subprocess
 import pytest
 import torch
 
-from fsdp_trainer import hardware
 from fsdp_trainer.check.measure import run_cases
+from fsdp_trainer.runtime import hardware
 from tests.runs import PROGRAM
 
 TOY = os.environ.get("GPU_TESTS") == "toy"

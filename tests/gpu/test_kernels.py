@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fsdp_trainer import device_spec, hardware
 from fsdp_trainer.kernels import all_kernels
 from fsdp_trainer.kernels.attention import attention_kernel
+from fsdp_trainer.runtime import device_spec, hardware
 from tests.gpu.running import DEVICE, TOY, require
 from tests.kernels.grouped_cases import compare
 
@@ -21,7 +21,7 @@ def as_a_gpu(**changes):
 
 
 def check_kernels():
-    import fsdp_trainer.models.fractus.fused  # noqa: F401
+    import fsdp_trainer.research.fractus.fused  # noqa: F401
 
     (device, described), failures = as_a_gpu(), {}
     with described:

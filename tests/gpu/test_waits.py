@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fsdp_trainer import build, loop
 from fsdp_trainer.config.load import load_recipe
+from fsdp_trainer.training import builder, loop
 from tests.gpu.running import DEVICE, TOY
 
 pytestmark = pytest.mark.gpu
@@ -42,7 +42,7 @@ def guarded_steps(recipe, overrides, read_the_norm=False):
     lengths = ["train.steps=6", "log.every=3", "eval.every=0", "data.seq_len=32", "compile=false"]
     config = load_recipe(recipe, [f"device={DEVICE}", "kernels=fused", *lengths, *overrides])
     guarded = []
-    with build.training(config) as run, ExitStack() as guard:
+    with builder.training(config) as run, ExitStack() as guard:
         step = run.method.step
 
         def watched(backend, stage, sweep):

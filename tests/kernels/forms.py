@@ -7,9 +7,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from fsdp_trainer import device_spec
 from fsdp_trainer.kernels import all_kernels
 from fsdp_trainer.kernels.compiled import CompiledKernel
+from fsdp_trainer.runtime import device_spec
 
 CPU = torch.device("cpu")
 COMPILED = {kernel.name: kernel for kernel in all_kernels() if isinstance(kernel, CompiledKernel)}

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fsdp_trainer import hardware
-from fsdp_trainer.cards import CARDS
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.cards import CARDS
 from tests.fractus.common import build, disturb, lanes, small
 from tests.kernels.grouped_cases import compare
 

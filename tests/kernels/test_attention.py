@@ -15,11 +15,12 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.flop_counter import FlopCounterMode
 
-from fsdp_trainer import UserError, device_spec, hardware
-from fsdp_trainer.cards import CARDS, identify
+from fsdp_trainer import UserError
 from fsdp_trainer.kernels import attention, attention_varlen, base, documents
 from fsdp_trainer.kernels.base import COSTS
 from fsdp_trainer.kernels.cpu import attention as on_cpu
+from fsdp_trainer.runtime import device_spec, hardware
+from fsdp_trainer.runtime.cards import CARDS, identify
 from fsdp_trainer.transforms.blocks import _recomputed
 
 ROWS = [(1, 150, 3, 1, 1, 140, 4), (300,)]
@@ -29,28 +30,30 @@ def positions(rows=ROWS):
     return torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows])
 
 
-def inputs(reach, heads=4, key_heads=2, size=8, dtype=torch.float32):
+def inputs(lookback, heads=4, key_heads=2, size=8, dtype=torch.float32):
     generator = torch.Generator().manual_seed(0)
-    shapes = [(len(reach), n, reach.shape[1], size) for n in (heads, key_heads, key_heads, heads)]
+    shapes = [
+        (len(lookback), n, lookback.shape[1], size) for n in (heads, key_heads, key_heads, heads)
+    ]
     return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
 
 
-def direct(q, k, v, reach, scale):
+def direct(q, k, v, lookback, scale):
     group, length = q.shape[1] // k.shape[1], q.shape[2]
     q, k, v = q.double(), *(t.double().repeat_interleave(group, 1) for t in (k, v))
     bias = torch.full((len(q), 1, length, length), -torch.inf)
-    for row, counts in enumerate(reach.tolist()):
+    for row, counts in enumerate(lookback.tolist()):
         for token, count in enumerate(counts):
             bias[row, 0, token, token - count : token + 1] = 0
     return (q @ k.mT * scale + bias).softmax(-1) @ v
 
 
-def assert_right(form, reach, tolerance=1e-5, **shape):
-    *qkv, grad = inputs(reach, **shape)
+def assert_right(form, lookback, tolerance=1e-5, **shape):
+    *qkv, grad = inputs(lookback, **shape)
     results = []
     for each in (form, direct):
         leaves = [t.clone().requires_grad_() for t in qkv]
-        out = each(*leaves, reach, 0.3).to(grad.dtype)
+        out = each(*leaves, lookback, 0.3).to(grad.dtype)
         results.append([out, *torch.autograd.grad((out * grad).sum(), leaves)])
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
@@ -71,11 +74,11 @@ def test_it_compiles_to_one_graph():
 
 
 def test_the_fakes_match_the_operators():
-    reach = positions()
-    q, k, v, grad = (t.transpose(1, 2).contiguous() for t in inputs(reach))
-    arguments = (q, k, v, reach, 0.3)
+    lookback = positions()
+    q, k, v, grad = (t.transpose(1, 2).contiguous() for t in inputs(lookback))
+    arguments = (q, k, v, lookback, 0.3)
     torch.library.opcheck(attention.document_attention, arguments, test_utils="test_faketensor")
-    arguments = (grad, q, k, v, reach, *attention.document_attention(*arguments), 0.3)
+    arguments = (grad, q, k, v, lookback, *attention.document_attention(*arguments), 0.3)
     backward = attention.document_attention_backward
     torch.library.opcheck(backward, arguments, test_utils="test_faketensor")
 
@@ -108,8 +111,8 @@ def flash(q, k, v, bounds, key_bounds, longest, longest_keys, dropout, causal, s
     assert bounds[0] == 0 and bounds[-1] == len(q) and bounds.diff().min() > 0
     assert longest == longest_keys >= bounds.diff().max()
     assert not sides if causal else sides["window_size_right"] == 0
-    reach = positions([bounds.diff().tolist()]).clamp(max=sides.get("window_size_left", len(q)))
-    out = direct(*(t.transpose(0, 1)[None] for t in (q, k, v)), reach, scale)
+    lookback = positions([bounds.diff().tolist()]).clamp(max=sides.get("window_size_left", len(q)))
+    out = direct(*(t.transpose(0, 1)[None] for t in (q, k, v)), lookback, scale)
     return out[0].transpose(0, 1).contiguous().to(q.dtype)
 
 
@@ -177,22 +180,22 @@ def test_a_wrong_kernel_is_reported_and_not_used(monkeypatch, caplog):
 
 @pytest.mark.parametrize("isolated", [False, True])
 def test_a_gpu_with_no_fused_attention_keeps_no_scores(isolated):
-    reach, saved = positions() if isolated else torch.arange(300).expand(2, -1), []
+    lookback, saved = positions() if isolated else torch.arange(300).expand(2, -1), []
 
-    def attend(q, k, v, reach, scale):
+    def attend(q, k, v, lookback, scale):
         with saved_tensors_hooks(lambda t: saved.append(t.shape[-1]) or t, lambda t: t):
-            return attention.attend(q, k, v, reach if isolated else None, scale)
+            return attention.attend(q, k, v, lookback if isolated else None, scale)
 
     with hardware.simulate(identify("Radeon RX 6800", 16 << 30, (10, 3), True, "gfx1030")):
-        assert_right(attend, reach)
+        assert_right(attend, lookback)
     assert saved.count(8) == 3 * 3 and len(saved) <= 5 * 3, "three bands' inputs"
 
 
 @pytest.mark.usefixtures("nvidia")
 def test_a_gpu_checks_the_type_and_head_size_that_it_uses(monkeypatch, caplog):
-    def wrong_at_128(q, k, v, reach, scale):
+    def wrong_at_128(q, k, v, lookback, scale):
         seen.append((q.dtype, q.shape[3]))
-        return attention.plain_attention(q * (1 + (q.shape[3] == 128)), k, v, reach, scale)
+        return attention.plain_attention(q * (1 + (q.shape[3] == 128)), k, v, lookback, scale)
 
     seen = []
     monkeypatch.setattr(attention, "fused_attention", wrong_at_128)
@@ -238,8 +241,8 @@ def test_the_keys_that_each_gpu_hands_to_torch(monkeypatch, card, dtype, isolate
     monkeypatch.setattr(F, "scaled_dot_product_attention", record)
     with hardware.simulate(CARDS[card]), FakeTensorMode():
         q, k = (torch.empty(1, heads, 1024, 64, dtype=dtype) for heads in (4, 2))
-        reach = torch.empty(1, 1024, dtype=torch.int64) if isolated else None
-        assert attention.attend(q, k, k, reach).shape == q.shape
+        lookback = torch.empty(1, 1024, dtype=torch.int64) if isolated else None
+        assert attention.attend(q, k, k, lookback).shape == q.shape
     assert calls == expected
 
 
@@ -254,11 +257,11 @@ def test_a_cpu_repeats_keys_if_that_keeps_more_threads_busy(monkeypatch, threads
 
 
 def interpret():
-    reach = positions([(1, 70, 3, 1, 75), (150,)])
-    reach[1].clamp_(max=40)
+    lookback = positions([(1, 70, 3, 1, 75), (150,)])
+    lookback[1].clamp_(max=40)
     with hardware.simulate(CARDS["rx7900gre"]):
-        assert_right(attention.fused_attention, reach, size=24)
-        assert_right(attention.fused_attention, reach[:1], 1e-2, size=16, dtype=torch.float16)
+        assert_right(attention.fused_attention, lookback, size=24)
+        assert_right(attention.fused_attention, lookback[:1], 1e-2, size=16, dtype=torch.float16)
 
 
 def test_triton_under_its_interpreter():

@@ -30,7 +30,7 @@ def assert_same_noise(got, expected):
 
 @pytest.fixture(autouse=True)
 def fresh_compiler(monkeypatch):
-    monkeypatch.setattr("fsdp_trainer.hardware.has_bf16", lambda device: True)
+    monkeypatch.setattr("fsdp_trainer.runtime.hardware.has_bf16", lambda device: True)
     torch.compiler.reset()
 
 

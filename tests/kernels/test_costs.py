@@ -8,9 +8,7 @@ import transformers
 from torch._subclasses import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from fsdp_trainer import device_spec, hardware
 from fsdp_trainer.backends.scaling import squared_norm, sum_of_squares
-from fsdp_trainer.cards import CARDS
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.contracts import ParamGroup
 from fsdp_trainer.kernels import cross_entropy
@@ -20,6 +18,8 @@ from fsdp_trainer.kernels.loss import head_loss
 from fsdp_trainer.kernels.nf4 import ROW
 from fsdp_trainer.kernels.updates import muon
 from fsdp_trainer.optim import make_optimizer
+from fsdp_trainer.runtime import device_spec, hardware
+from fsdp_trainer.runtime.cards import CARDS
 from fsdp_trainer.tensors import whole_shard
 from tests.kernels.counting import Dispatches, count_fused, count_plain
 from tests.kernels.forms import COMPILED, CPU, changed_spec

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fsdp_trainer import hardware
 from fsdp_trainer.kernels.cpu import products as cpu_products
+from fsdp_trainer.runtime import hardware
 
 pytestmark = pytest.mark.filterwarnings("error:.*Overriding")
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fsdp_trainer import hardware
 from fsdp_trainer.kernels.embedding import fp32_embedding_sums
+from fsdp_trainer.runtime import hardware
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

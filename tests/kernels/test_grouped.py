@@ -3,11 +3,11 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fsdp_trainer import hardware
-from fsdp_trainer.cards import CARDS
-from fsdp_trainer.device_spec import describe, spec, using
 from fsdp_trainer.kernels import grouped
 from fsdp_trainer.kernels.base import COSTS
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.cards import CARDS
+from fsdp_trainer.runtime.device_spec import describe, spec, using
 from tests.kernels.grouped_cases import compare
 
 BF16, FP32 = torch.bfloat16, torch.float32

@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.autograd.graph import saved_tensors_hooks
 
-from fsdp_trainer import hardware
-from fsdp_trainer.cards import CARDS
 from fsdp_trainer.kernels import norm
 from fsdp_trainer.kernels.base import COSTS
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.cards import CARDS
 from tests.kernels.counting import count_plain
 
 

@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from fsdp_trainer import UserError, device_spec, hardware
-from fsdp_trainer.cards import CARDS
+from fsdp_trainer import UserError
 from fsdp_trainer.kernels import all_kernels, base
 from fsdp_trainer.kernels.base import Kernel
 from fsdp_trainer.kernels.compiled import CompiledKernel
 from fsdp_trainer.kernels.updates import sgd
+from fsdp_trainer.runtime import device_spec, hardware
+from fsdp_trainer.runtime.cards import CARDS
 from tests.kernels.forms import COMPILED, CPU
 
 either_class = pytest.mark.parametrize("kind", [Kernel, CompiledKernel])

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.compiler import ASTSource  # noqa: E402
 
 from fsdp_trainer.kernels import grouped  # noqa: E402
-from fsdp_trainer.models.fractus import fused  # noqa: E402
+from fsdp_trainer.research.fractus import fused  # noqa: E402
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 POINTERS = {BF16: "*bf16", FP16: "*fp16", FP32: "*fp32", torch.int32: "*i32"}

@@ -13,9 +13,10 @@ import pytest
 import torch
 from torch import nn
 
-from fsdp_trainer import UserError, build, load_recipe, loop
-from fsdp_trainer.checkpoint.format import Checkpoint
+from fsdp_trainer import UserError, load_recipe
 from fsdp_trainer.cli.main import main
+from fsdp_trainer.storage.checkpoint.format import Checkpoint
+from fsdp_trainer.training import builder, loop
 from tests import runs
 from tests.ranks import free_port, run_ranks
 
@@ -40,7 +41,7 @@ def write(path, poisoned=(), without=()):
 def train(data, out, *overrides, resume=False, prepare=lambda run: None):
     """With a model whose loss is NaN for the token POISON."""
     config = load_recipe(runs.tiny(data), [f"out={out}", *overrides])
-    with build.training(config, resume) as run:
+    with builder.training(config, resume) as run:
 
         def spoil(module, args, output):
             bad = (args[0].inputs == POISON).any()

@@ -11,9 +11,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from fsdp_trainer import build, hardware, load_recipe, loop
+from fsdp_trainer import load_recipe
 from fsdp_trainer.distributed.world import World
-from fsdp_trainer.loop.timing import Laps
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.training import builder, loop
+from fsdp_trainer.training.loop.timing import Laps
 from tests import runs
 from tests.ranks import run_ranks
 
@@ -102,7 +104,7 @@ def test_mezo_has_no_gradient_to_measure(data, tmp_path):
 def test_only_logged_steps_are_measured_and_measuring_changes_no_number(data, tmp_path):
     config = load_recipe(runs.tiny(data), ["train.steps=7", "log.every=3", f"out={tmp_path}/on"])
     measured = []
-    with build.training(config) as run:
+    with builder.training(config) as run:
         update = run.backend.update
 
         def watched(stage):
@@ -126,7 +128,7 @@ def _on_two(folder, data):
     for name, layout in LAYOUTS.items():
         runs.train(data, folder / name, *SGD, *layout, model=Net(200))
     config = load_recipe(runs.tiny(data), [f"out={folder / 'slow'}", "train.micro_batch=3"])
-    with build.training(config) as run:
+    with builder.training(config) as run:
         if dist.get_rank():
             run.backend.backward = _napping(run.backend.backward)
         loop.train(run)
@@ -157,7 +159,7 @@ def test_each_delay_is_put_down_to_its_part_and_the_parts_fill_the_time(data, tm
     overrides = [f"out={tmp_path}", "train.steps=3", "checkpoint.every=1", "eval.every=1"]
     val = runs.write_tokens(tmp_path / "val.npy", 200, seed=1)
     overrides += [f"data.val={val}", "eval.tokens=16"]
-    with build.training(load_recipe(runs.tiny(data), overrides)) as run:
+    with builder.training(load_recipe(runs.tiny(data), overrides)) as run:
         run.backend.backward = _napping(run.backend.backward)
         run.backend.update = _napping(run.backend.update)
         run.saver.save = _napping(run.saver.save)

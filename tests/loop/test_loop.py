@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from fsdp_trainer import UserError, build, load_recipe, loop
+from fsdp_trainer import UserError, load_recipe
 from fsdp_trainer.cli.main import main
+from fsdp_trainer.training import builder, loop
 from tests import runs
 
 
@@ -47,7 +48,7 @@ def test_no_value_is_read_from_a_parameters_device_between_log_points(data, tmp_
     for steps in (4, 9):
         config = load_recipe(runs.tiny(data), [f"train.steps={steps}", "log.every=100"])
         config = config.changed({"out": str(tmp_path / str(steps))})
-        with build.training(config) as run, torch.profiler.profile() as profile:
+        with builder.training(config) as run, torch.profiler.profile() as profile:
             loop.train(run)
         reads.append(sum(e.name == "aten::item" and _is_ours(e) for e in profile.events()))
     assert reads[1] - reads[0] == 5
@@ -90,7 +91,7 @@ def test_settings_that_the_run_does_not_use_are_named(data, tmp_path, caplog):
 
 def test_many_skips_in_a_row_stop_the_run_and_keep_the_last_good_checkpoint(data, tmp_path):
     options = ["train.steps=20", "train.max_skipped=3", "checkpoint.every=1", "checkpoint.keep=1"]
-    with build.training(load_recipe(runs.tiny(data), [f"out={tmp_path}", *options])) as run:
+    with builder.training(load_recipe(runs.tiny(data), [f"out={tmp_path}", *options])) as run:
         run.backend.model.lm_head.register_forward_hook(
             lambda head, _, loss: (
                 loss * (math.nan if head.training and run.progress.step > 1 else 1)

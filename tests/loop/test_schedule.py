@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from fsdp_trainer import load_recipe
-from fsdp_trainer.schedule import Schedule
+from fsdp_trainer.optim.schedule import Schedule
 
 
 @pytest.mark.parametrize("name", ["cosine", "linear", "constant", "wsd"])
@@ -29,6 +29,6 @@ def test_the_rate_decays_to_its_floor():
 
 def test_length_grows_at_constant_tokens():
     config = load_recipe({"train": {"length_growth": True}, "data": {"seq_len": 64}})
-    stages = [Schedule(config, 20).stage(step) for step in range(1, 21)]
+    stages = [Schedule(config, 20).plan(step) for step in range(1, 21)]
     assert [stage.length for stage in stages] == [8] * 4 + [16] * 5 + [32] * 5 + [64] * 6
     assert {(s.rows * s.length, s.micro_rows * s.length) for s in stages} == {(8 * 64, 64)}

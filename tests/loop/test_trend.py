@@ -6,8 +6,8 @@ import random
 import pytest
 
 from fsdp_trainer import load_recipe
-from fsdp_trainer.loop.rollback import skipped_batches
-from fsdp_trainer.loop.trend import Symptom, Trend
+from fsdp_trainer.training.loop.rollback import skipped_batches
+from fsdp_trainer.training.loop.trend import Symptom, Trend
 
 GOOD, NAN, OVERFLOW, HIGH = (3.0, False), (math.nan, True), (3.0, True), (9.0, False)
 

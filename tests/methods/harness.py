@@ -2,7 +2,7 @@
 
 import torch
 
-from fsdp_trainer.contracts import Batch, MicroBatch, Stage, Totals, Update
+from fsdp_trainer.contracts import Batch, MicroBatch, StepPlan, Totals, Update
 from fsdp_trainer.models.gpt.config import GPTConfig
 from fsdp_trainer.models.gpt.model import GPT
 from fsdp_trainer.tensors import whole_shard
@@ -29,7 +29,7 @@ def tokens(rows=4, length=8, documents=False):
 
 
 def stage(step=1, rates=(0.0,), progress=0.0):
-    return Stage(step, progress, rates[0], rates, 4, 8, 4)
+    return StepPlan(step, progress, rates[0], rates, 4, 8, 4)
 
 
 class PlainBackend:
@@ -57,7 +57,7 @@ def sweep_over(batch, micro_rows=None):
     rows = micro_rows or len(batch.inputs)
     weight = 1 / batch.targets.numel()
 
-    def sweep(function):
+    def accumulate(function):
         loss = 0.0
         for at in range(0, len(batch.inputs), rows):
             torch.manual_seed(at)
@@ -65,7 +65,7 @@ def sweep_over(batch, micro_rows=None):
             loss += function(MicroBatch(part, loss_weight=weight, first_row=at)).loss.detach()
         return Totals(loss * weight, None, {}, None)
 
-    return sweep
+    return accumulate
 
 
 def take_grads(model):

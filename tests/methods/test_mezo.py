@@ -7,10 +7,10 @@ import torch
 from fsdp_trainer.config.gradient import GradientConfig
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.contracts import Interrupted
-from fsdp_trainer.gradients.mezo import MeZO, mezo_move, mezo_update
-from fsdp_trainer.gradients.noise import Noise, normal_table, sign_table, splitmix64
 from fsdp_trainer.kernels.base import COSTS
 from fsdp_trainer.optim import make_groups
+from fsdp_trainer.research.mezo import MeZO, mezo_move, mezo_update
+from fsdp_trainer.research.noise import Noise, normal_table, sign_table, splitmix64
 from tests.kernels.counting import count_plain
 from tests.methods.harness import PlainBackend, build, flat, stage, sweep_over, tokens, true_grads
 
@@ -21,23 +21,23 @@ def weights(model):
     return flat(dict(model.named_parameters()))
 
 
-def mezo_step(model, sweep, rates=(0.1,), step=1, **optim):
+def mezo_step(model, accumulate, rates=(0.1,), step=1, **optim):
     method = MeZO(
         GradientConfig(mode="mezo"), model, make_groups(model, OptimConfig(**optim)), seed=0
     )
-    return method.step(PlainBackend(model), stage(step, rates), sweep)
+    return method.step(PlainBackend(model), stage(step, rates), accumulate)
 
 
 def watched(model, seen, fail_at=None):
     """A sweep that notes the weights which it meets."""
 
-    def sweep(function):
+    def accumulate(function):
         if len(seen) == fail_at:
             raise Interrupted
         seen.append(weights(model))
         return sweep_over(tokens(), 3)(function)
 
-    return sweep
+    return accumulate
 
 
 @pytest.mark.parametrize("step", [1, 2, 3])
@@ -88,10 +88,10 @@ def test_an_interrupted_step_can_be_taken_again_exactly(fail_at):
 def test_a_non_finite_loss_skips_the_step():
     model = build()
 
-    def sweep(function):
+    def accumulate(function):
         return replace(sweep_over(tokens())(function), loss=torch.tensor(math.inf))
 
-    _, update = mezo_step(model, sweep, (0.1, 0.1), weight_decay=0.5)
+    _, update = mezo_step(model, accumulate, (0.1, 0.1), weight_decay=0.5)
     assert update.skipped
     torch.testing.assert_close(weights(model), weights(build()), rtol=2e-7, atol=1e-9)
 

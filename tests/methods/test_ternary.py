@@ -8,10 +8,10 @@ from pydantic import ValidationError
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.gpt.model import GPT
-from fsdp_trainer.models.ternary.config import TernaryConfig
-from fsdp_trainer.models.ternary.model import Ternary
-from fsdp_trainer.models.ternary.packing import pack, unpack
-from fsdp_trainer.models.ternary.quantise import ternarise
+from fsdp_trainer.research.ternary.config import TernaryConfig
+from fsdp_trainer.research.ternary.model import Ternary
+from fsdp_trainer.research.ternary.packing import pack, unpack
+from fsdp_trainer.research.ternary.quantise import ternarise
 from fsdp_trainer.tensors import InMemory, read_whole
 from tests.methods.harness import build, flat, relative_error, stage, take_grads, tokens
 from tests.weights import materialise

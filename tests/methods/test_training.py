@@ -9,13 +9,14 @@ import pytest
 import torch
 
 import fsdp_trainer
-from fsdp_trainer import build, capabilities, loop
-from fsdp_trainer.build import build_model
 from fsdp_trainer.cli.main import main
+from fsdp_trainer.config import capabilities
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models.ternary import bitlinear
+from fsdp_trainer.research.ternary import bitlinear
+from fsdp_trainer.training import builder, loop
+from fsdp_trainer.training.builder import build_model
 from tests.ranks import run_ranks
 from tests.weights import materialise
 
@@ -112,7 +113,7 @@ def on_each_rank(folder):
     for case, backend in ALLOWED:
         with (
             patch.object(bitlinear, "ternarise", wraps=bitlinear.ternarise) as ternarise,
-            build.training(load_recipe(BASE, settings(folder, case, backend, backend))) as run,
+            builder.training(load_recipe(BASE, settings(folder, case, backend, backend))) as run,
         ):
             loop.train(run)
             results[case, backend] = {

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import fsdp_trainer
-from fsdp_trainer import build
 from fsdp_trainer.config.adapter import AdapterConfig
 from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.tensors import read_whole
+from fsdp_trainer.training import builder
 from fsdp_trainer.transforms.adapters import adapter_weights, add_adapters
 from tests.models.common import VOCAB, open_export, plain_loss, reference, tiny_config, with_peft
 from tests.ranks import run_ranks
@@ -111,7 +111,7 @@ def test_two_ranks_then_one_then_the_export_match_peft(started, method, backend,
     got = _metrics(out, "loss", "grad_norm")
     np.testing.assert_allclose(got, wanted, rtol=1e-4 if precision == "fp32" else 0.02)
 
-    build.export(str(out), out / "export", dtype=torch.float32)
+    builder.export(str(out), out / "export", dtype=torch.float32)
     error = 1e-5 if precision == "fp32" else 5e-3
     torch.testing.assert_close(open_export(out / "export").state_dict(), merged, rtol=0, atol=error)
     base = (folder / "base" / "model.safetensors").stat().st_size

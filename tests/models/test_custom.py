@@ -67,7 +67,7 @@ def test_a_copy_is_trained_and_its_weights_go_back(make, loss):
     module, batch = make(), make_batch()
     classes = [type(part) for part in module.modules()]
     model = wrap(module)
-    assert all(p.is_meta for p in model.parameters()) and model.foreign
+    assert all(p.is_meta for p in model.parameters()) and model.third_party
     assert model.vocab_size == VOCAB and len(model.blocks()) == 3
     assert_same_gradients(filled(model), model(batch).loss, module, loss(module, batch))
     assert model(Batch(batch.inputs, None)).logits.shape == (3, VOCAB)

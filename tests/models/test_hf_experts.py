@@ -8,15 +8,16 @@ import torch
 import transformers
 from torch.utils.checkpoint import checkpoint
 
-from fsdp_trainer import UserError, hardware, load_recipe
+from fsdp_trainer import UserError, load_recipe
 from fsdp_trainer.contracts import Record
-from fsdp_trainer.loop.collapse import collapse
 from fsdp_trainer.models.common.loads import summarise_loads
 from fsdp_trainer.models.custom.model import wrap
 from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.experts import find_experts, runs_grouped, use_grouped_experts
 from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.reporting.console import ConsoleSink
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.training.loop.collapse import collapse
 from tests.models.common import (
     VOCAB,
     assert_same_gradients,

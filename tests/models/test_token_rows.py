@@ -8,11 +8,11 @@ import torch
 import yaml
 from peft import LoraConfig, PeftModel, get_peft_model
 
-from fsdp_trainer.build.stored import open_stored
 from fsdp_trainer.config.adapter import AdapterConfig
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.custom.model import wrap
 from fsdp_trainer.tensors import InMemory, read_whole
+from fsdp_trainer.training.builder.stored import open_stored
 from fsdp_trainer.transforms.adapters import add_adapters
 from fsdp_trainer.transforms.token_rows import WithOffsets
 from tests import runs

@@ -1,7 +1,7 @@
 import pytest
 
-from fsdp_trainer import hardware
 from fsdp_trainer.optim import muon
+from fsdp_trainer.runtime import hardware
 from tests.kernels.forms import changed_spec, form  # noqa: F401
 
 

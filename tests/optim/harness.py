@@ -5,7 +5,7 @@ import math
 import torch
 
 from fsdp_trainer.config.optim import OptimConfig
-from fsdp_trainer.contracts import ParamGroup, Shard, Stage
+from fsdp_trainer.contracts import ParamGroup, Shard, StepPlan
 from fsdp_trainer.optim import make_filter, make_optimizer
 from fsdp_trainer.tensors import derive_seed
 
@@ -49,7 +49,7 @@ def rows_of(name, whole, rank, ranks):
 
 
 def stage(step, rates):
-    return Stage(step, 0.0, rates[0], tuple(rates), 1, 1, 1)
+    return StepPlan(step, 0.0, rates[0], tuple(rates), 1, 1, 1)
 
 
 class Run:

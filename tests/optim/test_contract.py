@@ -6,8 +6,8 @@ from torch.utils._pytree import tree_leaves
 
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.contracts import ParamGroup
-from fsdp_trainer.device_spec import spec
 from fsdp_trainer.optim import make_optimizer
+from fsdp_trainer.runtime.device_spec import spec
 from fsdp_trainer.tensors import whole_shard
 from tests.kernels.counting import Dispatches
 from tests.optim.harness import (

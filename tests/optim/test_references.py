@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-from fsdp_trainer import hardware
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.optim import make_filter
+from fsdp_trainer.runtime import hardware
 from fsdp_trainer.tensors import whole_shard
 from tests.optim import harness
 from tests.optim.harness import MATRICES, SHAPES, STACKS, Run, draw, reference, update_error

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fsdp_trainer import hardware
-from fsdp_trainer.cards import CARDS
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.cards import CARDS
 
 AOTRITON = "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120", "compute_120"]

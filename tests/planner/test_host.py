@@ -3,12 +3,12 @@
 import pytest
 
 from fsdp_trainer import load_recipe
-from fsdp_trainer.cards import CARDS
 from fsdp_trainer.cli.main import main
 from fsdp_trainer.costs import Sizes, Traffic, Usage
 from fsdp_trainer.planner import fitting, worker
 from fsdp_trainer.planner.timing import FIRST, LAST, MIDDLE, UPDATE, Work, step_speed
 from fsdp_trainer.planner.usage import GIB, MIB, Plan, Target, parse_size
+from fsdp_trainer.runtime.cards import CARDS
 from tests.planner.test_plan import made_up_estimator, made_up_plan, made_up_seconds, planned
 
 WEIGHTS = 2 * 8_190_735_360

@@ -12,14 +12,14 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import fsdp_trainer
-from fsdp_trainer import hardware
-from fsdp_trainer.cards import CARDS
 from fsdp_trainer.cli.main import main
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.costs import Usage
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.planner import depth, fitting, predicting
 from fsdp_trainer.planner.usage import GIB, MIB, Memory, Plan, Speed, Target, parse_size
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.cards import CARDS
 
 SMALL = [
     "memory.host_cache_mib=0",

@@ -10,9 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from fsdp_trainer import build, hardware, loop
 from fsdp_trainer.cli.main import main
 from fsdp_trainer.config.load import load_recipe
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.training import builder, loop
 from tests.planner.test_plan import SMALL, tensors_predicted
 from tests.ranks import run_ranks
 
@@ -36,7 +37,7 @@ def growth(config):
     ctypes.CDLL(None).malloc_trim(0)
     idle = psutil.Process().memory_info().rss
     Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
-    with build.training(config) as run:
+    with builder.training(config) as run:
         run.final_save = False
         loop.train(run)
     return hardware.peak_resident_bytes() - idle

@@ -8,15 +8,16 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from fsdp_trainer import hardware, load_recipe
-from fsdp_trainer.cards import CARDS
+from fsdp_trainer import load_recipe
 from fsdp_trainer.cli.main import main
 from fsdp_trainer.planner import depth, fitting, predicting, tracing
 from fsdp_trainer.planner.calls import Watcher
 from fsdp_trainer.planner.estimates import Estimator
 from fsdp_trainer.planner.usage import Target, gib
-from fsdp_trainer.private import fakes
-from fsdp_trainer.private.torch import fake_tensors
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.cards import CARDS
+from fsdp_trainer.runtime.private import fakes
+from fsdp_trainer.runtime.private.torch import fake_tensors
 from tests.planner.test_plan import TWO_BLOCKS, planned
 
 RTX = CARDS["rtx4080"]

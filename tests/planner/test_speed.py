@@ -6,8 +6,6 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from fsdp_trainer import hardware
-from fsdp_trainer.cards import CARDS
 from fsdp_trainer.cli.main import main
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.costs import Sizes, Traffic
@@ -19,8 +17,10 @@ from fsdp_trainer.planner.counter import StepCounter
 from fsdp_trainer.planner.rates import rates_of
 from fsdp_trainer.planner.timing import FIRST, LAST, MIDDLE, UPDATE, Work, step_speed, work_by_part
 from fsdp_trainer.planner.usage import GIB, Target
-from fsdp_trainer.private.torch import fake_tensors
 from fsdp_trainer.registry import BACKENDS
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.cards import CARDS
+from fsdp_trainer.runtime.private.torch import fake_tensors
 from tests.planner.test_plan import planned
 
 H100, RTX = CARDS["h100"], CARDS["rtx4080"]

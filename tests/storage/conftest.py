@@ -4,7 +4,7 @@ import uuid
 
 import pytest
 
-from fsdp_trainer import remote
+from fsdp_trainer.storage import remote
 from tests import runs
 from tests.storage import server
 

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 import fsdp_trainer
-from fsdp_trainer import remote
 from fsdp_trainer.cli.main import show_notices
+from fsdp_trainer.storage import remote
 from tests import runs
 from tests.ranks import free_port
 

@@ -6,8 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
-from fsdp_trainer import UserError, remote
+from fsdp_trainer import UserError
 from fsdp_trainer.cli.main import main
+from fsdp_trainer.storage import remote
 from tests import runs
 from tests.data.helpers import cut, ids_of, jsonl, numbered, sequences, training, word_tokenizer
 from tests.data.test_token_files import megatron

@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 
 import fsdp_trainer
-from fsdp_trainer import UserError, build, loop, remote
-from fsdp_trainer.build.stored import best_checkpoint
-from fsdp_trainer.checkpoint import staging
+from fsdp_trainer import UserError
 from fsdp_trainer.cli.main import main
+from fsdp_trainer.storage import remote
+from fsdp_trainer.storage.checkpoint import staging
+from fsdp_trainer.training import builder, loop
+from fsdp_trainer.training.builder.stored import best_checkpoint
 from tests import runs
 from tests.export import helpers as pretrained
 from tests.loop import test_divergence as divergence
@@ -178,7 +180,7 @@ def test_a_new_run_overwrites_and_deletes_nothing_that_it_finds(data, bucket):
 def test_the_later_of_two_launches_has_the_run(data, run, expected, new_machine, goes_on):
     config = fsdp_trainer.load_recipe(runs.tiny(data), [f"out={run}", "optim.lr=1"])
     with pytest.raises(UserError, match="another launch has taken over"):  # noqa: SIM117
-        with build.training(config, True) as earlier:
+        with builder.training(config, True) as earlier:
             new_machine()
             runs.train(data, run, resume=True)
             later = run.contents()
@@ -188,7 +190,7 @@ def test_the_later_of_two_launches_has_the_run(data, run, expected, new_machine,
 
 def test_metrics_are_uploaded_between_checkpoints(data, bucket, monkeypatch):
     monkeypatch.setattr(staging, "MIRROR_SECONDS", 0.05)
-    with build.training(fsdp_trainer.load_recipe(runs.tiny(data), [f"out={bucket}"])) as run:
+    with builder.training(fsdp_trainer.load_recipe(runs.tiny(data), [f"out={bucket}"])) as run:
         run.final_save = False
         loop.train(run)
         assert _until(lambda: "metrics.jsonl" in bucket.names() and len(bucket.records()) == 4)
@@ -218,7 +220,7 @@ def test_a_new_run_starts_from_one_in_a_bucket(data, run, whole, tmp_path, key, 
 
 def test_eval_export_and_report(gate, data, run, whole, bucket, tmp_path, new_machine):
     def loss(model):
-        return build.load(str(model), [f"data.val={data}", "eval.tokens=320"]).evaluate()
+        return builder.load(str(model), [f"data.val={data}", "eval.tokens=320"]).evaluate()
 
     local = whole / "checkpoints/step-00000003"
     assert loss(run) == loss(local)
@@ -258,7 +260,7 @@ def test_a_pretrained_model_in_a_bucket_leaves_no_local_path_in_the_run(
         (base / name).delete()
     second = new_machine()
     for source, name in ((out, "a"), (tmp_path / "whole", "b")):
-        build.export(str(source), tmp_path / name)
+        builder.export(str(source), tmp_path / name)
     a, b = ({p.name: p.read_bytes() for p in (tmp_path / name).iterdir()} for name in "ab")
     assert a == b
     if key == "model.init_from":

@@ -8,8 +8,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fsdp_trainer
-from fsdp_trainer import UserError, build, capabilities, load_recipe
-from fsdp_trainer.build import build_model
+from fsdp_trainer import UserError, load_recipe
+from fsdp_trainer.config import capabilities
+from fsdp_trainer.training import builder
+from fsdp_trainer.training.builder import build_model
 from fsdp_trainer.transforms.fp8_linear import Fp8Linear
 from tests import runs
 from tests.models.common import VOCAB, filled, make_batch, open_export, plain_loss, reference
@@ -101,13 +103,13 @@ def test_two_ranks_follow_plain_pytorch(trained, backend, precision):
 def test_a_run_exports_and_evaluates(trained):
     folder, _, plain = trained
     run, start = str(folder / "fsdp2-fp8"), open_export(folder / "base").state_dict()
-    build.export(run, folder / "export", dtype=torch.float32)
+    builder.export(run, folder / "export", dtype=torch.float32)
     exported = open_export(folder / "export").state_dict()
     for name, weight in plain.state_dict().items():
         assert (exported[name] - weight).norm() < 0.2 * (weight - start[name]).norm(), name
     rows = torch.tensor(TOKENS.astype(np.int64)).unfold(0, LENGTH + 1, LENGTH)
     wanted = plain_loss(plain(rows[:, :-1]).logits, rows[:, 1:]).item() / rows[:, 1:].numel()
-    loss, _ = build.load(run, [f"data.val={folder}/tokens.npy"]).evaluate()
+    loss, _ = builder.load(run, [f"data.val={folder}/tokens.npy"]).evaluate()
     assert loss == pytest.approx(wanted, rel=1e-2)
 
 

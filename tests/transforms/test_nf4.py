@@ -12,11 +12,13 @@ from torch.torch_version import TorchVersion
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fsdp_trainer
-from fsdp_trainer import UserError, build, capabilities, load_recipe
+from fsdp_trainer import UserError, load_recipe
+from fsdp_trainer.config import capabilities
 from fsdp_trainer.costs import Sizes
 from fsdp_trainer.kernels import nf4 as kernel
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.tensors import InMemory, named_parameters, read_whole, weight_shapes
+from fsdp_trainer.training import builder
 from fsdp_trainer.transforms import nf4
 from fsdp_trainer.transforms.adapters import adapter_weights
 from tests import runs
@@ -111,7 +113,7 @@ def plain_peft(folder, kind):
     from peft import LoraConfig, get_peft_model
 
     config = recipe(folder, kind)
-    first = first_weights(config, build.build_model(config))
+    first = first_weights(config, builder.build_model(config))
     lora = LoraConfig(
         r=3, lora_alpha=6, target_modules=TARGETS[kind], fan_in_fan_out=kind == "gpt2"
     )
@@ -173,8 +175,8 @@ def test_one_rank_then_eval_and_both_exports_match_peft(folder, kind, tmp_path, 
 
     run, (records, merged) = finished(folder, kind), plain_peft(folder, kind)
     np.testing.assert_allclose(runs.curve(run), records, rtol=1e-4)
-    build.export(run, tmp_path / "merged")
-    build.export(run, tmp_path / "adapter", adapter=True)
+    builder.export(run, tmp_path / "merged")
+    builder.export(run, tmp_path / "adapter", adapter=True)
     assert "trained on the base in NF4" in caplog.text
     adapted = PeftModel.from_pretrained(dequantised_base(folder, kind), tmp_path / "adapter")
     for model in (open_export(tmp_path / "merged"), adapted.merge_and_unload()):
@@ -182,7 +184,7 @@ def test_one_rank_then_eval_and_both_exports_match_peft(folder, kind, tmp_path, 
 
     loss = mean_loss(merged, all_rows()).item()
     for name, is_quantised in [(run, True), (str(tmp_path / "merged"), False)]:
-        loaded = build.load(name, [f"data.val={folder}/tokens.npy", "device=cpu"])
+        loaded = builder.load(name, [f"data.val={folder}/tokens.npy", "device=cpu"])
         assert loaded.evaluate() == (pytest.approx(loss, rel=1e-5), all_rows()[:, 1:].numel())
         assert any(s.data.dtype == torch.uint8 for s in loaded.backend.weights()) == is_quantised
 
@@ -191,9 +193,9 @@ def test_a_gpt_s_run_samples_as_its_export_does_and_starts_a_next_stage(tmp_path
     small = ["model.d_model=32", "model.n_heads=2", "model.n_layers=1", "data.seq_len=16"]
     small += ["train.steps=2", "train.global_batch=2", "eval.every=0", "precision=fp32"]
     run = str(fsdp_trainer.train("demo", [*small, *QLORA, f"out={tmp_path}/run"]).out)
-    build.export(run, tmp_path / "export")
+    builder.export(run, tmp_path / "export")
     ours, merged = (
-        build.load(name).sample("The ", tokens=12, temperature=1, top_k=0, chat=False)
+        builder.load(name).sample("The ", tokens=12, temperature=1, top_k=0, chat=False)
         for name in (run, str(tmp_path / "export"))
     )
     assert ours == merged
@@ -206,12 +208,12 @@ def test_a_resume_keeps_the_base_and_its_format(folder, tmp_path):
     with pytest.raises(UserError, match=r"adapter\.base was nf4 and is now full"):
         fsdp_trainer.train(config, ["adapter.base=full"], resume=True)
     shutil.copytree(folder / "qwen3_moe", tmp_path / "moved")
-    build.load(run, [f"model.path={tmp_path}/moved"])
+    builder.load(run, [f"model.path={tmp_path}/moved"])
     other = open_export(folder / "qwen3_moe")
     other.model.layers[1].mlp.experts.down_proj.data.neg_()
     other.save_pretrained(tmp_path / "other")
     with pytest.raises(UserError, match="no longer holds the weights"):
-        build.load(run, [f"model.path={tmp_path}/other"])
+        builder.load(run, [f"model.path={tmp_path}/other"])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -256,7 +258,7 @@ def test_any_range_is_quantised_as_the_whole_is(folder, monkeypatch):
 @pytest.mark.parametrize("kind", TINY)
 def test_every_family_computes_with_the_weights_that_it_exports(kind):
     config = load_recipe({"model": {"kind": "hf", "config": tiny_config(kind)}}, QLORA)
-    plain, model = plain_model(config), build.build_model(config)
+    plain, model = plain_model(config), builder.build_model(config)
     packed = nf4.quantised(plain, config.adapter, first_weights(config, model))
     materialise(plain, nf4.dequantised(plain, packed))
     materialise(model, packed)
@@ -265,7 +267,7 @@ def test_every_family_computes_with_the_weights_that_it_exports(kind):
 
 def test_parameters_and_flops_are_counted_as_under_lora(folder):
     lora, qlora = (
-        build.build_model(recipe(folder, f"qwen3_moe adapter.base={base}"))
+        builder.build_model(recipe(folder, f"qwen3_moe adapter.base={base}"))
         for base in ("full", "nf4")
     )
     assert qlora.flops_per_token(9) == pytest.approx(lora.flops_per_token(9))
@@ -287,7 +289,7 @@ class Dequantised(TorchDispatchMode):
 
 @pytest.mark.parametrize("recompute", ["none", slow("selective"), slow("full")])
 def test_no_dequantised_weight_is_kept_for_the_backward_pass(folder, tmp_path, recompute):
-    with build.training(recipe(folder, f"qwen3_moe {recompute=!s} out={tmp_path}")) as run:
+    with builder.training(recipe(folder, f"qwen3_moe {recompute=!s} out={tmp_path}")) as run:
         with Dequantised() as seen:
             loss = run.backend.model(make_batch()).loss
         assert [storage() for storage in seen.storages] == [None] * 2 * (4 + 2)
@@ -348,4 +350,4 @@ def test_older_torch_gets_ddp_since_its_fsdp2_cannot_shard_bytes(monkeypatch):
 
 def test_a_model_with_nothing_to_quantise_is_refused():
     with pytest.raises(UserError, match="multiple of 64"):
-        build.build_model(load_recipe(runs.tiny("x"), QLORA))
+        builder.build_model(load_recipe(runs.tiny("x"), QLORA))

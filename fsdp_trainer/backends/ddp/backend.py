@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fsdp_trainer.backends.ddp.casts import WeightCasts
 from fsdp_trainer.backends.native import NativeBackend
 from fsdp_trainer.backends.setup import Setup, UsageCheck, place_buffers
-from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, Stage
+from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, StepPlan
 from fsdp_trainer.tensors import named_parameters, replace_parameters, whole_shard
 
 
@@ -69,7 +69,7 @@ class DDP(NativeBackend):
             output: Output = self.model(micro.batch, micro.carry)
         return output
 
-    def backward(self, micro: MicroBatch, stage: Stage) -> Output:
+    def backward(self, micro: MicroBatch, plan: StepPlan) -> Output:
         replicated = self._replicated
         with (
             nullcontext() if replicated is None or micro.last else replicated.no_sync(),
@@ -79,5 +79,5 @@ class DDP(NativeBackend):
                 output: Output = (replicated or self.model)(micro.batch, micro.carry)
             if replicated is not None:
                 self._check_usage(micro.objective(output))
-            self._differentiate(micro, output, stage)
+            self._differentiate(micro, output, plan)
         return output

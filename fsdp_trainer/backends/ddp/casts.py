@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_trainer.contracts import LanguageModel
-from fsdp_trainer.private.torch import set_parameter
+from fsdp_trainer.runtime.private.torch import set_parameter
 
 _Place = tuple[nn.Module, str, nn.Parameter]
 

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from fsdp_trainer import hardware
 from fsdp_trainer.backends.native import NativeBackend
 from fsdp_trainer.backends.setup import Setup, UsageCheck, place_buffers
-from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, Shard, Stage
+from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, Shard, StepPlan
 from fsdp_trainer.distributed.experts import split_experts
 from fsdp_trainer.distributed.mesh import EXPERT, SHARD, WEIGHTS, Mesh
 from fsdp_trainer.distributed.sequences import split_sequences
 from fsdp_trainer.distributed.world import ensure_group
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.private.torch import initialise_fsdp, local_tensor
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.private.torch import initialise_fsdp, local_tensor
 from fsdp_trainer.tensors import named_parameters, replace_parameters, self_contained
 
 
@@ -112,11 +112,11 @@ class FSDP2(NativeBackend):
             unit.reshard()
         return output
 
-    def backward(self, micro: MicroBatch, stage: Stage) -> Output:
+    def backward(self, micro: MicroBatch, plan: StepPlan) -> Output:
         # Shards are reduced on every micro-batch, or each rank would hold whole gradients.
         self._root.set_requires_all_reduce(micro.last)
         self._root.set_reshard_after_backward(self._reshard or micro.last)
         output: Output = self.model(micro.batch, micro.carry)
         self._check_usage(micro.objective(output))
-        self._differentiate(micro, output, stage)
+        self._differentiate(micro, output, plan)
         return output

@@ -13,14 +13,19 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from fsdp_trainer import hardware
 from fsdp_trainer.backends.fsdp2.backend import FSDP2
 from fsdp_trainer.backends.scaling import squared_norm
 from fsdp_trainer.backends.setup import Setup
-from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, Stage, Update
+from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, StepPlan, Update
 from fsdp_trainer.distributed.mesh import SHARD
 from fsdp_trainer.kernels.transfer import prefetched
-from fsdp_trainer.private.fsdp2 import Arrival, fetch_on_request, reallocate_shards, take_gradients
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.private.fsdp2 import (
+    Arrival,
+    fetch_on_request,
+    reallocate_shards,
+    take_gradients,
+)
 from fsdp_trainer.tensors import self_contained
 
 _PIECE = 1 << 24
@@ -103,15 +108,15 @@ class StreamedFSDP2(FSDP2):
         hardware.synchronize(self._device)  # It still reads the weights, which MeZO changes next.
         return output
 
-    def backward(self, micro: MicroBatch, stage: Stage) -> Output:
-        output = super().backward(micro, stage)
+    def backward(self, micro: MicroBatch, plan: StepPlan) -> Output:
+        output = super().backward(micro, plan)
         self._pending.clear()  # A block that did not run.
         return output
 
-    def update(self, stage: Stage) -> Update:
+    def update(self, plan: StepPlan) -> Update:
         if not self._streams_update:
             hardware.synchronize(self._device)
-        update = super().update(stage)
+        update = super().update(plan)
         if self._streams_update:
             hardware.synchronize(self._device)
         return update

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from fsdp_trainer import hardware
 from fsdp_trainer.backends import scaling
 from fsdp_trainer.backends.setup import Setup, UsageCheck, objective, place_buffers
 from fsdp_trainer.backends.zero import internals
@@ -19,11 +18,12 @@ from fsdp_trainer.contracts import (
     MicroBatch,
     Output,
     Shard,
-    Stage,
+    StepPlan,
     TensorSource,
     Update,
 )
 from fsdp_trainer.distributed.world import ensure_group
+from fsdp_trainer.runtime import hardware
 from fsdp_trainer.tensors import (
     fill,
     named_buffers,
@@ -124,7 +124,7 @@ class Zero:
         output: Output = self._engine(micro.batch, micro.carry)
         return output
 
-    def backward(self, micro: MicroBatch, stage: Stage) -> Output:
+    def backward(self, micro: MicroBatch, plan: StepPlan) -> Output:
         self._engine.set_gradient_accumulation_boundary(micro.last)
         output: Output = self._engine(micro.batch, micro.carry)
         loss = objective(micro, output, self._world)
@@ -134,9 +134,9 @@ class Zero:
             self._engine.step()  # Before the last micro-batch, this only counts them.
         return output
 
-    def update(self, stage: Stage) -> Update:
+    def update(self, plan: StepPlan) -> Update:
         for group in self._inner.param_groups:
-            group["lr"] = stage.rates[group["at"]]
+            group["lr"] = plan.rates[group["at"]]
         internals.forget_adam_step(self._inner)
         norms: dict[str, torch.Tensor] = {}
 
@@ -146,7 +146,7 @@ class Zero:
             slots = (slot for slot in self._slots if grads.get(slot.master) is not None)
             norms.update(scaling.each_norm({s.name: s.shard(grads[s.master]).data for s in slots}))
 
-        with self._inner.register_step_pre_hook(measure) if stage.measured else nullcontext():
+        with self._inner.register_step_pre_hook(measure) if plan.measured else nullcontext():
             self._engine.step()
         self.model.weights_changed()
         return Update(*internals.step_result(self._zero), grad_norms=norms)

@@ -25,7 +25,7 @@ from fsdp_trainer.costs import (
     ring,
 )
 from fsdp_trainer.distributed.world import World
-from fsdp_trainer.hardware import CPU
+from fsdp_trainer.runtime.hardware import CPU
 
 
 def _moments(config: Config) -> int:

@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_trainer import hardware
 from fsdp_trainer.contracts import Shape, Shard
 from fsdp_trainer.distributed.world import World
+from fsdp_trainer.runtime import hardware
 from fsdp_trainer.tensors import whole_shard
 
 

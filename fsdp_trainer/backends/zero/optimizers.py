@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_trainer import hardware
 from fsdp_trainer.config.schema import Config
+from fsdp_trainer.runtime import hardware
 
 logger = logging.getLogger(__name__)
 

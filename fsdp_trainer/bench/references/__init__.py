@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fsdp_trainer import hardware
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.tables import current_commit
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.runtime import hardware
 
 Allowed = dict[str, tuple[object, ...]]
 

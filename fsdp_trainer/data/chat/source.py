@@ -24,7 +24,7 @@ from fsdp_trainer.data.documents import SURVEY, Chunk, Corpus, Place, Position, 
 from fsdp_trainer.data.permutation import Permutation
 from fsdp_trainer.data.rows import Order, Row
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.prefetch import Prefetcher
+from fsdp_trainer.runtime.prefetch import Prefetcher
 
 logger = logging.getLogger(__name__)
 

@@ -15,16 +15,16 @@ from fsdp_trainer.data.formats.base import (
     undecodable,
 )
 
-_REACH = 1024
+_LOOKBACK = 1024
 # Tokenizers split before a lone space anyway, so a cut there changes no token.
 _CUTS = (r"(?<=\S) (?=\S)", r"(?<=\n)\S")
 _IN_TEXT = [re.compile(cut) for cut in _CUTS]
 _IN_BYTES = [re.compile(cut.encode()) for cut in (*_CUTS, r"(?!(?<=\r)\n)[^\x80-\xbf]")]
 
 
-def cut_point(text: str, start: int, reach: int = _REACH) -> int:
+def cut_point(text: str, start: int, lookback: int = _LOOKBACK) -> int:
     """The best place to cut, at `start` or a little after."""
-    matches = (cut.search(text, start, start + reach) for cut in _IN_TEXT)
+    matches = (cut.search(text, start, start + lookback) for cut in _IN_TEXT)
     return next((match.start() for match in matches if match), start)
 
 
@@ -54,8 +54,8 @@ class PlainReader(LineReader):
         with self.open(newline=None) as file:
             text, count, lines, last = file.read(1).removeprefix("\ufeff"), 0, 0, False
             while not last:
-                text += file.read(BLOCK + _REACH - len(text))
-                last = len(text) < BLOCK + _REACH
+                text += file.read(BLOCK + _LOOKBACK - len(text))
+                last = len(text) < BLOCK + _LOOKBACK
                 cut = len(text) if last else cut_point(text, BLOCK)
                 piece, text, count = text[:cut], text[cut:], count + 1
                 yield Entry(_checked(piece, lines), 0, count, count == 1, last)
@@ -65,7 +65,7 @@ class PlainReader(LineReader):
         """Where a block begins. Its neighbour works out the same place."""
         if block in (0, self.blocks):
             return self.local_size if block else 0
-        near = read_range(self.path, block * BLOCK - 1, _REACH)
+        near = read_range(self.path, block * BLOCK - 1, _LOOKBACK)
         matches = (cut.search(near, 1) for cut in _IN_BYTES)
         return block * BLOCK - 1 + next((match.start() for match in matches if match), 1)
 

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_trainer import hardware
 from fsdp_trainer.kernels.overrides import overriding, torch_kernel
-from fsdp_trainer.private.torch import CPU_ATTENTION_BACKWARD
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.private.torch import CPU_ATTENTION_BACKWARD
 
 _SIDE = 1024
 WORKSPACE_BYTES = 3 * _SIDE * _SIDE * 4

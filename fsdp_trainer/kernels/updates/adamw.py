@@ -13,7 +13,7 @@ from fsdp_trainer.kernels.compiled import example_values, fusable
 from fsdp_trainer.kernels.pieces import Number, Split
 from fsdp_trainer.kernels.updates import common
 from fsdp_trainer.kernels.updates.rounding import store
-from fsdp_trainer.private.torch import fused_adamw_
+from fsdp_trainer.runtime.private.torch import fused_adamw_
 
 EXAMPLE_SETTINGS = [0.5, 0.1, 0.8, 0.9, 1e-3]
 

@@ -19,7 +19,7 @@ from fsdp_trainer.kernels.pieces import Number, Split
 from fsdp_trainer.kernels.updates import common
 from fsdp_trainer.kernels.updates.adamw import EXAMPLE_SETTINGS, stepped
 from fsdp_trainer.kernels.updates.rounding import store
-from fsdp_trainer.private.torch import assume
+from fsdp_trainer.runtime.private.torch import assume
 
 LARGEST_BLOCK = 256
 DROPPED_BITS = 13

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost
 from fsdp_trainer.kernels.updates.rounding import PERIOD, noise_table
+from fsdp_trainer.runtime.device_spec import spec
 
 EXAMPLE_SIZE = 2 * PERIOD + 1001
 # torch's multi-tensor kernels take at most this much in a launch.

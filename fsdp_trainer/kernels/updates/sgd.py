@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_trainer.device_spec import spec
 from fsdp_trainer.kernels.base import Cost, operator
 from fsdp_trainer.kernels.compiled import example_values, fusable
 from fsdp_trainer.kernels.pieces import Number, Split
 from fsdp_trainer.kernels.updates import common
 from fsdp_trainer.kernels.updates.rounding import store
-from fsdp_trainer.private.torch import fused_sgd_
+from fsdp_trainer.runtime.device_spec import spec
+from fsdp_trainer.runtime.private.torch import fused_sgd_
 
 
 def _fp32_cost(

@@ -50,10 +50,10 @@ class RMSNorm(nn.Module):
 class Attend(nn.Module):
     """Attention without its projections, as a module so that ZBP can take its place."""
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, reach: Tensor | None) -> Tensor:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, lookback: Tensor | None) -> Tensor:
         if split := active_split(self):
-            return split.attend(partial(attend, reach=split.whole.positions), q, k, v)
-        return attend(q, k, v, reach)
+            return split.attend(partial(attend, lookback=split.whole.positions), q, k, v)
+        return attend(q, k, v, lookback)
 
 
 class Attention(nn.Module):
@@ -66,13 +66,13 @@ class Attention(nn.Module):
         self.o_proj = linear(config.d_model, config.d_model)
         self.attend = Attend()
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, reach: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, lookback: Tensor | None) -> Tensor:
         q, k, v = (
             project(x).unflatten(-1, (-1, self.head_size))
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
         q, k, v = (t.transpose(1, 2) for t in (_rotate(q, cos, sin), _rotate(k, cos, sin), v))
-        out: Tensor = self.o_proj(rearrange(self.attend(q, k, v, reach), "b h t d -> b t (h d)"))
+        out: Tensor = self.o_proj(rearrange(self.attend(q, k, v, lookback), "b h t d -> b t (h d)"))
         return out
 
 
@@ -97,7 +97,7 @@ class Block(nn.Module):
         self.mlp = SwiGLU(config, linear)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, reach: Tensor | None) -> Tensor:
-        x = x + self.dropout(self.self_attn(self.input_layernorm(x), cos, sin, reach))
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, lookback: Tensor | None) -> Tensor:
+        x = x + self.dropout(self.self_attn(self.input_layernorm(x), cos, sin, lookback))
         out: Tensor = x + self.dropout(self.mlp(self.post_attention_layernorm(x)))
         return out

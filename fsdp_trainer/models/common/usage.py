@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from fsdp_trainer.private.torch import TorchDispatchMode, real_tensors, tree_leaves
+from fsdp_trainer.runtime.private.torch import TorchDispatchMode, real_tensors, tree_leaves
 from fsdp_trainer.tensors import named_parameters, replace_parameters
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def _kind(path: str) -> str:
     return re.sub(r"(\.\d+\..*?)\.\d+\.", r"\1.*.", path)
 
 
-def trace(make_blank: Callable[[], nn.Module], run: Callable[[Any, Tensor], object]) -> Usage:
+def trace(make_meta_model: Callable[[], nn.Module], run: Callable[[Any, Tensor], object]) -> Usage:
     """`run` sends token ids through a spare meta copy. Its weights take no memory here."""
     called: set[str] = set()
     with (
@@ -72,19 +72,19 @@ def trace(make_blank: Callable[[], nn.Module], run: Callable[[Any, Tensor], obje
         torch.no_grad(),
         torch.random.fork_rng(devices=[]),
     ):
-        blank = make_blank().eval()
-        replace_parameters(blank, lambda old: torch.tensor(0.01).expand(old.shape))
-        for path, module in blank.named_modules():
+        meta_model = make_meta_model().eval()
+        replace_parameters(meta_model, lambda old: torch.tensor(0.01).expand(old.shape))
+        for path, module in meta_model.named_modules():
             module.register_forward_pre_hook(lambda *_, path=path: called.add(_kind(path)))
-        weights = named_parameters(blank)
+        weights = named_parameters(meta_model)
         try:
             with _Products(weights) as products:
-                run(blank, torch.ones(1, 2, dtype=torch.int64))
+                run(meta_model, torch.ones(1, 2, dtype=torch.int64))
         except Exception as error:  # Any code may run here.
             log.warning("Weights are sorted by shape, because a trial pass failed: %r.", error)
             return Usage()
-    known = {m.weight for m in blank.modules() if isinstance(m, _MATRIX_LAYERS)}
+    known = {m.weight for m in meta_model.modules() if isinstance(m, _MATRIX_LAYERS)}
     others = {name for name, value in weights.items() if value.ndim > 1 and value not in known}
-    bypassed = (path for path, _ in blank.named_modules() if _kind(path) not in called)
+    bypassed = (path for path, _ in meta_model.named_modules() if _kind(path) not in called)
     multiplied = set(map(_kind, products.multiplied))
     return Usage(frozenset(n for n in others if _kind(n) not in multiplied), frozenset(bypassed))

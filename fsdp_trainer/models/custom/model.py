@@ -113,7 +113,7 @@ def wrap(module: nn.Module, *, version: int = 2, **settings: Any) -> LanguageMod
         model = HFModel(HFConfig(**settings), partial(meta_copy, module), version)
     else:
         model = LogitsModel(module)
-    model.foreign, model.casts_early = True, False
+    model.third_party, model.casts_early = True, False
     if not is_blank:
         weights = InMemory(_weights(module))
         vars(model)["initial_weights"] = lambda seed: weights

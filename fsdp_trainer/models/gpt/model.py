@@ -72,12 +72,12 @@ class GPT(LanguageModel):
 
     def features(self, batch: Batch) -> Tensor:
         """What the head reads, [rows, length, d_model]."""
-        positions = reach = batch.positions
+        positions = lookback = batch.positions
         if positions is None:
             positions = torch.arange(batch.inputs.shape[1], device=batch.inputs.device)[None]
         head_size = self.config.d_model // self.config.n_heads
         cos, sin = rotary_angles(positions, head_size, self.config.rope_theta)
-        x = self.run_blocks(self.model.embed_tokens(batch.inputs), cos, sin, reach)
+        x = self.run_blocks(self.model.embed_tokens(batch.inputs), cos, sin, lookback)
         out: Tensor = self.model.norm(x)
         return out
 

@@ -102,7 +102,7 @@ class HFKind(ModelKind):
             return "the run's base is random weights"
         if section.vocab_size:
             return "this run also trained a grown embedding"
-        changed = found.changed_keys(model.blank()) if found else []
+        changed = found.changed_keys(model.meta_model()) if found else []
         return f"peft would not apply model.config.{changed[0]}" if changed else None
 
     def at_depth(self, section: HFConfig, depth: int) -> HFConfig:

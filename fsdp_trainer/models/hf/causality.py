@@ -31,17 +31,17 @@ def _stop(module: nn.Module, args: Any, output: Any) -> None:
 @torch.enable_grad()
 @torch.autocast("cpu", enabled=False)
 def _trial(
-    blank: Any, ids: Tensor, watched: slice, positions: Tensor | None = None
+    meta_model: Any, ids: Tensor, watched: slice, positions: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The outputs at the watched positions, and their gradient for each token's embedding.
 
-    A masked token's gradient is exactly zero, so this needs no real weights. It uses `blank` up.
+    A masked token's gradient is exactly zero, so this needs no real weights. It spoils the model.
     """
     generator = torch.Generator().manual_seed(0)
-    blocks = find_blocks(decoder_of(blank)) or [decoder_of(blank)]
+    blocks = find_blocks(decoder_of(meta_model)) or [decoder_of(meta_model)]
     # All matrices are views of one pool, so memory is that of the largest one in a block.
     size = max(p.numel() for block in blocks for p in block.parameters())
-    size = max(size, *(sum(p.shape) for p in blank.parameters()))
+    size = max(size, *(sum(p.shape) for p in meta_model.parameters()))
     pool = torch.empty(size).uniform_(-0.03, 0.03, generator=generator)
 
     def stand_in(old: nn.Parameter) -> Tensor:
@@ -51,9 +51,9 @@ def _trial(
             return pool.as_strided(old.shape, (1,) * old.ndim)
         return pool[: old.numel()].view(old.shape)
 
-    tune(blank)
-    blank.set_experts_implementation("eager")  # transformers' default refuses some widths.
-    replace_parameters(blank.requires_grad_(False).eval(), stand_in)
+    tune(meta_model)
+    meta_model.set_experts_implementation("eager")  # transformers' default refuses some widths.
+    replace_parameters(meta_model.requires_grad_(False).eval(), stand_in)
     embedded = []
 
     def embed(module: nn.Module, args: Any, output: Tensor) -> Tensor:
@@ -61,11 +61,11 @@ def _trial(
         embedded.append(table[ids].view(output.shape).requires_grad_())
         return embedded[-1].clone()
 
-    table = blank.get_input_embeddings()
+    table = meta_model.get_input_embeddings()
     table.register_forward_hook(embed)
     blocks[-1].register_forward_hook(_stop)
     try:
-        call(blank, ids[None] % len(table.weight), positions)
+        call(meta_model, ids[None] % len(table.weight), positions)
     except _Reached as reached:
         hidden = reached.args[0].reshape(len(ids), -1)[watched]
     else:
@@ -75,20 +75,20 @@ def _trial(
     return hidden.detach(), grad.reshape(len(ids), -1)
 
 
-def sees_ahead(make_blank: Callable[[], Any]) -> bool:
-    _, grad = _trial(make_blank(), torch.cat((_FIRST, _SECOND)), slice(len(_FIRST)))
+def sees_ahead(make_meta_model: Callable[[], Any]) -> bool:
+    _, grad = _trial(make_meta_model(), torch.cat((_FIRST, _SECOND)), slice(len(_FIRST)))
     return bool(grad[len(_FIRST) :].any())
 
 
-def isolation_fault(make_blank: Callable[[], Any]) -> str | None:
+def isolation_fault(make_meta_model: Callable[[], Any]) -> str | None:
     """Why a packed document would not be treated as if it stood alone, if it would not."""
     second = slice(len(_FIRST), None)
     positions = torch.cat((torch.arange(len(_FIRST)), torch.arange(len(_SECOND))))[None]
-    hidden, grad = _trial(make_blank(), torch.cat((_FIRST, _SECOND)), second, positions)
+    hidden, grad = _trial(make_meta_model(), torch.cat((_FIRST, _SECOND)), second, positions)
     if grad[: len(_FIRST)].any():
         return "earlier documents still reach later ones"
     for packed, alone in zip(
-        (hidden, grad[second]), _trial(make_blank(), _SECOND, slice(None)), strict=True
+        (hidden, grad[second]), _trial(make_meta_model(), _SECOND, slice(None)), strict=True
     ):
         if not (packed - alone).norm() < 1e-4 * alone.norm():
             return "it does not count positions from 0"
@@ -105,14 +105,14 @@ class _NoAttention:
         return v + q.sum(3, keepdim=True) + k.sum(3, keepdim=True)
 
 
-def split_fault(make_blank: Callable[[], Any]) -> str | None:
+def split_fault(make_meta_model: Callable[[], Any]) -> str | None:
     """Why a row's second stretch, given alone, would differ in more than its attention."""
     ids, second = torch.cat((_FIRST, _SECOND)), slice(len(_FIRST), None)
     positions = torch.arange(len(ids))[None]
 
     def without_attention(given: slice, watched: slice) -> tuple[Tensor, Tensor]:
-        attach(blank := make_blank(), _NoAttention())
-        return _trial(blank, ids[given], watched, positions[:, given])
+        attach(meta_model := make_meta_model(), _NoAttention())
+        return _trial(meta_model, ids[given], watched, positions[:, given])
 
     try:
         whole, grad = without_attention(slice(None), second)

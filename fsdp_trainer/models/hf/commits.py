@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from fsdp_trainer import remote
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf import files
+from fsdp_trainer.storage import remote
 
 
 def pin(name: str | None) -> Json:

@@ -12,14 +12,14 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from fsdp_trainer import remote
 from fsdp_trainer.config import limits
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.files import read_config, summary
 from fsdp_trainer.models.hf.overrides import check_keys, overlay, override, parse
-from fsdp_trainer.private.transformers import construct, skipping_init
+from fsdp_trainer.runtime.private.transformers import construct, skipping_init
+from fsdp_trainer.storage import remote
 
 
 def _with_class(values: Json, section: HFConfig) -> tuple[Json, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fsdp_trainer.kernels.grouped import grouped_product, work_dtype
 from fsdp_trainer.kernels.routed import Routes
-from fsdp_trainer.private.transformers import apply_gate, experts_name, register_experts
+from fsdp_trainer.runtime.private.transformers import apply_gate, experts_name, register_experts
 
 _NAME = "fsdp_trainer"
 

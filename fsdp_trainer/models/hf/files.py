@@ -15,11 +15,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fsdp_trainer import remote
 from fsdp_trainer.contracts import Json, TensorSource
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.private.transformers import download
-from fsdp_trainer.tensor_files import TensorFiles, indexed_files
+from fsdp_trainer.runtime.private.transformers import download
+from fsdp_trainer.storage import remote
+from fsdp_trainer.storage.tensor_files import TensorFiles, indexed_files
 from fsdp_trainer.tensors import Computed
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels.loss import LogitMap, head_loss
-from fsdp_trainer.private.torch import is_fake
+from fsdp_trainer.runtime.private.torch import is_fake
 
 # A soft cap leaves the first alone and saturates on the second.
 _TINY, _HUGE = 2.0**-20, 2.0**40

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_trainer.contracts import TensorSource
-from fsdp_trainer.private.torch import TorchDispatchMode, schema, tree_leaves
-from fsdp_trainer.private.transformers import init_rule
+from fsdp_trainer.runtime.private.torch import TorchDispatchMode, schema, tree_leaves
+from fsdp_trainer.runtime.private.transformers import init_rule
 from fsdp_trainer.tensors import (
     Computed,
     Draw,
@@ -58,12 +58,12 @@ class _Watch(TorchDispatchMode):
 
 
 @torch.no_grad()
-def _initialise(blank: Any, name: str, value: Tensor, seed: int) -> Tensor | None:
+def _initialise(meta_model: Any, name: str, value: Tensor, seed: int) -> Tensor | None:
     """Apply the model's rules with `value` as that weight, while all others stay on meta."""
     *path, key = name.split(".")
     # A parent may redraw its child's weight (GPT-2 does, by depth), so the rule is applied to each
     # ancestor too. The rule is that of the nearest enclosing transformers model.
-    ancestors: list[tuple[Any, Any]] = [(blank, init_rule(blank))]
+    ancestors: list[tuple[Any, Any]] = [(meta_model, init_rule(meta_model))]
     for part in path:
         module = ancestors[-1][0].get_submodule(part)
         ancestors.append((module, init_rule(module) or ancestors[-1][1]))
@@ -82,28 +82,28 @@ def _initialise(blank: Any, name: str, value: Tensor, seed: int) -> Tensor | Non
         setattr(owner, key, meta)
 
 
-def random_weights(make_blank: Callable[..., Any], seed: int) -> TensorSource:
-    blank = make_blank()
-    shapes, buffers = weight_shapes(blank), named_buffers(blank)
+def random_weights(make_meta_model: Callable[..., Any], seed: int) -> TensorSource:
+    meta_model = make_meta_model()
+    shapes, buffers = weight_shapes(meta_model), named_buffers(meta_model)
     draws: dict[str, Draw] = {}
     for name in shapes.keys() - buffers.keys():
         stand_in = torch.empty(shapes[name], device="meta")
         watch = _Watch(stand_in)
         with watch:
-            result = _initialise(blank, name, stand_in, 0)
+            result = _initialise(meta_model, name, stand_in, 0)
         if watch.draw and watch.holds(result):
             draws[name] = watch.draw
 
     @lru_cache(maxsize=1)
     def constructed(size: int) -> Any:
-        return make_blank(real_up_to=size, seed=derive_seed(seed, size))
+        return make_meta_model(real_up_to=size, seed=derive_seed(seed, size))
 
     def make(name: str) -> Tensor:
         if name in buffers:
             return buffers[name]
         # NaN shows what the rules leave untouched: a few models set weights in a constructor.
         start = torch.full(shapes[name], torch.nan)
-        value = _initialise(blank, name, start, derive_seed(seed, name))
+        value = _initialise(meta_model, name, start, derive_seed(seed, name))
         if value is None or value.is_meta or value.sum().isnan():
             return constructed(start.numel()).get_parameter(name)
         return value

@@ -52,8 +52,8 @@ from fsdp_trainer.models.hf.routers import ANY_BIASES, Routers, row_loss, unpadd
 from fsdp_trainer.models.hf.saved_config import config_alone
 from fsdp_trainer.models.hf.tuning import call, tune
 from fsdp_trainer.models.hf.weights import Pretrained, saved_tensors
-from fsdp_trainer.private.torch import is_fake
-from fsdp_trainer.private.transformers import Conversions, fp32_patterns
+from fsdp_trainer.runtime.private.torch import is_fake
+from fsdp_trainer.runtime.private.transformers import Conversions, fp32_patterns
 
 log = logging.getLogger(__name__)
 
@@ -64,20 +64,20 @@ _CACHE_KEYS = ("cache", "past_key_values", "cache_params")
 class HFModel(LanguageModel):
     """Build it outside any meta context: it puts its parameters there, and keeps buffers real."""
 
-    foreign = True
+    third_party = True
 
     def __init__(
-        self, config: HFConfig, blank: Callable[..., Any] | None = None, version: int = 2
+        self, config: HFConfig, meta_model: Callable[..., Any] | None = None, version: int = 2
     ) -> None:
-        """`blank` makes the model without weights, when it does not come from the config.
+        """`meta_model` makes the model without weights, when it does not come from the config.
         `version` is that of the run's config."""
         super().__init__()
         self.config, self.casts_early = config, not config.trust_remote_code
         # Loading, drawing and probing each take a spare copy, which no backend has changed.
-        self.blank = blank or partial(
+        self.meta_model = meta_model or partial(
             blank_model, load_config(config, version), config.trust_remote_code
         )
-        self.wrapped: Any = self.blank()
+        self.wrapped: Any = self.meta_model()
         self._text = self.wrapped.config.get_text_config(decoder=True)
         self._accepts = set(inspect.signature(self.wrapped.forward).parameters)
         self._blocks = find_blocks(decoder_of(self.wrapped))
@@ -121,7 +121,7 @@ class HFModel(LanguageModel):
         if not says_not and (any(flags) or (not flags and getattr(self._text, "is_decoder", True))):
             return
         try:
-            leaks = sees_ahead(self.blank)
+            leaks = sees_ahead(self.meta_model)
         except (RuntimeError, ValueError, TypeError) as error:
             if not says_not and getattr(self._text, "is_decoder", True):
                 log.warning("Could not confirm that the model is causal: %s.", summary(error))
@@ -139,7 +139,7 @@ class HFModel(LanguageModel):
         if "position_ids" not in self._accepts:
             return "it takes no positions"
         try:
-            return None if self._isolates else isolation_fault(self.blank)
+            return None if self._isolates else isolation_fault(self.meta_model)
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             return f"a trial on the CPU failed ({summary(error)})"
 
@@ -157,7 +157,7 @@ class HFModel(LanguageModel):
         if self._row_loss is not None:
             return "its auxiliary loss is taken over whole rows"
         try:
-            return split_fault(self.blank)
+            return split_fault(self.meta_model)
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             return f"a trial on the CPU failed ({summary(error)})"
 
@@ -245,11 +245,11 @@ class HFModel(LanguageModel):
 
     @cached_property
     def _usage(self) -> Usage:
-        def run(blank: Any, ids: Tensor) -> None:
-            blank.set_experts_implementation("eager")
-            blank(input_ids=ids, use_cache=False)
+        def run(meta_model: Any, ids: Tensor) -> None:
+            meta_model.set_experts_implementation("eager")
+            meta_model(input_ids=ids, use_cache=False)
 
-        return trace(self.blank, run)
+        return trace(self.meta_model, run)
 
     def elementwise_weights(self) -> Collection[str]:
         return self._usage.elementwise
@@ -261,7 +261,7 @@ class HFModel(LanguageModel):
         path = self.config.path
         if path and self.config.pretrained and not Path(path).expanduser().is_file():
             return read_folder(self, path)
-        return random_weights(self.blank, seed)
+        return random_weights(self.meta_model, seed)
 
     def flops_per_token(self, length: int) -> float:
         text, flops = self._text, 0.0
@@ -287,15 +287,17 @@ class HFModel(LanguageModel):
             config = parse_values(values, self.config)
             return config_json(blank_model(config, self.config.trust_remote_code))
 
-        return Export(config_alone(self.describe(), describe), saved_tensors(self.blank(), weights))
+        return Export(
+            config_alone(self.describe(), describe), saved_tensors(self.meta_model(), weights)
+        )
 
 
 def kept_in_fp32(model: LanguageModel, dtype: torch.dtype | None) -> Callable[[str], bool]:
     """Tells by its saved name whether a weight stays in fp32 when the model is in `dtype`."""
     if not isinstance(model, HFModel) or dtype in (None, torch.float32):
         return lambda key: False
-    blank = model.blank()
-    table, patterns = Conversions(blank), (*ANY_BIASES, *fp32_patterns(blank, dtype))
+    meta_model = model.meta_model()
+    table, patterns = Conversions(meta_model), (*ANY_BIASES, *fp32_patterns(meta_model, dtype))
     matcher = re.compile("|".join(pattern.replace("*", ".*") for pattern in patterns))
     return lambda key: bool(matcher.search(table.route(key)[0]))
 
@@ -308,5 +310,5 @@ def read_folder(model: LanguageModel, folder: Path | str) -> TensorSource:
     if not isinstance(model, HFModel):
         return Pretrained(model, str(folder), model.vocab_size)
     return Pretrained(
-        model.blank(), str(folder), model.vocab_size if model.has_grown_vocabulary else 0
+        model.meta_model(), str(folder), model.vocab_size if model.has_grown_vocabulary else 0
     )

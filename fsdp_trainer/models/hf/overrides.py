@@ -14,7 +14,7 @@ from typing import Any
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf.files import summary
-from fsdp_trainer.private.transformers import parse_config
+from fsdp_trainer.runtime.private.transformers import parse_config
 
 log = logging.getLogger(__name__)
 

@@ -19,8 +19,8 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.common.loads import summarise_loads
 from fsdp_trainer.models.hf.configs import decoder_of
 from fsdp_trainer.models.hf.experts import find_experts
-from fsdp_trainer.private.torch import persistent_buffers, side_effects_in_checkpoints
-from fsdp_trainer.private.transformers import balance_loss, router_modules
+from fsdp_trainer.runtime.private.torch import persistent_buffers, side_effects_in_checkpoints
+from fsdp_trainer.runtime.private.transformers import balance_loss, router_modules
 
 _BIAS_RATE = 1e-3  # DeepSeek-V3's.
 _BIASES = ("e_score_correction_bias", "expert_bias")

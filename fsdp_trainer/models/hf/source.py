@@ -25,7 +25,7 @@ from fsdp_trainer.models.hf.configs import blank_model, config_json, parse_value
 from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.models.hf.saved_config import config_like, differences
 from fsdp_trainer.models.hf.weights import checked_links, linked_tensors, links, saved_tensors
-from fsdp_trainer.tensor_files import TensorFiles, write_layout
+from fsdp_trainer.storage.tensor_files import TensorFiles, write_layout
 from fsdp_trainer.tensors import Computed, InMemory, read_whole
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Source:
     untrained: TensorSource = field(default_factory=lambda: InMemory({}))
     """What the language model has no use for: a vision tower, multi-token prediction layers."""
 
-    def blank(self, config: Json) -> Any:
+    def meta_model(self, config: Json) -> Any:
         return blank_model(parse_values(config, self.section), self.section.trust_remote_code)
 
     def keep(self, folder: Path) -> None:
@@ -65,12 +65,14 @@ class Source:
 
     def changed_keys(self, model: Any) -> list[str]:
         """The settings in which a model computes something else than the source does."""
-        before = config_json(self.blank(self.config))
+        before = config_json(self.meta_model(self.config))
         return [".".join(path) for path, _ in differences(before, config_json(model))]
 
     def export(self, model: Any, vocab_size: int, weights: TensorSource) -> Export:
         """`model` is a blank of the trained one. Raises UserError if it is not of this source."""
-        config = config_like(self.config, config_json(model), lambda c: config_json(self.blank(c)))
+        config = config_like(
+            self.config, config_json(model), lambda c: config_json(self.meta_model(c))
+        )
         if not self.layout:
             return Export(config, saved_tensors(model, weights), self.others)
         used = [
@@ -103,7 +105,7 @@ def export_on_source(
     """Or the language model alone, if it has no source or that cannot be read."""
     try:
         if source := find():
-            return source.export(model.blank(), model.vocab_size, weights)
+            return source.export(model.meta_model(), model.vocab_size, weights)
     except UserError as error:
         log.warning(
             "The export lacks its source's other files, untrained parts and dtypes. If the source "
@@ -146,7 +148,7 @@ def open_source(section: HFConfig) -> Source:
         kept = TensorFiles([folder / _UNTRAINED])
         return Source(section, config, others, _read_layout(folder / _LAYOUT), kept)
     saved, layout = files.open_weights(files.weight_files(section.path))
-    found = links(Source(section, config).blank(config), saved.shapes)
+    found = links(Source(section, config).meta_model(config), saved.shapes)
     unused = {key: saved.shapes[key] for link in found if not link.shapes for key in link.keys}
     untrained = Computed(unused, lambda key: read_whole(saved, key))
     return Source(section, config, others, layout, untrained)

@@ -16,7 +16,7 @@ from fsdp_trainer.distributed.sequences import active_split
 from fsdp_trainer.kernels.attention import attend
 from fsdp_trainer.kernels.documents import to_device, visible, within
 from fsdp_trainer.models.common.layers import RMSNorm
-from fsdp_trainer.private.transformers import (
+from fsdp_trainer.runtime.private.transformers import (
     attention_name,
     set_attention_name,
     takes_any_attention,
@@ -24,7 +24,7 @@ from fsdp_trainer.private.transformers import (
 from fsdp_trainer.tensors import to_autocast
 
 _ATTENTION = "fsdp_trainer"
-_REACH = torch.int32  # As `within` gives it. No other mask has this type.
+_LOOKBACK = torch.int32  # As `within` gives it. No other mask has this type.
 _EXTRAS = ("softcap", "s_aux", "position_bias")
 
 
@@ -86,20 +86,22 @@ def _mask(**arguments: Any) -> Tensor | None:
     if current is None:
         return sdpa_mask(**arguments)
     length = current.whole_length or arguments["q_length"]
-    window, reach = arguments.get("local_size"), current.positions
+    window, lookback = arguments.get("local_size"), current.positions
     if not arguments.get("allow_is_causal_skip"):
         if current.whole_length:
             raise CannotSplit
         mask = sdpa_mask(
             **arguments | {"attention_mask": None, "allow_is_bidirectional_skip": False}
         )
-        return mask if reach is None else mask & visible(reach)
+        return mask if lookback is None else mask & visible(lookback)
     if window is not None and window < length:
-        reach = (
-            to_device(torch.arange(length)[None], arguments["device"]) if reach is None else reach
+        lookback = (
+            to_device(torch.arange(length)[None], arguments["device"])
+            if lookback is None
+            else lookback
         )
-        return within(reach, window)
-    return None if reach is None else within(reach, length)
+        return within(lookback, window)
+    return None if lookback is None else within(lookback, length)
 
 
 def _attention(
@@ -117,16 +119,16 @@ def _attention(
 
     mask, causal = attention_mask, options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
-    is_reach = mask is not None and mask.dtype == _REACH
-    ours = is_reach or (mask is None and causal)
+    is_lookback = mask is not None and mask.dtype == _LOOKBACK
+    ours = is_lookback or (mask is None and causal)
     split = active_split(module)
     if ours and query.shape[2] == key.shape[2] and all(options.get(k) is None for k in _EXTRAS):
-        attention = partial(attend, reach=mask, scale=scaling, dropout=dropout)
+        attention = partial(attend, lookback=mask, scale=scaling, dropout=dropout)
         out = split.attend(attention, query, key, value) if split else attention(query, key, value)
         return out.transpose(1, 2).contiguous(), None
     if split:
         raise CannotSplit
-    if mask is not None and is_reach:
+    if mask is not None and is_lookback:
         mask = visible(mask)
     return sdpa_attention_forward(
         module, query, key, value, mask, dropout=dropout, scaling=scaling, **options

@@ -22,7 +22,12 @@ from fsdp_trainer.contracts import Shape, TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.common.vocabulary import can_grow, grown
 from fsdp_trainer.models.hf.files import open_weights, summary, weight_files
-from fsdp_trainer.private.transformers import Conversions, as_saved, ignored_on_load, natural_order
+from fsdp_trainer.runtime.private.transformers import (
+    Conversions,
+    as_saved,
+    ignored_on_load,
+    natural_order,
+)
 from fsdp_trainer.tensors import PIECE, Computed, read_whole, stored_name, weight_shapes
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,0 @@
-"""The one training loop and its parts. They see only contracts."""
-
-from fsdp_trainer.loop.run import Result, Run
-from fsdp_trainer.loop.training import train
-
-__all__ = ["Result", "Run", "train"]

@@ -1,0 +1,1 @@
+"""Checkpoints, exports, tensor files and object storage."""

@@ -1,0 +1,131 @@
+"""Writes a stored model as a Hugging Face folder, or its adapters as a peft folder."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.contracts import DTYPES, Export, Json, Tokenizer
+from fsdp_trainer.data.chat.special_tokens import stop_token_ids, template_token_ids
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.models.hf.model import kept_in_fp32
+from fsdp_trainer.models.hf.tokenizer_files import write_tokenizer
+from fsdp_trainer.registry import MODELS
+from fsdp_trainer.storage.checkpoint.export import cast, new_folder, write_json, write_model
+from fsdp_trainer.storage.tensor_files import write_tensors
+from fsdp_trainer.training.builder.loading import Opened, open_model
+from fsdp_trainer.training.builder.stored import open_base, stored_source, trusts
+from fsdp_trainer.transforms.adapters import for_peft
+
+logger = logging.getLogger(__name__)
+
+
+def _contents(opened: Opened, packed: bool) -> Export:
+    config, kind = opened.config, MODELS[opened.config.model.kind]
+    source = partial(stored_source, opened.stored, trusts(config.model))
+    if not packed:
+        made = kind.export(opened.model, opened.weights, config, source)
+    elif packed_form := kind.export_packed(opened.model, opened.weights, config):
+        made = packed_form
+    else:
+        raise UserError(f"--packed: {kind.name} models have no packed form.")
+    if made.config is None or made.layout:
+        return made
+    return replace(made, config=made.config | _from_the_run(made.config, opened))
+
+
+def _from_the_run(config: Json, opened: Opened) -> Json:
+    """For a config that no pretrained model gave: its EOS may be null, or a class's default."""
+    known: Json = {}
+    if config.get("max_position_embeddings", 0) is None:
+        known["max_position_embeddings"] = opened.config.data.seq_len
+    eos = config.get("eos_token_id")
+    if opened.tokenizer and not (isinstance(eos, list) and opened.tokenizer.eos_id in eos):
+        known["eos_token_id"] = opened.tokenizer.eos_id
+    return known
+
+
+def _recipe(config: Config) -> Json:
+    """No path goes in, since an export is meant to be shared."""
+    data = config.data.model_dump(include={"seq_len", "isolate_documents", "bos", "train_on"})
+    return {
+        "precision": config.precision,
+        "model": config.model.model_dump(mode="json", exclude={"init_from", "path", "config"}),
+        "data": {**data, "tokenizer": "bytes" if config.data.tokenizer == "bytes" else None},
+        "train": config.train.model_dump(include={"global_batch", "micro_batch"}),
+    }
+
+
+def _write_generation_config(folder: Path, opened: Opened) -> None:
+    """That of a module that was passed to `train`, which has no files to copy."""
+    checkpoint = opened.stored.checkpoint
+    if checkpoint and (settings := checkpoint.manifest.get("generation_config")):
+        write_json(folder / "generation_config.json", settings)
+
+
+def _correct_stop_tokens(tokenizer: Tokenizer) -> None:
+    """Runs of version 2 noted the first token that closes a turn, which may not be the last."""
+    pretrained = vars(tokenizer).get("pretrained")
+    if pretrained is not None and (noted := pretrained.init_kwargs.get("end_of_turn_ids")):
+        stops = stop_token_ids(pretrained)
+        if set(noted).intersection(template_token_ids(pretrained)).difference(stops):
+            pretrained.init_kwargs["end_of_turn_ids"] = stops
+
+
+def _write_adapter(folder: Path, opened: Opened, dtype: torch.dtype | None) -> None:
+    checkpoint = opened.stored.checkpoint
+    if checkpoint is None or (run := checkpoint.config).adapter.kind == "none":
+        raise UserError(
+            "--adapter: needs a run, or a checkpoint, that was trained with adapter.kind."
+        )
+    source = partial(stored_source, opened.stored, trusts(opened.config.model))
+    if problem := MODELS[run.model.kind].peft_refusal(run.model, opened.model, source):
+        raise UserError(f"--adapter: {problem}. Leave the flag out to export the merged model.")
+    if run.adapter.base == "nf4":
+        logger.warning(
+            "These adapters were trained on the base in NF4. On any other form of it they give "
+            "slightly different results. The merged export gives the run's own."
+        )
+    base = run.model.init_from or getattr(run.model, "path", None)
+    if (stored := open_base(run, checkpoint)) and stored.checkpoint:
+        logger.warning(
+            "peft cannot open the base, %s. Export it, and load the adapter on that.", base
+        )
+        base = None
+    saved = checkpoint.section("weights")
+    config, tensors = for_peft(opened.model, run.adapter, saved, opened.weights, base)
+    if base and base == checkpoint.base.get("name"):
+        config["revision"] = checkpoint.base["commit"]
+    write_json(folder / "adapter_config.json", config)
+    tensors = {name: cast(name, tensor, dtype) for name, tensor in tensors.items()}
+    write_tensors(folder / "adapter_model.safetensors", tensors)
+
+
+def export(
+    name: str,
+    out: Path,
+    overrides: Sequence[str] = (),
+    *,
+    packed: bool = False,
+    dtype: torch.dtype | None = None,
+    adapter: bool = False,
+) -> None:
+    opened = open_model(name, overrides)
+    with new_folder(out) as folder:
+        if adapter:
+            _write_adapter(folder, opened, dtype)
+        else:
+            if dtype is None and (checkpoint := opened.stored.checkpoint):
+                dtype = DTYPES[checkpoint.config.precision]
+            contents, recipe = _contents(opened, packed), _recipe(opened.config)
+            write_model(folder, contents, recipe, dtype, kept_in_fp32(opened.model, dtype))
+            _write_generation_config(folder, opened)
+        if opened.tokenizer is not None:
+            _correct_stop_tokens(opened.tokenizer)
+            write_tokenizer(folder, opened.tokenizer, trusts(opened.config.model))

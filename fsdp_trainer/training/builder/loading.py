@@ -1,0 +1,189 @@
+"""A stored model opened for use, and put on a device for `eval` and `sample`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from fsdp_trainer.backends.setup import Setup
+from fsdp_trainer.config.load import apply_overrides
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.contracts import Backend, LanguageModel, TensorSource, Tokenizer
+from fsdp_trainer.data.tokenizer import identity
+from fsdp_trainer.distributed.world import World, connect
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.models import plain_model
+from fsdp_trainer.registry import BACKENDS, MODELS, Ability
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.storage.checkpoint.format import TOKENIZER, Checkpoint
+from fsdp_trainer.training.builder import resolve
+from fsdp_trainer.training.builder.assembly import make_backend
+from fsdp_trainer.training.builder.data import validation_data
+from fsdp_trainer.training.builder.device import device_settings
+from fsdp_trainer.training.builder.stored import (
+    Stored,
+    check_fit,
+    from_checkpoint,
+    open_stored,
+    relocated,
+    stored_source,
+    trusts,
+)
+from fsdp_trainer.training.loop.inference import validate
+from fsdp_trainer.training.loop.sampling import sample
+from fsdp_trainer.transforms import transform
+
+# How the model was trained has no bearing on how it is run.
+_TRAINING_ONLY = {
+    "device": "auto",
+    "kernels": "auto",
+    "compile": False,
+    "recompute": "none",
+    "backend": {},
+    "optim": {},
+    "gradient": {},
+    "eval.tokens": None,
+    "train.length_growth": False,
+}
+
+
+@dataclass(frozen=True)
+class Opened:
+    stored: Stored
+    config: Config
+    model: LanguageModel
+    """On the meta device, with no adapters: they are merged into `weights`."""
+    weights: TensorSource
+    tokenizer: Tokenizer | None
+
+
+def _with_overrides(stored: Stored, overrides: Sequence[str]) -> tuple[Stored, Config]:
+    assert stored.config is not None
+    config = stored.config.changed({**_TRAINING_ONLY, "precision": stored.config.base_precision})
+    if stored.checkpoint is None:
+        return stored, apply_overrides(config, overrides)
+    # For a run, `path` and `init_from` say where its base is now, and `config` holds changes.
+    blank: dict[str, object] = {"path": None, "config": {}}
+    cleared = {key: value for key, value in blank.items() if hasattr(config.model, key)}
+    config = apply_overrides(config.changed({"model": config.model.changed(**cleared)}), overrides)
+    if moved := relocated(stored.checkpoint.config.model, dict(config.model)):
+        stored = from_checkpoint(stored.checkpoint, moved)
+    if cleared and stored.config and stored.config.model.kind == config.model.kind:
+        section = config.model.changed(path=None, init_from=None)
+        config = config.changed(
+            {"model": MODELS[section.kind].inherit(stored.config.model, section)}
+        )
+    return stored, config
+
+
+def _require_own_tokenizer(checkpoint: Checkpoint, config: Config, tokenizer: Tokenizer) -> None:
+    """For an old checkpoint, which finds its tokenizer by where it lies."""
+    trained = checkpoint.manifest["data"].get("data.tokenizer")
+    if not checkpoint.holds_its_parts and trained and trained != identity(tokenizer):
+        raise UserError(
+            f"{checkpoint.folder}: was not trained with the tokenizer {config.data.tokenizer}. "
+            f"Copy {checkpoint.config.out}/{TOKENIZER} into the checkpoint."
+        )
+
+
+def open_model(name: str, overrides: Sequence[str] = ()) -> Opened:
+    stored = open_stored(name)
+    if (trained := stored.config) is None:
+        raise UserError(
+            f"{name}: holds weights but no model config. Give its folder, or start a run from it "
+            "with model.init_from."
+        )
+    stored, config = _with_overrides(stored, overrides)
+    stated = {override.partition("=")[0] for override in overrides}
+    if "data.val" in stated and not any(key.startswith("data.mix") for key in stated):
+        config = config.changed({"data.mix": {}})  # Or its sources' losses would be averaged in.
+    resolve.compare_meaning(trained.model, config.model)
+    if getattr(config.model, "vocab_size", 0) is None:
+        config = config.changed({"model.vocab_size": trained.at("model.vocab_size")})
+    if config.version == 1 and config.data.bos == "auto":
+        config = config.changed({"data.bos": False})
+    config, tokenizer = resolve.resolve_model(config)
+    if stored.checkpoint and tokenizer and "data.tokenizer" not in stated:
+        _require_own_tokenizer(stored.checkpoint, config, tokenizer)
+    model = plain_model(config)
+    if model.max_length and "seq_len" not in config.data.model_fields_set:
+        config = config.changed({"data.seq_len": min(config.data.seq_len, model.max_length)})
+    weights = check_fit(model, stored.weights(plain_model(config)), name)
+    return Opened(stored, config, model, weights, tokenizer)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    config: Config
+    world: World
+    backend: Backend
+    tokenizer: Tokenizer | None
+    stored: Stored
+
+    def losses(self) -> tuple[dict[str, float], int]:
+        """As an `eval` record names them, and the validation data's number of targets."""
+        config = self.config
+        validation = validation_data(config, self.backend.model, self.tokenizer)
+        if not validation:
+            raise UserError("There is no validation data. Give some with data.val=PATH.")
+        with device_settings(config, self.world.device):
+            return validate(self.backend, self.world, validation, config, config.eval.tokens)
+
+    def evaluate(self) -> tuple[float, int]:
+        """The mean loss on the validation data, and its number of targets."""
+        losses, targets = self.losses()
+        return losses["val_loss"], targets
+
+    def _stop_ids(self) -> list[int]:
+        """Those of the source's generation config: an instruct model has several."""
+        with suppress(UserError, KeyError, ValueError):
+            if source := stored_source(self.stored, trusts(self.config.model)):
+                file = source.others["generation_config.json"]
+                ids = json.loads(file.read_bytes())["eos_token_id"]
+                return ids if isinstance(ids, list) else [ids]
+        return []
+
+    def sample(
+        self, prompt: str, *, tokens: int, temperature: float, top_k: int, chat: bool
+    ) -> str:
+        assert self.tokenizer is not None
+        with device_settings(self.config, self.world.device):
+            return sample(
+                self.backend,
+                self.world,
+                self.tokenizer,
+                prompt,
+                tokens=tokens,
+                window=self.config.data.seq_len,
+                seed=self.config.seed,
+                temperature=temperature,
+                top_k=top_k,
+                bos=self.config.data.bos,
+                chat=chat,
+                stop_ids=self._stop_ids(),
+            )
+
+
+def load(name: str, overrides: Sequence[str] = ()) -> Loaded:
+    opened = open_model(name, overrides)
+    config, model = opened.config, opened.model
+    resolve.check_model(model, config)
+    world = connect(config)
+    if config.precision == "auto" and world.device == hardware.CPU:
+        config = config.changed({"precision": "fp32"})
+    card, stated = hardware.gpu(world.device), any(o.startswith("precision=") for o in overrides)
+    if card and not card.has_bf16 and "bf16" in config.precision and not stated:
+        config = config.changed({"precision": "auto"})
+    config = resolve.resolve_engine(config, world.size, world.device)
+    if not BACKENDS[config.backend.name].can(Ability.OWN_STEP, world.size):
+        raise UserError(f"backend.name={config.backend.name} only trains. Use ddp or fsdp2.")
+    weights, stored = opened.weights, opened.stored
+    if stored.checkpoint and stored.unmerged:
+        weights = stored.unmerged(plain_model(config))
+        config = config.changed({"adapter": stored.checkpoint.config.adapter})
+    with device_settings(config, world.device):
+        backend = make_backend(transform(model, config), Setup(config, world))
+        backend.load_weights(weights)
+    return Loaded(config, world, backend, opened.tokenizer, stored)

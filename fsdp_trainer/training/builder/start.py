@@ -1,0 +1,262 @@
+"""From a recipe to a `Run` that is ready for its next step, fresh or resumed."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from torch import nn
+
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.contracts import Backend, Json, LanguageModel, StepPlan, TensorSource
+from fsdp_trainer.data import require_data
+from fsdp_trainer.data.tokenizer import apply_chat_settings, chat_settings, load_tokenizer
+from fsdp_trainer.data.tokenizer import identity as tokenizer_identity
+from fsdp_trainer.distributed.world import World, connect
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.registry import MODELS
+from fsdp_trainer.reporting import open_sinks
+from fsdp_trainer.reporting.tensorboard_sink import require_tensorboard
+from fsdp_trainer.storage.checkpoint.format import TOKENIZER, Checkpoint
+from fsdp_trainer.storage.checkpoint.saver import Saver
+from fsdp_trainer.storage.checkpoint.staging import out_folder, saver_for
+from fsdp_trainer.tensors import fill, named_parameters
+from fsdp_trainer.training.builder.assembly import assemble, build_model
+from fsdp_trainer.training.builder.base import describe_base
+from fsdp_trainer.training.builder.device import device_settings
+from fsdp_trainer.training.builder.kept import write_run_folder
+from fsdp_trainer.training.builder.resolve import Resolved, resolve
+from fsdp_trainer.training.builder.resume import (
+    Resume,
+    choose_folder,
+    find_checkpoint,
+    find_previous_stage,
+    require_same_data,
+    require_same_model,
+    validates_alike,
+)
+from fsdp_trainer.training.builder.rollback import OwnCheckpoints
+from fsdp_trainer.training.builder.stored import (
+    check_fit,
+    on_base,
+    open_base,
+    starting_weights,
+    trusts,
+)
+from fsdp_trainer.training.loop.batches import own_rows
+from fsdp_trainer.training.loop.callbacks import carry_shards
+from fsdp_trainer.training.loop.inference import zero_carry
+from fsdp_trainer.training.loop.run import Progress, Run
+from fsdp_trainer.transforms.adapters import adapter_weights
+from fsdp_trainer.transforms.nf4 import quantised
+
+logger = logging.getLogger(__name__)
+
+
+def _weights(
+    resolved: Resolved, model: LanguageModel, checkpoint: Checkpoint | None, world: World
+) -> TensorSource:
+    config, plain = resolved.config, resolved.plain
+    if checkpoint is None:
+        base = starting_weights(config, plain, resolved.stored)
+        adapted = adapter_weights(model, config.adapter, base, config.seed)
+        return quantised(plain, config.adapter, adapted)
+    return check_fit(model, _saved_weights(resolved, checkpoint, world), str(checkpoint.folder))
+
+
+def _saved_weights(resolved: Resolved, checkpoint: Checkpoint, world: World) -> TensorSource:
+    if checkpoint.manifest["base"] is None:
+        return checkpoint.section("weights")
+    return on_base(checkpoint, resolved.config, resolved.plain, world)
+
+
+def _base(
+    resolved: Resolved, earlier: Checkpoint | None, world: World
+) -> tuple[Json, Checkpoint | None]:
+    """An adapter run's entry for the manifest, and its base if that is a checkpoint."""
+    config = resolved.config
+    stored = open_base(config, earlier) if earlier else resolved.stored
+    checkpoint = stored.checkpoint if stored else None
+    if earlier and earlier.base:
+        return earlier.base, checkpoint
+    weights = starting_weights(config, resolved.plain, stored)
+    return describe_base(config, weights, checkpoint, world), checkpoint
+
+
+def _load_optimizer(backend: Backend, checkpoint: Checkpoint) -> None:
+    state = checkpoint.section("optimizer")
+    for shard in backend.optimizer_state():
+        # Only fp16 has a loss scale, and a run may change its precision.
+        if state.shapes.get(shard.name) != shard.shape and not shard.name.startswith("loss_scale/"):
+            raise UserError(
+                f"Cannot carry on from {checkpoint.folder}: it lacks the optimizer state "
+                f"{shard.name}. Restore that run's optim.* and gradient.mode, or start from "
+                "its weights alone with model.init_from."
+            )
+    backend.load_optimizer_state(state)
+
+
+def _restore(run: Run, checkpoint: Checkpoint) -> None:
+    _load_optimizer(run.backend, checkpoint)
+    fill(carry_shards(run), checkpoint.section("carry"))
+    run.progress = Progress.stored(checkpoint.manifest["progress"])
+    if not validates_alike(run.config, checkpoint.config):
+        run.progress.validation_changes = [*run.progress.validation_changes, checkpoint.step]
+    with run.reading:
+        run.data.seek(run.progress.cursor)
+    logger.info("Resuming after step %d, from %s.", checkpoint.step, checkpoint.folder)
+
+
+def _go_back(run: Run, resolved: Resolved, checkpoint: Checkpoint) -> None:
+    run.backend.load_weights(_saved_weights(resolved, checkpoint, run.world))
+    _restore(run, checkpoint)
+
+
+def _inherit_chat_settings(run: Run, previous: Checkpoint) -> None:
+    """A stage on text sets no template or stop tokens, but its model still needs them."""
+    data, before, own = run.config.data, previous.config.data, chat_settings(run.tokenizer)
+    same = (data.tokenizer, data.chat_template) == (before.tokenizer, before.chat_template)
+    if same and not (own and own[1]) and (kept := previous.part(TOKENIZER)):
+        earlier = load_tokenizer(str(kept), trusts(run.config.model))
+        apply_chat_settings(run.tokenizer, chat_settings(earlier))
+
+
+def _begin_stage(run: Run, previous: Checkpoint) -> None:
+    _load_optimizer(run.backend, previous)
+    _inherit_chat_settings(run, previous)
+    logger.info("Starting from the weights and optimizer state of %s.", previous.folder)
+
+
+def _announce(run: Run, parameters: int) -> None:
+    config, world = run.config, run.world
+    accumulation = config.accumulation(world.size)
+    logger.info(
+        f"Training {parameters:,} parameters with {config.backend.label} on {world.size} x "
+        f"{world.device.type} in {config.precision}{', compiled' if config.compile else ''}: "
+        f"{run.schedule.total_steps:,} steps of {config.train.global_batch} x "
+        f"{config.data.seq_len} tokens, in {accumulation} micro-batch(es) on each rank."
+    )
+
+
+def _identity(resolved: Resolved, module: nn.Module | None) -> Json:
+    """The part of a checkpoint's manifest that is the same at every step."""
+    generation = getattr(getattr(module, "generation_config", None), "to_json_string", None)
+    return {
+        "config": resolved.recorded.model_dump(mode="json"),
+        "requested_model": resolved.requested_model,
+        "hf_config": MODELS[resolved.config.model.kind].describe(resolved.plain),
+        "generation_config": json.loads(generation()) if generation else None,
+        "data": json.loads(json.dumps(resolved.data.fingerprint())),
+        "tokenizer": resolved.tokenizer and tokenizer_identity(resolved.tokenizer),
+        "data_from": resolved.data_from,
+        "total_steps": resolved.steps,
+        "base": None,
+    }
+
+
+def _require_carries_on(
+    resolved: Resolved, identity: Json, resumed: Checkpoint | None, previous: Checkpoint | None
+) -> None:
+    if resumed is not None:
+        require_same_data(resumed, identity)
+        require_same_model(resumed, identity)
+    elif previous is not None:
+        changeable = {"config", "vocab_size"}
+        sections = (previous.config.model, resolved.config.model)
+        before, now = (section.model_dump(include=changeable) for section in sections)
+        if before == now:
+            require_same_model(previous, identity)
+
+
+def _make_run(
+    resolved: Resolved,
+    world: World,
+    model: LanguageModel,
+    weights: TensorSource,
+    saver: Saver,
+) -> Run:
+    config, plain = resolved.config, resolved.plain
+    trained = sum(p.numel() for p in named_parameters(model).values() if p.requires_grad)
+    parts = assemble(config, model, world, resolved.steps)
+    parts.backend.load_weights(weights)
+
+    def flops_per_token(plan: StepPlan) -> float:
+        plain.begin_step(plan)
+        return plain.flops_per_token(plan.length)
+
+    run = Run(
+        resolved.recorded,
+        world,
+        parts.backend,
+        parts.method,
+        parts.schedule,
+        resolved.data,
+        resolved.validation,
+        resolved.tokenizer,
+        saver,
+        Progress(resolved.data.cursor()),
+        zero_carry(model, len(own_rows(config.train.global_batch, world)), world),
+        flops_per_token,
+    )
+    _announce(run, trained)
+    return run
+
+
+@contextmanager
+def training(
+    config: Config,
+    resume: Resume = None,
+    *,
+    module: nn.Module | None = None,
+    name: str = "run",
+    choose: Callable[[Config], Config] | None = None,
+) -> Iterator[Run]:
+    """`name` is for the run's folder, if `out` is not set. `choose` may name an `auto` backend."""
+    require_data(config.data)  # Before a model or tokenizer is downloaded for nothing.
+    if config.log.tensorboard:
+        require_tensorboard()
+    world = connect(config)
+    folder = out_folder(world.first(lambda: choose_folder(config, resume, name)))
+    with ExitStack() as stack:
+        world.first(lambda: stack.enter_context(folder.locked()))
+        folder.join(world)
+        resumed = find_checkpoint(folder, resume, world)
+        previous = None if resumed else find_previous_stage(config, world)
+        # In version 1 `auto` was always the safest backend, and another rounds differently.
+        if choose and (resumed is None or resumed.config.version > 1):
+            config = choose(config)
+        resolved = resolve(config, world, folder.place, resumed, previous, module)
+        identity = _identity(resolved, module)
+        _require_carries_on(resolved, identity, resumed, previous)
+        stack.enter_context(device_settings(resolved.config, world.device))
+        model = build_model(resolved.config, module)
+        weights = _weights(resolved, model, resumed or previous, world)
+        frozen: set[str] = set()
+        base: Checkpoint | None = None
+        # A user's own module cannot be opened again later, so its frozen weights are saved too.
+        if resolved.config.adapter.kind != "none" and module is None:
+            frozen = {name for name, p in named_parameters(model).items() if not p.requires_grad}
+            identity["base"], base = _base(resolved, resumed or previous, world)
+        saver = saver_for(folder)(folder, world, config.checkpoint, identity, frozen)
+        run = _make_run(resolved, world, model, weights, saver)
+        del model, weights  # A source holds the last tensor that it made.
+        stack.callback(run.backend.close)
+        stack.callback(run.saver.close)
+        run.checkpoints = OwnCheckpoints(folder, world, partial(_go_back, run, resolved))
+        stack.callback(setattr, run, "checkpoints", None)  # The cycle would keep the weights.
+        if resumed is not None:
+            _restore(run, resumed)
+        elif previous is not None:
+            _begin_stage(run, previous)
+        world.first(lambda: write_run_folder(folder, resolved, resumed, previous, base))
+        world.first(saver.take_parts)
+        stack.enter_context(folder.mirroring(world))
+        if world.rank == 0:
+            first, total = run.progress.step, run.schedule.total_steps
+            run.sinks += open_sinks(folder.path, run.config, first_step=first, total_steps=total)
+        for sink in run.sinks:
+            stack.callback(sink.close)
+        yield run
