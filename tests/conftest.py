@@ -1,4 +1,7 @@
+import gc
+import multiprocessing
 import os
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,6 +18,16 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_MODULES_CACHE=MODULES.name,
 )
+# Or each of hundreds of processes would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# Importing takes longer than most tests do, so ranks are forked from a server that has done it.
+multiprocessing.set_forkserver_preload(["tests.preloaded"])
+
+
+def pytest_collection_finish():
+    """Spares each garbage collection the million objects that the libraries hold."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

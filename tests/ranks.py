@@ -11,11 +11,6 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-# Importing these takes longer than most tests do, so ranks are forked from a server that has.
-mp.set_forkserver_preload(
-    ["torch.distributed.fsdp", "torch._dynamo", "transformers.modeling_utils"]
-)
-
 
 def free_port():
     with socket.socket() as listener:

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from dataclasses import astuple
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from fsdp_trainer.check.table import Tables
 from fsdp_trainer.config import capabilities
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.distributed.world import connect
+from tests.kernels.forms import whole_tensors
 from tests.runs import PROGRAM
 
 ALLOWED = {"fp32": 1e-4, "bf16": 3e-2, "bf16_pure": 3e-2, "fp16": 5e-3}
@@ -110,6 +112,23 @@ def test_attention_that_crosses_conversations_is_caught(comparison, monkeypatch)
     joined = [batch._replace(positions=None) for batch in reference.make_conversations(5)]
     monkeypatch.setattr(reference, "make_conversations", lambda rows: joined)
     assert comparison.error({"name": "ddp"}, case) > 10 * case.tolerance
+
+
+@pytest.mark.parametrize("case", [*PARTS, *RECIPES], ids=lambda c: "-".join(astuple(c)[:3]))
+def test_a_gpu_s_path_matches_plain_pytorch_before_it_is_compiled(comparison, case):
+    with whole_tensors():
+        assert comparison.error({"name": "ddp"}, case, ["kernels=fused"]) <= case.tolerance
+
+
+@pytest.mark.slow
+def test_every_backend_matches_plain_pytorch_on_the_fused_kernels():
+    command = [*PROGRAM, "check", "device=cpu", "kernels=fused"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    table = {line[:26].strip(): line[26:].split() for line in done.stdout.splitlines()}
+    for layout in layouts(2):
+        for case, error in zip(CASES, table[layout][:-1], strict=True):
+            assert float(error) <= ALLOWED[case.precision], (layout, case)
 
 
 def test_the_matrix_has_every_offload_mode_that_is_allowed():

@@ -21,7 +21,6 @@ from tests.runs import steps_logged, until
 
 ENDLESS = ("train.steps=100000", "optim.schedule=constant", "compile=false")
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["fsdp_trainer.api", "fsdp_trainer.backends.ddp", "torch._dynamo"])
 
 
 @pytest.fixture(scope="module")

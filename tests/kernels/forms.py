@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -43,5 +44,15 @@ def as_on_a_gpu(compile=None):
 @pytest.fixture(params=["plain", "fused"])
 def form(request):
     """The plain form's pieces are so small that tiny tensors are cut in several, unevenly."""
-    with as_on_a_gpu() if request.param == "fused" else changed_spec(piece=2500):
+    forms = {
+        "plain": partial(changed_spec, piece=2500),
+        "fused": as_on_a_gpu,
+        "compiled": partial(device_spec.choose, "fused", CPU),
+    }
+    with forms[request.param]():
         yield request.param
+
+
+every_form = pytest.mark.parametrize(
+    "form", ["plain", "fused", pytest.param("compiled", marks=pytest.mark.slow)], indirect=True
+)

@@ -30,7 +30,6 @@ SGD = ("optim.name=sgd", "optim.lr=0.1", "optim.schedule=constant", "compile=fal
 # These take as many steps as the machine allows. At a higher rate, rounding errors would grow.
 ENDLESS = (*SGD, "optim.lr=0.003", "train.steps=1000000")
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["fsdp_trainer.api", "fsdp_trainer.backends.ddp", "torch._dynamo"])
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fsdp_trainer.runtime.device_spec import choose
 from fsdp_trainer.tensors import InMemory, fill
-from tests.kernels.forms import changed_spec
+from tests.kernels.forms import CPU, changed_spec
 from tests.optim.harness import NAMES, SHAPES, Run, assert_identical, reference, update_error
 from tests.ranks import run_ranks
 
@@ -23,7 +24,11 @@ def describe(run):
     return {s.name: (s.shape, s.start, s.data.clone()) for s in run.shards()}
 
 
-@changed_spec(piece=2500)
+def in_form(kernels):
+    with changed_spec(piece=2500) if kernels == "plain" else choose(kernels, CPU):
+        return on_each_rank()
+
+
 def on_each_rank():
     world, results = dist.group.WORLD, {}
     for name, dtype in CASES:
@@ -38,9 +43,12 @@ def on_each_rank():
     return results
 
 
-@pytest.fixture(scope="module")
-def ranks():
-    return run_ranks(on_each_rank, 3)
+@pytest.fixture(scope="module", params=["plain", pytest.param("fused", marks=pytest.mark.slow)])
+def ranks(request):
+    """The one process beside them takes the same kernels."""
+    results = run_ranks(in_form, 3, request.param)
+    with choose(request.param, CPU):
+        yield results
 
 
 def joined(ranks, key):

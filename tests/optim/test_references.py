@@ -9,10 +9,11 @@ from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.optim import make_filter
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.tensors import whole_shard
+from tests.kernels.forms import every_form
 from tests.optim import harness
 from tests.optim.harness import MATRICES, SHAPES, STACKS, Run, draw, reference, update_error
 
-pytestmark = pytest.mark.usefixtures("small_pieces", "form")
+pytestmark = [pytest.mark.usefixtures("small_pieces", "form"), every_form]
 ADAMW = partial(torch.optim.AdamW, betas=(0.9, 0.95), foreach=False)
 
 
