@@ -1,3 +1,4 @@
+import atexit
 import gc
 import multiprocessing
 import os
@@ -28,6 +29,7 @@ multiprocessing.set_forkserver_preload(["tests.preloaded"])
 def pytest_collection_finish():
     """Spares each garbage collection the million objects that the libraries hold."""
     gc.freeze()
+    atexit.register(gc.unfreeze)  # Or Triton reports its objects as leaks.
 
 
 @pytest.fixture(scope="session")

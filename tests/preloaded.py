@@ -1,5 +1,6 @@
 """What the server that forks the tests' ranks has imported."""
 
+import atexit
 import gc
 from importlib import import_module
 
@@ -17,3 +18,4 @@ for name in (
     import_module(name)
 gc.freeze()
 gc.enable()
+atexit.register(gc.unfreeze)
