@@ -118,10 +118,6 @@ class ModelKind:
         """With its parameters on the meta device. `module` is what the caller gave to `train`."""
         raise NotImplementedError
 
-    def build_v1(self, section: Any, module: nn.Module | None) -> LanguageModel:
-        """For a run of config version 1, which carries on as it began."""
-        return self.build(section, module)
-
     def refusals(self, config: Config) -> Iterable[str]:
         """Why it cannot run with these settings, each with a remedy."""
         return ()

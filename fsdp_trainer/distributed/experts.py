@@ -23,7 +23,7 @@ def check_experts(model: LanguageModel, ranks: int) -> None:
     if not counts:
         raise UserError(
             f"{setting}: this model has no stacked experts, or they run on transformers' own code: "
-            "with version=1, model.config.experts_implementation, or a last norm. Set it to 1."
+            "with model.config.experts_implementation, or a last norm. Set it to 1."
         )
     if uneven := [count for count in counts if count % ranks]:
         raise UserError(f"{setting} must divide the model's {uneven[0]} experts.")

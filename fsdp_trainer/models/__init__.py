@@ -18,5 +18,4 @@ def plain_model(config: Config, module: nn.Module | None = None) -> LanguageMode
     """Without storage or transforms. `module` is the user's own, for `model.kind=custom`."""
     if getattr(config.model, "vocab_size", 0) is None:
         raise UserError("model.vocab_size: is not set, and there is no data.tokenizer to give it.")
-    kind = MODELS[config.model.kind]
-    return (kind.build if config.version > 1 else kind.build_v1)(config.model, module)
+    return MODELS[config.model.kind].build(config.model, module)

@@ -14,7 +14,7 @@ from fsdp_trainer.transforms.offload import offload_block_inputs
 
 TRANSFORMS: list[Callable[[LanguageModel, Config], None]] = [
     # Layers are replaced first, so that what wraps a block sees its final layers.
-    lambda model, config: add_adapters(model, config.adapter, config.version),
+    lambda model, config: add_adapters(model, config.adapter),
     quantise_base,
     use_fp8,
     checkpoint_blocks,

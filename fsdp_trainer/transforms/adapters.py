@@ -77,10 +77,9 @@ def _is_read_directly(model: nn.Module, path: str) -> bool:
     return name in re.findall(read, forward_code(owner))
 
 
-def _targets(model: LanguageModel, config: AdapterConfig, version: int) -> dict[str, nn.Module]:
-    """Runs of config `version` 1 keep their adapters on layers that are never called."""
+def _targets(model: LanguageModel, config: AdapterConfig) -> dict[str, nn.Module]:
     layers = linear_layers(model)
-    bypassed = model.bypassed_layers() if version > 1 else ()
+    bypassed = model.bypassed_layers()
     usable = [path for path in layers if stored_name(path) not in bypassed]
     for name in config.targets:
         if not any(path.endswith(f".{name}") for path in usable):
@@ -92,7 +91,7 @@ def _targets(model: LanguageModel, config: AdapterConfig, version: int) -> dict[
             raise UserError(f"adapter.targets: {problem}. There are: {names}.")
     if config.targets:
         usable = [path for path in usable if path.endswith(tuple(f".{n}" for n in config.targets))]
-    elif version > 1:
+    else:
         usable = [path for path in usable if not _is_read_directly(model, path)]
     if not usable:
         raise UserError(
@@ -137,13 +136,13 @@ def _peft_config(config: AdapterConfig, layers: dict[str, nn.Module], **others: 
     )
 
 
-def add_adapters(model: LanguageModel, config: AdapterConfig, version: int = 2) -> None:
+def add_adapters(model: LanguageModel, config: AdapterConfig) -> None:
     """In place, on the meta device. All else is frozen, but for the rows of some tokens."""
     if config.kind == "none":
         return
     from peft import inject_adapter_in_model
 
-    layers = _targets(model, config, version)
+    layers = _targets(model, config)
     model.requires_grad_(False)
     if model.has_grown_vocabulary:  # Or the added tokens could not be learned.
         in_blocks = {value for block in model.blocks() for value in block.parameters()}

@@ -28,9 +28,9 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 _THETA = {"rope_type": "default", "rope_theta": 1e6}
 
 
-def _changed(base, changes, version=2):
+def _changed(base, changes):
     before = HFModel(HFConfig(path=str(base))).describe()
-    after = HFModel(HFConfig(path=str(base), config=changes), version=version).describe()
+    after = HFModel(HFConfig(path=str(base), config=changes)).describe()
     return {key: after.get(key) for key in before | after if before.get(key) != after.get(key)}
 
 
@@ -142,10 +142,11 @@ def test_an_override_that_would_do_nothing_is_refused(tmp_path, kind, changes, m
         _changed(tmp_path, changes)
 
 
-def test_a_run_of_version_1_keeps_the_base_that_it_was_trained_with(tmp_path):
-    """Adding `rope_scaling` then reset the base to 10,000."""
+def test_values_marked_as_a_saved_config_are_merged_plainly(tmp_path):
+    """Stored runs in which `rope_scaling` reset the base to 10,000 rely on this."""
     save(tmp_path / "base", "qwen3", rope_parameters=dict(_THETA))
-    result = train(tmp_path, {"version": 1, "model.config": {"rope_scaling": YARN}, "optim.lr": 0})
+    values = {"rope_scaling": YARN, "transformers_version": "5"}
+    result = train(tmp_path, {"model.config": values, "optim.lr": 0})
     exported = reopen(export(result.out))
     assert exported.config.rope_parameters["rope_theta"] == 1e4
     assert result.loss == pytest.approx(loss_of(exported, ROWS[:1]), 1e-5)

@@ -19,8 +19,8 @@ def _model(kind, **changes):
     return HFModel(HFConfig(config={"model_type": kind, **SIZES, **changes}))
 
 
-def _roles(model, version=2):
-    groups = make_groups(model, OptimConfig(name="muon", weight_decay=0.1), version)
+def _roles(model):
+    groups = make_groups(model, OptimConfig(name="muon", weight_decay=0.1))
     return {
         name.rpartition("0.")[2]: "muon"
         if g.block_matrices
@@ -63,7 +63,6 @@ def test_weight_decay_spares_norms_with_two_dimensions(tmp_path):
 def test_roles(kind, changes, roles):
     model = _model(kind, **changes)
     assert _roles(model).items() >= roles.items()
-    assert all(_roles(model, version=1)[name] for name in roles)
 
 
 class _Mixer(nn.Module):
@@ -76,8 +75,8 @@ class _Mixer(nn.Module):
         return self.used(torch.einsum("blh,gh->blg", x * self.gain[0], self.mix.tanh()))
 
 
-def _adapted(model, version=2, **settings):
-    add_adapters(model, AdapterConfig(kind="lora", **settings), version)
+def _adapted(model, **settings):
+    add_adapters(model, AdapterConfig(kind="lora", **settings))
     return {name.split(".")[-4] for name, p in model.named_parameters() if p.requires_grad}
 
 
@@ -92,7 +91,8 @@ def test_default_adapters_avoid_layers_whose_weights_are_read_directly():
     """Mamba multiplies by dt_proj's weight itself, and its fused kernel takes two more."""
     assert _adapted(_model("mamba")) == {"in_proj"}
     assert _adapted(_model("mamba"), targets=["x_proj"]) == {"x_proj"}
-    assert _adapted(_model("mamba"), version=1) == {"in_proj", "x_proj", "dt_proj", "out_proj"}
+    called = {"in_proj", "x_proj", "out_proj"}
+    assert _adapted(_model("mamba"), targets=[f"mixer.{name}" for name in called]) == called
     with pytest.raises(UserError, match="never calls dt_proj"):
         _adapted(_model("mamba"), targets=["dt_proj"])
 

@@ -150,9 +150,9 @@ def _recomputed(forward):
 @pytest.mark.parametrize(
     "change", [lambda f: f, _recomputed, lambda f: torch.compile(_recomputed(f), backend="eager")]
 )
-def test_the_balance_loss_of_version_1_is_transformers_row_by_row(change):
+def test_the_balance_loss_of_rows_is_transformers_row_by_row(change):
     theirs = reference("mixtral", output_router_logits=True, router_aux_loss_coef=5.0)
-    ours, batch = filled(wrap(theirs, version=1)), make_batch()
+    ours, batch = filled(wrap(theirs, balance="rows")), make_batch()
     _wrap_blocks(ours, change)
     output = ours(batch)
     aux = sum(5.0 * theirs(row[None]).aux_loss for row in batch.inputs)
@@ -161,8 +161,10 @@ def test_the_balance_loss_of_version_1_is_transformers_row_by_row(change):
     assert_same_gradients(ours, output.loss + output.aux, theirs, wanted)
 
 
-def test_version_1_has_no_balance_loss_unless_its_config_asks():
-    model = filled(HFModel(HFConfig(config=tiny_config("mixtral")), version=1))
+def test_there_is_no_balance_loss_of_rows_unless_the_config_asks():
+    with pytest.raises(UserError, match="output_router_logits=true"):
+        HFModel(HFConfig(config=tiny_config("mixtral"), balance="rows"))
+    model = filled(HFModel(HFConfig(config=tiny_config("mixtral"), balance="none")))
     assert model(make_batch()).aux is None and model.load_balancer() is None
 
 

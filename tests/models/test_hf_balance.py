@@ -93,9 +93,8 @@ def test_one_process_at_any_micro_batch(home, family, micro, recompute):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
-@pytest.mark.parametrize("change", [{"model.balance": "none"}, {"version": 1}])
-def test_nothing_is_balanced_if_it_is_off_or_the_run_is_of_version_1(home, family, change):
-    run = train(home / family, SETTINGS | change, next(iter(change))).out
+def test_nothing_is_balanced_if_it_is_off(home, family):
+    run = train(home / family, SETTINGS | {"model.balance": "none"}, "unbalanced").out
     assert_follows(run, plain_loop(home / family / "base", balance=False))
 
 

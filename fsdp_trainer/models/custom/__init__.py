@@ -21,19 +21,14 @@ if TYPE_CHECKING:
 class CustomKind(ModelKind):
     section = CustomConfig
 
-    def build(
-        self, section: CustomConfig, module: nn.Module | None, version: int = 2
-    ) -> LanguageModel:
+    def build(self, section: CustomConfig, module: nn.Module | None) -> LanguageModel:
         from fsdp_trainer.models.custom.model import wrap
 
         if module is None:
             raise UserError(
                 "model.kind=custom needs the module itself: fsdp_trainer.train(..., model=module)."
             )
-        return wrap(module, fused_loss=section.fused_loss, balance=section.balance, version=version)
-
-    def build_v1(self, section: CustomConfig, module: nn.Module | None) -> LanguageModel:
-        return self.build(section, module, version=1)
+        return wrap(module, fused_loss=section.fused_loss, balance=section.balance)
 
     def refusals(self, config: Config) -> Iterator[str]:
         if config.adapter.base != "full":

@@ -93,28 +93,28 @@ def _is_transformers_model(module: nn.Module) -> bool:
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
-def wrap(module: nn.Module, *, version: int = 2, **settings: Any) -> LanguageModel:
+def wrap(module: nn.Module, **settings: Any) -> LanguageModel:
     """A copy on the meta device, whose initial weights are the module's present ones.
 
     `settings` are those of `HFConfig`, for a transformers model.
     """
     if not isinstance(module, nn.Module) or not any(p.requires_grad for p in module.parameters()):
         raise UserError("model: must be a torch.nn.Module with at least one trainable parameter.")
-    is_blank = any(p.is_meta for p in module.parameters())
+    is_meta = any(p.is_meta for p in module.parameters())
     model: LanguageModel
     if isinstance(module, LanguageModel):
         model = meta_copy(module)
-    elif is_blank:
+    elif is_meta:
         raise UserError("model: has weights on the meta device. Build or load it on a real one.")
     elif _is_transformers_model(module):
         if getattr(module, "use_kernels", False):
             # `from_pretrained` picks the Hub's kernels for inference, which fail in a meta copy.
             cast(Any, module).use_kernels = False
-        model = HFModel(HFConfig(**settings), partial(meta_copy, module), version)
+        model = HFModel(HFConfig(**settings), partial(meta_copy, module))
     else:
         model = LogitsModel(module)
     model.third_party, model.casts_early = True, False
-    if not is_blank:
+    if not is_meta:
         weights = InMemory(_weights(module))
         vars(model)["initial_weights"] = lambda seed: weights
     return model.train()

@@ -27,11 +27,6 @@ class HFKind(ModelKind):
 
         return HFModel(section)
 
-    def build_v1(self, section: HFConfig, module: nn.Module | None) -> LanguageModel:
-        from fsdp_trainer.models.hf.model import HFModel
-
-        return HFModel(section, version=1)
-
     def describe(self, model: HFModel) -> Json:
         return model.describe()
 

@@ -18,9 +18,9 @@ class HFConfig(ModelSection):
     """False takes only the config from `path`, and starts from random weights."""
     fused_loss: bool = True
     """False computes whole logits with the model's own head, for heads that we cannot fuse."""
-    balance: Literal["auto", "layers", "loss", "none"] = "auto"
+    balance: Literal["auto", "layers", "rows", "loss", "none"] = "auto"
     """`auto` balances an MoE's experts as its family does: by transformers' loss, which pools the
-    layers, or by a bias. `layers` takes that loss in each layer, and `loss` leaves a bias as
-    it is."""
+    layers, or by a bias. `layers` takes that loss in each layer, `rows` takes it in each row,
+    and `loss` leaves a bias as it is."""
     trust_remote_code: bool = False
     """Allow the model's repository to run its own Python code."""

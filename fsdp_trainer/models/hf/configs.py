@@ -77,8 +77,7 @@ def parse_values(values: Json, section: HFConfig) -> Any:
     return parse(config_class, values)
 
 
-def load_config(section: HFConfig, version: int = 2) -> Any:
-    """`version` is that of the run's config."""
+def load_config(section: HFConfig) -> Any:
     file = read_config(section.path) if section.path else {}
     values = overlay(file, section.config)
     if values.get("quantization_config"):
@@ -86,7 +85,7 @@ def load_config(section: HFConfig, version: int = 2) -> Any:
             f"model.path: {section.path} is quantised, so it cannot be trained here. "
             "Name the model that it was made from."
         )
-    if version > 1 and not is_whole(section.config):
+    if not is_whole(section.config):
         if file:
             values = overridden(file, section.config, section)
         else:

@@ -66,22 +66,19 @@ class HFModel(LanguageModel):
 
     third_party = True
 
-    def __init__(
-        self, config: HFConfig, meta_model: Callable[..., Any] | None = None, version: int = 2
-    ) -> None:
-        """`meta_model` makes the model without weights, when it does not come from the config.
-        `version` is that of the run's config."""
+    def __init__(self, config: HFConfig, meta_model: Callable[..., Any] | None = None) -> None:
+        """`meta_model` makes the model without weights, when it does not come from the config."""
         super().__init__()
         self.config, self.casts_early = config, not config.trust_remote_code
         # Loading, drawing and probing each take a spare copy, which no backend has changed.
         self.meta_model = meta_model or partial(
-            blank_model, load_config(config, version), config.trust_remote_code
+            blank_model, load_config(config), config.trust_remote_code
         )
         self.wrapped: Any = self.meta_model()
         self._text = self.wrapped.config.get_text_config(decoder=True)
         self._accepts = set(inspect.signature(self.wrapped.forward).parameters)
         self._blocks = find_blocks(decoder_of(self.wrapped))
-        overrides_size = version > 1 and config.path and not is_whole(config.config)
+        overrides_size = config.path and not is_whole(config.config)
         self.has_grown_vocabulary = bool(
             config.vocab_size or (overrides_size and "vocab_size" in config.config)
         )
@@ -98,10 +95,15 @@ class HFModel(LanguageModel):
         if self._text is not self.wrapped.config:
             self._freeze_other_modalities(head)
         self._check_causal()
-        self._routers = Routers(self.wrapped, config.balance if version > 1 else "none")
+        self._routers = Routers(self.wrapped, config.balance)
         by_row = config.balance != "none" and not self._routers.has_loss
         self._row_loss = row_loss(self.wrapped) if by_row else None
-        if version > 1 and "experts_implementation" not in config.config:
+        if config.balance == "rows" and self._row_loss is None:
+            raise UserError(
+                "model.balance=rows: needs a mixture of experts whose config has "
+                "output_router_logits=true. Set that, or model.balance=auto."
+            )
+        if "experts_implementation" not in config.config:
             use_grouped_experts(self.wrapped)
         if config.fused_loss:
             FusedHead.adopt(head)

@@ -32,7 +32,7 @@ def parse(config_class: Any, values: Json) -> Any:
 
 
 def overlay(base: Json, changes: Json) -> Json:
-    """A plain merge, which is all that runs of config version 1 had."""
+    """Merges the changes in without checking them."""
     out = dict(base)
     for key, value in changes.items():
         nested = isinstance(value, dict) and isinstance(base.get(key), dict)

@@ -120,7 +120,7 @@ class Routers:
         self._weight, self._pooled = _loss_weight(model) or 0.0, balance != "layers"
         routers, usual = router_modules(decoder) if self._top_k else {}, _has_usual_loss(model)
         asked = balance == "layers" or getattr(text, "output_router_logits", False)
-        wanted = balance != "none" and (asked or not self._biases)
+        wanted = balance not in ("none", "rows") and (asked or not self._biases)
         self.has_loss = bool(wanted and routers and usual and self._weight)
         if balance == "layers" and not self.has_loss:
             raise UserError(
@@ -211,9 +211,10 @@ class Routers:
 
 
 def row_loss(model: Any) -> Callable[[Sequence[Tensor], int], Tensor] | None:
-    """For config version 1, and routers that cannot be watched: on request, a loss for each row.
+    """Returns transformers' balance loss, taken row by row, if the model's config asks for one.
 
-    It takes the layers' logits and the number of rows, and sums over the rows.
+    It serves `model.balance=rows` and routers that cannot be watched. It takes the layers' logits
+    and the number of rows, and sums over the rows.
     """
     weight = getattr(model, "router_aux_loss_coef", getattr(model, "aux_loss_coef", None))
     if not getattr(model.config.get_text_config(decoder=True), "output_router_logits", False):

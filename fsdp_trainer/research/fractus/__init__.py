@@ -25,13 +25,6 @@ class FractusKind(ModelKind):
 
         return skeleton(section)
 
-    def build_v1(self, section: FractusConfig, module: nn.Module | None) -> LanguageModel:
-        from fsdp_trainer.research.fractus.model import skeleton
-
-        model = skeleton(section.changed(centring_weight=0))
-        model.attention_gain = 1
-        return model
-
     def refusals(self, config: Config) -> Iterator[str]:
         if config.train.length_growth:
             yield "train.length_growth changes the number of rows, and fractus ties a lane to each."
