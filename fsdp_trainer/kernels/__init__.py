@@ -9,7 +9,7 @@ from fsdp_trainer.kernels.base import KERNELS, Kernel
 
 
 def all_kernels() -> list[Kernel]:
-    """Those of this package and of the models imported so far, to check each on a device."""
+    """Returns the kernels of this package and of the models imported so far."""
     for module in pkgutil.walk_packages(__path__, f"{__name__}."):
         try:
             import_module(module.name)

@@ -83,7 +83,7 @@ def _new_gradients(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tu
 
 
 def _product_flops(q: Tensor) -> float:
-    """Of one of attention's products if each row is one document, which is the most it can be."""
+    """Counts one of attention's products if each row is one document, which is the most."""
     return float(q.numel() * q.shape[1])
 
 
@@ -98,8 +98,9 @@ def _backward_cost(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Co
     form, inputs = spec(q.device).attention, q.nbytes + k.nbytes + v.nbytes
     if form == "triton":  # Both kernels compute the scores and their gradient.
         return Cost(2, 3 * (inputs + q.nbytes), 7 * _product_flops(q), 4 * q.numel() // q.shape[3])
-    # Flash attention sums the queries' gradient in fp32, and gives each query head its own keys'.
-    scratch = inputs // len(q) if form == "cpu" else 4 * q.nbytes
+    # Flash attention sums the queries' gradient in fp32, with 128 spare rows for each document,
+    # and gives each query head its own keys'. Documents are taken to have 128 tokens.
+    scratch = inputs // len(q) if form == "cpu" else 6 * q.nbytes
     return Cost(1, 2 * (inputs + q.nbytes), 5 * _product_flops(q), scratch)
 
 
@@ -107,7 +108,7 @@ def _backward_cost(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Co
 def document_attention(
     q: Tensor, k: Tensor, v: Tensor, lookback: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """On contiguous [rows, length, heads, head size]. Also gives each softmax's log-sum-exp."""
+    """Takes contiguous [rows, length, heads, head size], and also returns each log-sum-exp."""
     out, lse = _form(q.device).forward(q, k, v, lookback, scale)
     return out, lse
 
@@ -152,14 +153,18 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor, lookback: Tensor, scale: fl
 
 
 def _with_gradients(form: Callable[..., Tensor], grad: Tensor, *arguments: Any) -> list[Tensor]:
-    inputs = [t.detach().requires_grad_() for t in arguments[:3]]
-    out = form(*inputs, *arguments[3:])
-    return [out.detach(), *torch.autograd.grad((out * grad).sum(), inputs)]
+    """Attends with no window and with one, which a kernel may do in different ways."""
+    inputs, (lookback, scale) = [t.detach().requires_grad_() for t in arguments[:3]], arguments[3:]
+    results = []
+    for limit in (lookback, lookback.clamp(max=99)):
+        out = form(*inputs, limit, scale)
+        results += [out.detach(), *torch.autograd.grad((out * grad).sum(), inputs)]
+    return results
 
 
 class _AttentionKernel(Kernel):
     def check(self, device: torch.device) -> None:
-        """On a new thread, which the caller's autocast, no_grad and checkpointing do not reach."""
+        """Runs on a new thread, outside the caller's autocast, no_grad and checkpointing."""
 
         def on_device() -> None:
             with torch.accelerator.device_index(device.index):
@@ -177,7 +182,7 @@ def attention_kernel(form: str, dtype: torch.dtype, size: int) -> Kernel:
         generator = torch.Generator().manual_seed(0)
         tensors = (torch.randn(2, heads, 208, size, generator=generator) for heads in (2, 2, 1, 1))
         documents = torch.cat([torch.arange(length) for length in (30, 1, 170, 7)])
-        lookback = torch.stack([documents, torch.arange(208)]).clamp(max=99)
+        lookback = torch.stack([documents, torch.arange(208)])
         return *(t.to(device, dtype) for t in tensors), lookback.to(device), size**-0.5
 
     plain, fused = (partial(_with_gradients, each) for each in (plain_attention, fused_attention))

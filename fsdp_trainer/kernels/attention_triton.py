@@ -20,7 +20,7 @@ OPTIONS = {"num_warps": 4, "num_stages": 1}
 
 @triton.jit
 def _places(row, tokens, head, heads, length, SIZE: tl.constexpr, WIDTH: tl.constexpr):
-    """The offsets of one head's vectors, padded to WIDTH, and which of them exist."""
+    """Returns the offsets of one head's vectors, padded to WIDTH, and which of them exist."""
     columns = tl.arange(0, WIDTH)[None, :]
     first = (row.to(tl.int64) * length * heads + head) * SIZE
     offsets = first + tokens[:, None].to(tl.int64) * (heads * SIZE) + columns

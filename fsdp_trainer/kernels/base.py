@@ -52,7 +52,7 @@ class Postponed(Exception):
 def operator(
     *, fake: Callable[..., Any], cost: Callable[..., Cost], mutates: Sequence[str] = ()
 ) -> Callable[[Function], Function]:
-    """Register an annotated function as `fsdp_trainer::NAME`, which tracers see as one step."""
+    """Registers an annotated function as `fsdp_trainer::NAME`, which tracers see as one step."""
 
     def register(function: Function) -> Function:
         name = f"fsdp_trainer::{function.__name__}"
@@ -120,5 +120,5 @@ class Kernel:
 
 
 def results(form: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Tensor]:
-    """What a call returns, and its arguments afterwards."""
+    """Lists what a call returns, and its arguments afterwards."""
     return [t for t in tree_leaves((form(*arguments), arguments)) if isinstance(t, Tensor)]

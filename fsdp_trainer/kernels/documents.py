@@ -78,7 +78,7 @@ def within(lookback: Tensor, window: int) -> Tensor:
 
 
 def layout(lookback: Tensor, rows: int) -> Layout:
-    """For a `lookback` of [rows or 1, length]. It waits for the GPU if the host has no copy."""
+    """Takes a `lookback` of [rows or 1, length], and waits for the GPU if the host has no copy."""
     known = _on_host(lookback) or _OnHost(lookback.cpu())
     if rows not in known.layouts:
         columns = torch.arange(lookback.shape[1], device=hardware.CPU)

@@ -22,7 +22,7 @@ _ROWS_TO_REPAY_A_CAST = 128
 
 
 def work_dtype(stack: Tensor, rows: int) -> torch.dtype:
-    """The type in which to multiply that many rows by the stack."""
+    """Returns the type in which to multiply that many rows by the stack."""
     device = stack.device
     sparse = not spec(device).asynchronous and rows < _ROWS_TO_REPAY_A_CAST * len(stack)
     if torch.is_autocast_enabled(device.type) and not sparse:
@@ -63,7 +63,7 @@ def plain_outer(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tenso
 
 
 def _is_sparse(x: Tensor, ends: Tensor) -> bool:
-    """Whether groups are so small that a large tile would be mostly padding."""
+    """Tells whether groups are so small that a large tile would be mostly padding."""
     return len(x) < 16 * len(ends)
 
 
@@ -106,13 +106,13 @@ def _suits_torch(x: Tensor, dtype: torch.dtype, *widths: int) -> bool:
 
 
 def _integers(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
-    """Small ones, whose sums are exact in every type."""
+    """Draws small ones, whose sums are exact in every type."""
     generator = torch.Generator().manual_seed(sum(shape))
     return torch.randint(-1, 2, shape, generator=generator, device="cpu").to(device, dtype)
 
 
 def _ends(device: torch.device, sparse: bool) -> Tensor:
-    """Of 100 rows, with empty groups first, last and between."""
+    """Cuts 100 rows, with empty groups first, last and between."""
     ends = [0, 3, 3, 90, 100, 100] + [100] * sparse
     return torch.tensor(ends, dtype=torch.int32, device=device)
 
@@ -175,7 +175,7 @@ def grouped_product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) ->
 
 @operator(fake=_new_outer, cost=_outer_cost)
 def grouped_outer(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
-    """The stack of `a[group].T @ b[group]`, which is zero for an empty group."""
+    """Returns the stack of `a[group].T @ b[group]`, which is zero for an empty group."""
     form: Any = plain_outer
     suits_torch = _suits_torch(a, dtype, a.shape[1], b.shape[1])
     if suits_torch or spec(a.device).triton:

@@ -158,7 +158,7 @@ def head_loss(
 
 
 def logits_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """The same sum, for a model that makes whole logits."""
+    """Returns the same sum, for a model that makes whole logits."""
     return nn.functional.cross_entropy(
         logits.flatten(0, -2).float(), targets.flatten(), ignore_index=IGNORE, reduction="sum"
     )

@@ -32,7 +32,7 @@ def _levels() -> Tensor:
 
 @cache
 def _code_table() -> Tensor:
-    """By the bits of a bf16 number. torchao's search is too slow to repeat for every weight."""
+    """Maps a bf16 number's bits to its code. torchao's search is too slow for every weight."""
     from torchao.quantization import NF4Tensor
 
     numbers = torch.arange(1 << 16, device="cpu").to(torch.uint16).view(torch.bfloat16)
@@ -42,12 +42,12 @@ def _code_table() -> Tensor:
 
 @cache
 def level_pairs() -> Tensor:
-    """[256, 2]: the two levels that each byte of codes stands for."""
+    """Returns [256, 2]: the two levels that each byte of codes stands for."""
     return torch.cartesian_prod(_levels(), _levels()).float()
 
 
 def quantise_nf4(weights: Tensor) -> Tensor:
-    """[groups, 34] bytes, for whole groups of weights on the CPU. They are read as bf16."""
+    """Packs whole groups of weights on the CPU, read as bf16, into [groups, 34] bytes."""
     groups = weights.reshape(-1, GROUP)
     packed = groups.new_empty(len(groups), ROW, dtype=torch.uint8)
     for part, rows in zip(groups.split(_AT_ONCE), packed.split(_AT_ONCE), strict=True):
@@ -74,7 +74,7 @@ def _example(device: torch.device) -> tuple[Tensor, ...]:
     fake=lambda packed, _, like: like.new_empty(len(packed), GROUP),
 )
 def dequantise_nf4(packed: Tensor, pairs: Tensor, like: Tensor) -> Tensor:
-    """[groups, 64] weights in the type of the matrix `like`.
+    """Returns [groups, 64] weights in the type of the matrix `like`.
 
     Give the matrix that they will multiply. A compiler then cannot merge the backward pass's call
     with the forward pass's, which would keep the weights in between.

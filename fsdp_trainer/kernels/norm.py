@@ -42,7 +42,7 @@ def _backward_cost(grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor, train
 
 @operator(fake=_new_outputs, cost=_forward_cost)
 def rms_norm_forward(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The result, and the reciprocal of each vector's root mean square."""
+    """Returns the result, and the reciprocal of each vector's root mean square."""
     if spec(x.device).rms_norm:
         out, scale = GPU_RMS_NORM(x.contiguous(), weight.shape, weight, eps)
         return out, scale
@@ -90,7 +90,7 @@ class _Norm(torch.autograd.Function):
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """In the type of `x`. The compiler gets torch's formula, to fuse with its neighbours."""
+    """Keeps the type of `x`. The compiler gets torch's formula, to fuse with its neighbours."""
     weight = weight.to(x.dtype)
     with torch.autocast(x.device.type, enabled=False):
         if x.dtype == torch.float64 or torch.compiler.is_compiling():

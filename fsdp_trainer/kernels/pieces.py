@@ -45,12 +45,12 @@ def _scalar(value: float, device: torch.device) -> Tensor:
 
 
 def as_inputs(arguments: Sequence[Any]) -> list[Any]:
-    """Floats become tensors and views forget their base, or torch would recompile for them."""
+    """Makes floats tensors, and detaches all: torch recompiles for views and for aliases."""
     device = arguments[0].device
 
     def convert(value: Any) -> Any:
         if isinstance(value, float):
-            return _scalar(value, device)
+            value = _scalar(value, device)
         return value.detach() if isinstance(value, Tensor) else value
 
     inputs: list[Any] = map_leaves(convert, arguments)

@@ -28,18 +28,18 @@ class Routes:
         self._tokens = self._order // chosen.shape[1]
 
     def sorted(self, values: Tensor) -> Tensor:
-        """[rows, 1], from a number for each choice."""
+        """Returns [rows, 1], from a number for each choice."""
         return values.flatten().index_select(0, self._order).unsqueeze(1)
 
     def spread(self, x: Tensor, stack: Tensor, transposed: bool) -> Tensor:
-        """For each row, its token of `x` times its expert's matrix, or the transpose of that."""
+        """Multiplies each row's token of `x` by its expert's matrix, or by the transpose."""
         if spec(x.device).cpu_experts:
             return spread_product(x, stack, self._tokens, self.ends, transposed)
         rows = _Spread.apply(x, self._tokens, self._places)
         return grouped_product(rows, stack, self.ends, transposed)
 
     def collect(self, rows: Tensor, stack: Tensor, transposed: bool) -> Tensor:
-        """For each token, the sum of its rows times their experts' matrices."""
+        """Sums, for each token, its rows times their experts' matrices."""
         if spec(rows.device).cpu_experts:
             tokens = len(self._places)
             return collect_product(rows, stack, self._tokens, self.ends, transposed, tokens)

@@ -19,7 +19,7 @@ from fsdp_trainer.runtime.device_spec import spec
 
 
 def streams_update(config: Config) -> bool:
-    """Whether offloaded weights visit the GPU to be updated.
+    """Tells whether offloaded weights visit the GPU to be updated.
 
     A CPU takes many passes to round to bf16, but for fp32 masters it is as fast as the bus.
     Grokfast needs all gradients twice.
@@ -29,7 +29,7 @@ def streams_update(config: Config) -> bool:
 
 
 def update_device(config: Config, device: torch.device) -> torch.device | None:
-    """None if weights are updated where they lie."""
+    """Returns None if weights are updated where they lie."""
     return device if spec(device).asynchronous and streams_update(config) else None
 
 
@@ -47,7 +47,7 @@ def host_buffer(like: Tensor) -> Tensor:
     mutates=["target"],
 )
 def transfer(target: Tensor, source: Tensor) -> None:
-    """On the current stream."""
+    """Copies on the current stream."""
     target.copy_(source, non_blocking=True)
 
 
@@ -82,7 +82,7 @@ class BackgroundCopy:
         self._done = side.record_event()
 
     def wait(self) -> Sequence[Tensor]:
-        """The targets, for kernels that are queued from now on."""
+        """Returns the targets, for kernels that are queued from now on."""
         if self._done is not None:
             self._stream.wait_event(self._done)
             self._done = None

@@ -18,7 +18,7 @@ BLOCK_SIZES = range(LARGEST_BLOCK, 31, -1)
 
 
 def block_size(shape: Shape) -> int | None:
-    """The largest that divides a row; None for a tensor whose moments stay in fp32."""
+    """Returns the largest that divides a row, or None if the moments stay in fp32."""
     if math.prod(shape) < SMALLEST_TENSOR:
         return None
     return next((size for size in BLOCK_SIZES if math.prod(shape[1:]) % size == 0), None)

@@ -43,7 +43,7 @@ class State:
 
     @contextmanager
     def on_device(self, names: Collection[str]) -> Iterator[None]:
-        """Inside, these parameters' state is on the device, and no other is in reach."""
+        """Inside, these parameters' state is on the device, and no other can be read."""
         stored, device = self._shards, self._device
         if device is None:
             yield
@@ -63,7 +63,7 @@ class State:
     def add_rows(
         self, param: Shard, key: str, dtype: torch.dtype | None = None, row: Shape | None = None
     ) -> None:
-        """One `row` (by default like the parameter's) for each row of it that this rank holds."""
+        """Adds one `row`, by default like the parameter's, for each that this rank holds."""
         row = param.shape[1:] if row is None else row
         data = self._zeros(param, (*param.data.shape[:1], *row), dtype or param.data.dtype)
         start = param.start // math.prod(param.shape[1:]) * math.prod(row)
@@ -71,7 +71,7 @@ class State:
         self._shards[param.name, key] = shard
 
     def add_replicated(self, param: Shard, key: str, shape: Shape = ()) -> None:
-        """fp32, whole on every rank: even on one that holds none of the parameter."""
+        """Adds an fp32 tensor, whole even on a rank that holds none of the parameter."""
         data = self._zeros(param, shape, torch.float32)
         self._shards[param.name, key] = Shard(f"{param.name}/{key}", shape, 0, data)
 
@@ -91,7 +91,7 @@ class Job:
 
     @property
     def fp32(self) -> bool:
-        """Whether torch's multi-tensor kernels can take the weight and its gradient as they are."""
+        """Tells whether torch's multi-tensor kernels take the weight and its gradient."""
         return self.param.data.dtype == self.grad.dtype == torch.float32
 
 
@@ -106,12 +106,12 @@ class Step:
     noise: Tensor
 
     def rounding(self, *shards: Shard) -> tuple[Tensor, list[int]]:
-        """A kernel's `noise` and `offsets`, for these shards."""
+        """Returns a kernel's `noise` and `offsets`, for these shards."""
         return self.noise, [noise_offset(self.seed, s.name, self.number, s.start) for s in shards]
 
 
 def count_step(counters: Sequence[Tensor], skip: Tensor) -> None:
-    """Add one to each, unless the step is skipped."""
+    """Adds one to each, unless the step is skipped."""
     foreach_add_(list(counters), [1 - skip.float()] * len(counters))
 
 
@@ -170,7 +170,7 @@ class ShardOptimizer:
                 self._step(jobs, step)
 
     def _visits(self, jobs: Sequence[Job]) -> list[list[Job]]:
-        """By whole shapes, so that all ranks make the same calls."""
+        """Groups them by whole shapes, so that all ranks make the same calls."""
         limit = _VISITING * (self._process_group.size() if self._process_group else 1)
         visits: list[list[Job]] = []
         room = -1
@@ -199,7 +199,7 @@ class ShardOptimizer:
 
 
 def fp32_batches(jobs: Iterable[Job]) -> list[list[Job]]:
-    """The fp32 jobs that hold anything, in lists that one multi-tensor kernel can take."""
+    """Puts the fp32 jobs that hold anything in lists that one multi-tensor kernel can take."""
     batches: dict[tuple[float, float], list[Job]] = {}
     for job in jobs:
         if job.fp32 and job.grad.numel():

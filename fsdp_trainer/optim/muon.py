@@ -71,7 +71,7 @@ class Muon(AdamW):
 
 
 def _batches(job: Job) -> list[Job]:
-    """A stack's rows, a few at a time."""
+    """Yields a stack's rows, a few at a time."""
     param, row = job.param, math.prod(job.param.shape[1:])
     rows = max(1, STACK_ELEMENTS // row)
     return [
@@ -127,7 +127,7 @@ def _share_among_shards(
 
 
 def _shard_sizes(shape: Shape, ranks: int) -> list[int]:
-    """The elements on each rank, when rows are cut as `torch.chunk` cuts them."""
+    """Counts the elements on each rank, when rows are cut as `torch.chunk` cuts them."""
     rows, width = shape
     most = -(-rows // ranks)
     return [max(0, min(most, rows - rank * most)) * width for rank in range(ranks)]

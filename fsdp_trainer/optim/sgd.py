@@ -40,7 +40,7 @@ def descend(
     buffers: Sequence[Shard] = (),
     momentum: float = 0.0,
 ) -> None:
-    """One weight's step along `direction / divisor`. Adafactor and Muon use it too."""
+    """Steps one weight along `direction / divisor`. Adafactor and Muon use it too."""
     weight, *kept = (shard.data.view(-1) for shard in (job.param, *buffers))
     rounding, settings = step.rounding(job.param, *buffers), [job.lr, job.weight_decay, momentum]
     sgd_update(weight, kept, direction.view(-1), divisor, step.skip, *rounding, settings)

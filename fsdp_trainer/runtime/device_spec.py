@@ -130,8 +130,11 @@ def using(specs: Mapping[str, DeviceSpec]) -> Iterator[None]:
 
 def choose(kernels: str, device: torch.device) -> AbstractContextManager[None]:
     """Describes a job's device, and the host, where offloaded weights may be updated."""
-    devices = (hardware.CPU, device)
-    return using({each.type: describe(hardware.gpu(each), kernels) for each in devices})
+    specs = {each.type: describe(hardware.gpu(each), kernels) for each in (hardware.CPU, device)}
+    if (found := specs[device.type]).triton and not hardware.can_compile(device):
+        attention = "masked" if found.attention == "triton" else found.attention
+        specs[device.type] = replace(found, compiles=False, triton=False, attention=attention)
+    return using(specs)
 
 
 @contextmanager

@@ -202,7 +202,7 @@ def test_a_gpu_checks_the_type_and_head_size_that_it_uses(monkeypatch, caplog):
     with caplog.at_level(logging.WARNING):
         for size in (64, 128):
             assert_right(attention.attend, positions([(9, 7)]), 2e-2, size=size, dtype=torch.half)
-    assert seen == [(torch.half, 64), (torch.half, 64), (torch.half, 128)]
+    assert seen == [(torch.half, 64)] * 3 + [(torch.half, 128)] * 2, "two calls for each check"
     assert caplog.text.count("document attention") == 1
 
 

@@ -79,6 +79,13 @@ def test_which_form_is_taken(card, kernels):
     assert bool(calls) == (kernels == "fused" or (kernels == "auto" and card is not None))
 
 
+def test_a_gpu_with_no_compiler_keeps_only_torch_s_own_kernels(monkeypatch):
+    monkeypatch.setattr(hardware, "can_compile", lambda _: False)
+    with device_spec.simulate(CARDS["h100"]):
+        found = device_spec.spec(CPU)
+    assert not (found.compiles or found.triton) and found.attention == "varlen" and found.grouped_mm
+
+
 def test_each_type_has_its_own_check(caplog):
     kernel = doubling(CompiledKernel, lambda x: x.mul_(3 if x.dtype == torch.float16 else 2))
     for dtype in (torch.float32, torch.float16):

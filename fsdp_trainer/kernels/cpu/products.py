@@ -54,7 +54,7 @@ class _Tiles:
     def multiply(
         self, out: Tensor, addend: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float
     ) -> None:
-        """out = beta * addend + alpha * a @ b, all with a batch dimension."""
+        """Sets out = beta * addend + alpha * a @ b, all with a batch dimension."""
         (count, m, k), n = a.shape, b.shape[-1]
         batches = _spans(count, max(1, _SIDE * _SIDE // max(m * k, k * n, m * n)))
         left, right, total = self._spaces
@@ -97,7 +97,7 @@ def _product(tiles: _Tiles, name: str) -> Callable[..., Any]:
 
 
 def _attention_backward(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """One row at a time. torch's forward kernel is fast as it is."""
+    """Takes one row at a time. torch's forward kernel is fast as it is."""
     tensors, settings = args[:6], args[6:]
     if tensors[1].dtype not in _NARROW:
         return original(*args, **options)

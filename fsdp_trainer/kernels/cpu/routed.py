@@ -15,7 +15,7 @@ from fsdp_trainer.kernels.base import Cost, operator
 
 
 def _groups(stack: Tensor, ends: Tensor, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Each expert's matrix, and its rows of the tensors."""
+    """Yields each expert's matrix, and its rows of the tensors."""
     cuts = ends.tolist()[:-1]
     return zip(stack, *(tensor.tensor_split(cuts) for tensor in tensors), strict=True)
 
@@ -81,7 +81,7 @@ def collect_product(
 def spread_outer(
     x: Tensor, rows: Tensor, tokens: Tensor, ends: Tensor, transposed: bool, dtype: torch.dtype
 ) -> Tensor:
-    """The stack of `x[tokens[group]].T @ rows[group]` or its transpose; zero for an empty group."""
+    """Stacks `x[tokens[group]].T @ rows[group]` or its transpose; an empty group gives zeros."""
     out = _new_stack(x, rows, tokens, ends, transposed, dtype)
     for matrix, own, part in _groups(out, ends, tokens, rows):
         a, b = (part, x.index_select(0, own)) if transposed else (x.index_select(0, own), part)

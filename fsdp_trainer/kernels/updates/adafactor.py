@@ -23,7 +23,7 @@ _EXAMPLE = (3, 136, 1032)
 
 
 def _blend(mean: Tensor, squares: Tensor, count: Tensor, skip: Tensor) -> Tensor:
-    """Update a running mean, with transformers' epsilon and decay. The first step replaces it."""
+    """Updates a running mean with transformers' epsilon and decay; the first step replaces it."""
     blended = torch.where(skip, mean, mean.lerp(squares + 1e-30, count**-0.8))
     mean.copy_(blended)
     return blended
@@ -54,7 +54,7 @@ def _measure_fake(grad: Tensor, rows: Tensor, *_: Any) -> tuple[Tensor, Tensor, 
 def adafactor_measure(
     grad: Tensor, rows: Tensor, count: Tensor, divisor: Tensor, skip: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Update R, and return three sums down the rows: of g², of g² / R and of R."""
+    """Updates R, and returns three sums down the rows: of g², of g² / R and of R."""
     squares = (grad.float() / divisor).square_()
     rows = _blend(rows, squares.mean(-1), count, skip)
     return squares.sum(-2), (squares / rows.unsqueeze(-1)).sum(-2), rows.sum(-1)
@@ -83,7 +83,7 @@ def adafactor_columns(
     height: Number,
     elements: Number,
 ) -> tuple[Tensor, Tensor]:
-    """Update C from whole matrices' sums. Return sqrt(mean(R) / C), and their share of mean(U²)."""
+    """Updates C from whole matrices' sums. Returns sqrt(mean(R) / C) and a share of mean(U²)."""
     columns = _blend(columns, plain / height, count, skip)
     row_mean = (row_total / height).unsqueeze(-1)
     return row_mean.sqrt() * columns.rsqrt(), (weighted * row_mean / columns).sum() / elements
@@ -142,7 +142,7 @@ def _vector_example(device: torch.device) -> tuple[Any, ...]:
 def adafactor_vector(
     grad: Tensor, mean: Tensor, count: Tensor, divisor: Tensor, skip: Tensor, elements: Number
 ) -> tuple[Tensor, Tensor]:
-    """A vector keeps whole second moments. Update them, and return U and its share of mean(U²)."""
+    """Updates a vector's whole second moments, and returns U and its share of mean(U²)."""
     grad = grad.float() / divisor
     direction = grad * _blend(mean, grad.square(), count, skip).rsqrt()
     return direction, direction.square().sum() / elements

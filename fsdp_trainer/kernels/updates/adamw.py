@@ -33,7 +33,7 @@ def adamw_fp32(
     skip: Tensor,
     settings: list[float],
 ) -> None:
-    """torch's own fused kernel, on many weights at once."""
+    """Calls torch's fused kernel on many weights at once."""
     lr, decay, beta1, beta2, eps = settings
     fused_adamw_(
         weights,

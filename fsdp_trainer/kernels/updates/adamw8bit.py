@@ -54,7 +54,7 @@ def _tables() -> tuple[Tensor, Tensor]:
     cost=lambda like: Cost(2, 2 * KEYS),
 )
 def code_tables(like: Tensor) -> tuple[Tensor, Tensor]:
-    """For each moment, on `like`'s device: the codes' values, and the codes by leading bits."""
+    """Returns, for each moment, the codes' values and the codes by leading bits."""
     values, codes = _tables()
     return values.to(like.device, copy=True), codes.to(like.device, copy=True)
 

@@ -39,7 +39,7 @@ def muon_momentum(
     offsets: list[int],
     settings: list[Number],
 ) -> None:
-    """Update the flat momentum buffer, and overwrite the gradient with Nesterov's direction.
+    """Updates the flat momentum buffer, and overwrites the gradient with Nesterov's direction.
 
     `settings` are the momentum and 1 - momentum, which fp32 would not subtract as exactly.
     """
@@ -64,7 +64,7 @@ def _orthogonalise_cost(matrices: Tensor) -> Cost:
 
 @operator(fake=lambda matrices: matrices.new_empty(matrices.shape), cost=_orthogonalise_cost)
 def orthogonalise(matrices: Tensor) -> Tensor:
-    """One matrix or a batch of them, in their own type."""
+    """Takes one matrix or a batch of them, in their own type."""
     a, b, c = COEFFICIENTS
     add_product = torch.addmm if matrices.ndim == 2 else torch.baddbmm
     tall = matrices.shape[-2] > matrices.shape[-1]

@@ -19,7 +19,7 @@ PERIOD = (1 << 16) + 1
 
 
 def noise_table(seed: int, device: torch.device) -> Tensor:
-    """Two periods, so that a whole one can be read from any offset."""
+    """Holds two periods, so that a whole one can be read from any offset."""
     generator = torch.Generator().manual_seed(derive_seed(seed, "rounding"))
     table = torch.randperm(PERIOD, generator=generator, dtype=torch.int32, device="cpu")
     # Every 16-bit value once, and the middle one in the spare place.
@@ -27,7 +27,7 @@ def noise_table(seed: int, device: torch.device) -> Tensor:
 
 
 def noise_offset(seed: int, name: str, step: int, position: int) -> int:
-    """For the element at `position` of a whole tensor. Never 0 or 1, which torch recompiles for."""
+    """Returns a whole tensor's offset at `position`: never 0 or 1, which torch recompiles for."""
     return PERIOD + (derive_seed(seed, name, step) + position) % PERIOD
 
 

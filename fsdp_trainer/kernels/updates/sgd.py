@@ -39,7 +39,7 @@ def sgd_fp32(
     skip: Tensor,
     settings: list[float],
 ) -> None:
-    """torch's own fused kernel, on many weights at once. Without momentum there are no buffers."""
+    """Calls torch's fused kernel on many weights. Without momentum there are no buffers."""
     (lr, decay, momentum), dampening = settings, 0.0
     if divisor is not None and not spec(divisor.device).asynchronous:
         # The kernel would write the divided gradients back. A CPU can read the divisor at no

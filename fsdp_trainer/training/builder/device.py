@@ -25,6 +25,11 @@ def device_settings(config: Config, device: torch.device) -> Iterator[None]:
             "kernels=fused needs a C++ compiler and Python's headers, and on a GPU Triton. "
             "Install them, or set kernels=auto."
         )
+    if config.kernels == "auto" and card and not hardware.can_compile(device):
+        logger.warning(
+            "The fused kernels need a C++ compiler, Python's headers and Triton. Using the plain "
+            "ones, which are slower."
+        )
     if config.precision == "fp32" and card and card.has_bf16:
         logger.info(
             "precision=fp32 is exact, with no TF32, so it leaves the tensor cores idle. "
