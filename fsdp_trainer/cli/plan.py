@@ -5,15 +5,12 @@ import json
 import logging
 from dataclasses import replace
 
-from fsdp_trainer.cli.options import add_recipe_arguments, overrides_from, recipe_from
-from fsdp_trainer.compat.aliases import FLAGS
+from fsdp_trainer.cli.options import add_recipe_arguments, recipe_from, stated_keys
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.planner.usage import parse_size
 from fsdp_trainer.runtime.cards import CARDS
 
 logger = logging.getLogger(__name__)
-
-_FITTED = ("train", "backend", "recompute")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,21 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--card", choices=CARDS, metavar="NAME", help=f"plan for this GPU: {', '.join(CARDS)}"
     )
     parser.add_argument("--json", action="store_true", help="end with one JSON object")
-
-
-def stated_keys(args: argparse.Namespace) -> set[str]:
-    """The keys set on the command line, which `--fit` does not change."""
-    from fsdp_trainer.compat.fsdp import fsdp_settings
-    from fsdp_trainer.config.parse import parse_overrides
-
-    ours = [word for word in overrides_from(args) if word.startswith(_FITTED)]
-    keys = {setting.key for setting in parse_overrides(ours)}
-    keys.update(alias.key for alias in FLAGS if alias.key and vars(args)[alias.name] is not None)
-    if args.fsdp is not None:
-        keys.update(fsdp_settings(args.fsdp))
-    if args.deepspeed is not None:
-        keys.add("backend.offload")
-    return keys
 
 
 def run(args: argparse.Namespace) -> None:

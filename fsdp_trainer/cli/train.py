@@ -3,8 +3,7 @@
 import argparse
 from pathlib import Path
 
-from fsdp_trainer.cli.options import add_recipe_arguments, recipe_from
-from fsdp_trainer.cli.plan import stated_keys
+from fsdp_trainer.cli.options import add_recipe_arguments, recipe_from, stated_keys
 from fsdp_trainer.distributed import launcher  # noqa: F401 (notes the launcher before the slow imports)
 from fsdp_trainer.planner.usage import parse_size
 

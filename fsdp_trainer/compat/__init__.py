@@ -1,1 +1,1 @@
-"""Other programs' ways of describing a run: the original scripts' flags and DeepSpeed JSON."""
+"""Translates the original scripts' command lines. Only `cli` uses it, before parsing a recipe."""

@@ -1,10 +1,11 @@
 """The flags and flat YAML keys of the `fineweb_1b` and `bp_zbp` scripts, in terms of our keys.
 
-Only the table is here, so that `--help` can read it without loading the schema.
+The schema is not imported here, so that a command's parser is built without loading it.
 """
 
 from __future__ import annotations
 
+import argparse
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -123,3 +124,22 @@ ALIASES = (
 FLAGS = tuple(alias for alias in ALIASES if alias.name.startswith("--"))
 FLAT_FILES = ("--model", "--train")
 STANDS_IN = {FINEWEB: "gpt-1b", ZBP: "gpt-124m"}
+
+
+def add_script_flags(parser: argparse.ArgumentParser) -> None:
+    """Makes `parser` accept the flags without listing them in `--help`."""
+    switches = [alias.name for alias in FLAGS if alias.takes == "switch"]
+    for name in (*FLAT_FILES, *(alias.name for alias in FLAGS)):
+        if name in switches:
+            parser.add_argument(
+                name, dest=name, action="store_const", const="true", help=argparse.SUPPRESS
+            )
+        else:
+            parser.add_argument(name, dest=name, metavar="VALUE", help=argparse.SUPPRESS)
+
+
+def script_flags(args: argparse.Namespace) -> dict[str, str]:
+    """Returns the flags that were given, with their values."""
+    return {
+        name: value for name, value in vars(args).items() if name[0] == "-" and value is not None
+    }

@@ -26,7 +26,7 @@ _INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,99}")
 _REAL = re.compile(r"[-+]?([0-9][0-9_]{0,99}(\.[0-9_]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _LAYOUT = re.compile(r'^[ \xa0]*+(?:[\w."-]++:[ \xa0]*+)?', re.MULTILINE)
 _TAG = "tag:yaml.org,2002:"
-_SCALARS = ("bare", "str", "int", "float", "bool", "null")
+_PLAIN_TAGS = ("!", "str", "int", "float", "bool", "null", "seq", "map")
 _BACKSLASH = "a backslash inside double quotes is an escape. Use single quotes"
 _ALIAS = "`*` starts an alias, and no such anchor is complete. Quote a pattern"
 # By a word of the parser's message.
@@ -100,49 +100,65 @@ def _refusal(at: Any, cause: str) -> yaml.YAMLError:
     return yaml.MarkedYAMLError(problem=cause, problem_mark=at.start_mark)
 
 
-class _Loader(yaml.composer.Composer, yaml.CSafeLoader):
-    """The safe loader, but words stay `Bare`, keys know their lines, and size is limited."""
+def _check_events(text: str) -> None:
+    """Refuses tags and runaway text before loading, since libyaml's loader recurses in C."""
+    depth = 0
+    for count, event in enumerate(yaml.parse(text, yaml.CBaseLoader)):
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
+        # Both bounds are loose. `check_limits` applies the exact ones to the loaded tree.
+        if depth > 2 * MAX_DEPTH:
+            raise _refusal(event, _TOO_DEEP)
+        if count > 4 * MAX_VALUES:
+            raise _refusal(event, _TOO_MANY)
+        if (tag := (getattr(event, "tag", None) or "!").removeprefix(_TAG)) not in _PLAIN_TAGS:
+            raise _refusal(event, f"the tag {tag[:60]} is not plain data. Remove it")
 
-    def __init__(self, text: str) -> None:
-        yaml.CSafeLoader.__init__(self, text)
-        yaml.composer.Composer.__init__(self)
-        self._nodes = 0
-        self._sizes: dict[yaml.Node | None, int] = {}
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        before, node = self._nodes, super().compose_node(parent, index)
-        self._nodes += self._sizes.get(node, 1)  # An alias counts as all that it stands for.
-        self._sizes.setdefault(node, self._nodes - before)
-        if self._nodes > 2 * MAX_VALUES:  # Keys are nodes too.
-            raise _refusal(node, _TOO_MANY)
-        return node
+class _Loader(yaml.CBaseLoader):
+    """Reads every scalar as text. Unquoted ones are `Bare`, and keys know their lines."""
 
-    def construct_object(self, node: Any, deep: bool = False) -> Any:
-        tag = node.tag.removeprefix(_TAG)
-        if tag not in (*_SCALARS, "seq", "map"):
-            raise _refusal(node, f"the tag {tag[:60]} is not plain data. Remove it")
-        if isinstance(node, yaml.ScalarNode):
-            return node.value if tag == "str" else Bare(node.value)
-        return super().construct_object(node, deep=True)
+    DEFAULT_SCALAR_TAG = "untagged"
+    _merged = 0
 
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
-        is_word = kind is yaml.ScalarNode and implicit[0] and value != "<<"
-        return _TAG + "bare" if is_word else str(super().resolve(kind, value, implicit))
+    def construct_scalar(self, node: Any) -> str:
+        is_text = node.style if node.tag == self.DEFAULT_SCALAR_TAG else node.tag == _TAG + "str"
+        return str(node.value) if is_text else Bare(node.value)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        own = [key for key, _ in node.value if key.tag != _TAG + "merge"]
-        mapping = super().construct_mapping(node, deep)
+        own = super().construct_mapping(node)
+        inherited: dict[Any, Any] = {}
         lines: dict[str, int] = {}
-        for key in own:
-            if key.value in lines:
+        for key, value in node.value:
+            if key.value == "<<" and not key.style:
+                own.pop("<<", None)
+                inherited |= self._merge(value)
+            elif key.value in lines:
                 raise _refusal(key, f"{key.value[:60]} is given twice. Keep one")
-            lines[key.value] = key.start_mark.line + 1
-        return {Name(str(key), lines.get(str(key))): value for key, value in mapping.items()}
+            else:
+                lines[key.value] = key.start_mark.line + 1
+        return {Name(str(key), lines.get(str(key))): v for key, v in (inherited | own).items()}
+
+    def _merge(self, node: Any) -> dict[Any, Any]:
+        """Returns what `<<` brings in. Of several mappings, the first wins."""
+        value = self.construct_object(node)
+        merged: dict[Any, Any] = {}
+        for mapping in reversed(value) if isinstance(value, list) else [value]:
+            if not isinstance(mapping, dict):
+                raise _refusal(node, "`<<` takes a mapping, or a list of mappings")
+            self._merged += len(mapping)
+            if self._merged > MAX_VALUES:
+                raise _refusal(node, _TOO_MANY)
+            merged.update(mapping)
+        return merged
 
 
 def parse_yaml(text: str, source: str) -> Any:
     """One document, with its unquoted values `Bare`; None if there is none."""
     try:
+        _check_events(text)
         trees = [tree for tree in yaml.load_all(text, _Loader) if tree != ""]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
@@ -154,8 +170,6 @@ def parse_yaml(text: str, source: str) -> Any:
         elif type(error) is not yaml.MarkedYAMLError:
             cause = f"not valid YAML: {cause}. Check the indentation, quotes and brackets"
         raise UserError(f"{source}:{line + 1}: {cause}.") from None
-    except RecursionError:
-        raise UserError(f"{source}: {_TOO_DEEP}.") from None
     except (yaml.YAMLError, UnicodeError):
         raise UserError(f"{source}: holds control characters, so it is not YAML text.") from None
     if len(trees) > 1:

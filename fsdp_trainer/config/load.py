@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fsdp_trainer.compat.deepspeed import SOURCE, STAGES, fold
-from fsdp_trainer.compat.fsdp import fsdp_flags
 from fsdp_trainer.config.credentials import scrub
+from fsdp_trainer.config.deepspeed import SOURCE, STAGES, fold
 from fsdp_trainer.config.files import check_limits, read_json, read_yaml, typed, write_yaml
+from fsdp_trainer.config.fsdp import fsdp_flags
 from fsdp_trainer.config.keys import all_keys, nearest
 from fsdp_trainer.config.merge import PACKAGED, merge
 from fsdp_trainer.config.parse import (

@@ -33,7 +33,9 @@ def merge(
     lengths = [s for s in overrides if s.key in LENGTHS and s.value is not None]
     overrides = [s for s in overrides if s not in lengths or s.key == lengths[-1].key]
     kind = _kind([*recipe, *overrides])
-    stale = _stale(recipe, values_of(overrides), kind) + ["backend"] * bool(flags)
+    stale = _stale(recipe, values_of(overrides), kind)
+    if flags:
+        stale.append("backend")
     prefixes = tuple(f"{name}." for name in stale)
     kept = [s for s in recipe if not f"{s.key}.".startswith(prefixes)]
     return [*kept, *flags, *overrides], kind

@@ -6,24 +6,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fsdp_trainer.compat.aliases import ALIASES
-from fsdp_trainer.compat.other_trainers import OURS
 from fsdp_trainer.config import limits
 from fsdp_trainer.config.credentials import scrub
 from fsdp_trainer.config.files import MAX_DEPTH, check_limits
 from fsdp_trainer.config.keys import all_keys, keys_of, nearest, sections, with_any_name
 from fsdp_trainer.config.parse import Setting, is_inside_mapping, shown
 from fsdp_trainer.config.schema import Config
+from fsdp_trainer.config.synonyms import synonym
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.registry import MODELS
-
-# What other trainers call our keys, where spelling alone would not lead to them.
-_SYNONYMS = {alias.name.lstrip("-"): alias.key for alias in ALIASES if alias.key} | OURS
-
-
-def _synonym(name: str) -> str | None:
-    """By its last part, or by the first, which is a mapping such as `fsdp_config`."""
-    return _SYNONYMS.get(name.rpartition(".")[2]) or OURS.get(name.partition(".")[0])
 
 
 def unknown_key(name: str, kind: str | None) -> str:
@@ -41,7 +32,7 @@ def unknown_key(name: str, kind: str | None) -> str:
     label = name if name.isprintable() and len(name) < 80 else shown(name)
     # `optin.eps` is nearer to optim.eps than to what another trainer calls `eps`.
     guess = nearest(name, keys, at_least=0.9) if section else None
-    guess = guess or _synonym(name)
+    guess = guess or synonym(name)
     if guess is None or (section == "model" and guess.startswith("model.") and guess not in keys):
         guess = nearest(name, keys)
     if guess:
@@ -76,7 +67,7 @@ def validate(settings: Sequence[Setting], kind: str) -> Config:
     if unknown := [setting for setting in settings if keys.find(_name_of(setting)) is None]:
         # Another trainer's file has many, and each has its answer.
         first, *others = unknown
-        listed = [first, *(s for s in others if _synonym(s.key) or s.key in sections())]
+        listed = [first, *(s for s in others if synonym(s.key) or s.key in sections())]
         causes = (setting.refuse(unknown_key(_name_of(setting), kind)) for setting in listed[:30])
         raise UserError("\n".join(map(str, causes)))
     # A stored run that is older than the rule on queries must still open.

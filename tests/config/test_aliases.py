@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from fsdp_trainer.cli.main import main
 from fsdp_trainer.compat.aliases import ALIASES
 from fsdp_trainer.config.keys import all_keys
+from fsdp_trainer.config.synonyms import synonym
 from tests.config.helpers import from_command, refusal
 
 MODEL = "vocab: 512\nd: 96\nlayers: 3\nheads: 4\nseq_len: 64\nffn_mult: 8/3\n"
@@ -173,3 +175,17 @@ def test_mistakes(files):
     assert "m.yaml:7: 'layer' is no key of bp_zbp's files. Did you mean layers?" in refusal(
         from_command, *files
     )
+
+
+def test_a_scripts_name_for_a_key_leads_to_ours():
+    for alias in ALIASES:
+        if alias.key:
+            assert synonym(alias.name.lstrip("-")) == alias.key
+
+
+def test_the_flags_are_not_in_the_help(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    words = set(capsys.readouterr().out.split())
+    assert "--resume" in words
+    assert not words & {"--model", "--train", *(a.name for a in ALIASES if a.name[0] == "-")}

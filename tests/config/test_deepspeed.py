@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fsdp_trainer.compat.deepspeed import check_run, engine_settings
+from fsdp_trainer.config.deepspeed import check_run, engine_settings
 from fsdp_trainer.config.load import dump_recipe, load_recipe
 from tests.config.helpers import refusal
 

@@ -1,8 +1,9 @@
 """Config files as editors and people save them, and the limits on them."""
 
 import pytest
+import yaml
 
-from fsdp_trainer.config.files import MAX_BYTES, read_json
+from fsdp_trainer.config.files import MAX_BYTES, parse_yaml, read_json, typed
 from fsdp_trainer.config.load import load_recipe
 from tests.config.helpers import refusal
 
@@ -41,6 +42,16 @@ def test_yaml_conveniences(path):
     assert (config.eval.every, config.log.every, config.optim.lr) == (5, 5, 3e-4)
 
 
+def test_merges_quotes_and_tags_mean_what_they_do_in_pyyaml():
+    text = """
+    a: &a {x: 1, y: '2', z: !!str 3}
+    b: &b {x: !!int "4", w: [null, "null", true]}
+    first: {<<: [*a, *b], y: 5}
+    quoted: {"<<": *a}
+    """
+    assert typed(parse_yaml(text, "text")) == yaml.safe_load(text)
+
+
 def test_json_with_comments_and_trailing_commas(path):
     path.write_text('{ // why\n "a": [1, 2,], /* and\n why */ "b": "#", # more\n}')
     assert read_json(path) == {"a": [1, 2], "b": "#"}
@@ -66,6 +77,9 @@ BAD_RECIPES = {
     "deep": (b"a: " + b"[" * 100_000, "levels deep"),
     "wide": (b"a: [" + b"1," * 100_000 + b"]", "values"),
     "aliases": (BOMB.encode(), "aliases expanded"),
+    "merges": (b"a: &a {x: 1, y: 2}\nb: {<<: [" + b"*a," * 15_000 + b"]}", "aliases expanded"),
+    "merged-word": (b"seed: 1\noptim: {<<: lr}\n", ":2: `<<` takes a mapping"),
+    "template": (b"seed: 1\nout: {{name}}\n", ":2: not valid YAML"),
     "cycle": (b"a: &a [*a]\n", "alias"),
 }
 BAD_JSON = {

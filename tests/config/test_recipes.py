@@ -3,9 +3,9 @@
 import pytest
 import yaml
 
-from fsdp_trainer.compat.other_trainers import OURS
 from fsdp_trainer.config.keys import all_keys
 from fsdp_trainer.config.load import apply_overrides, dump_recipe, load_recipe, recipe_names
+from fsdp_trainer.config.synonyms import OURS
 from tests.config.helpers import refusal
 
 

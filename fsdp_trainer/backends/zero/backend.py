@@ -12,7 +12,7 @@ from fsdp_trainer.backends.setup import Setup, UsageCheck, objective, place_buff
 from fsdp_trainer.backends.zero import internals
 from fsdp_trainer.backends.zero.gathered import save_weights_by_reference
 from fsdp_trainer.backends.zero.optimizers import fresh_state, make_inner
-from fsdp_trainer.compat.deepspeed import engine_settings
+from fsdp_trainer.config.deepspeed import engine_settings
 from fsdp_trainer.contracts import (
     LanguageModel,
     MicroBatch,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from fsdp_trainer.backends.setup import Setup
-from fsdp_trainer.compat.deepspeed import check_run
+from fsdp_trainer.config.deepspeed import check_run
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import (
     Backend,

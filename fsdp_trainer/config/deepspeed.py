@@ -9,8 +9,8 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from fsdp_trainer.compat import deepspeed_entries as entries
-from fsdp_trainer.compat.deepspeed_entries import AUTO, OPTIMIZER_DEVICE, PARAM_DEVICE, STAGE
+from fsdp_trainer.config import deepspeed_entries as entries
+from fsdp_trainer.config.deepspeed_entries import AUTO, OPTIMIZER_DEVICE, PARAM_DEVICE, STAGE
 from fsdp_trainer.config.parse import shown
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.errors import UserError

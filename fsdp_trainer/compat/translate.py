@@ -15,7 +15,7 @@ from fsdp_trainer.compat.aliases import ALIASES, FINEWEB, FLAT_FILES, STANDS_IN,
 from fsdp_trainer.config.base import Count, NonNegative
 from fsdp_trainer.config.files import Bare, read_yaml, typed
 from fsdp_trainer.config.keys import all_keys, nearest
-from fsdp_trainer.config.load import combine, read_recipe, recipe_names
+from fsdp_trainer.config.load import combine, read_recipe
 from fsdp_trainer.config.parse import Setting, flatten, parse_overrides, parse_value, shown
 from fsdp_trainer.errors import UserError
 
@@ -28,15 +28,13 @@ _FLAT = [name for name in _BY_NAME if not name.startswith("--")]
 def translate(
     recipe: str | None, flags: Mapping[str, str], overrides: Sequence[str], world_size: int
 ) -> tuple[list[Setting], list[Setting]]:
-    """The two arguments of `combine`. `flags` holds those of the scripts that were given."""
-    has_files = any(flag in flags for flag in FLAT_FILES)
+    """Returns the recipe's settings, and the overrides that `flags` and `overrides` amount to."""
     scripts = {ZBP if flag in FLAT_FILES else _BY_NAME[flag].script for flag in flags}
     given: list[Setting] = []
     if recipe is None:
+        has_files = any(flag in flags for flag in FLAT_FILES)
         if not has_files and FINEWEB not in scripts:
-            raise UserError(
-                f"Give a RECIPE first: a YAML file, or one of {', '.join(recipe_names())}."
-            )
+            raise UserError(f"Give a RECIPE first, or bp_zbp's files: {' and '.join(FLAT_FILES)}.")
         script = ZBP if has_files else FINEWEB
         recipe = STANDS_IN[script]
         given += [

@@ -1,5 +1,6 @@
-"""What axolotl, TRL, peft and transformers' Trainer call our keys, for error messages."""
+"""Maps other programs' names for a setting to ours, for the message about an unknown key."""
 
+# axolotl, TRL, peft and transformers' Trainer.
 _THEIRS = {
     "out": "output_dir",
     "seed": "data_seed",
@@ -54,5 +55,53 @@ _THEIRS = {
     "--deepspeed": "deepspeed",
     "export --best": "load_best_model_at_end",
 }
+# The original scripts.
+_SCRIPTS = {
+    "data.tokenizer": "tokenizer_path",
+    "out": "out_dir out",
+    "model.init_from": "init_from",
+    "data.train": "dataset_name data",
+    "data.subset": "dataset_config",
+    "data.split": "split",
+    "data.text_column": "text_column",
+    "data.shuffle": "shuffle_buffer",
+    "train.tokens": "total_tokens tokens",
+    "data.seq_len": "block_size seq_len",
+    "train.micro_batch": "micro_batch_size micro_bs",
+    "train.global_batch": "grad_accum_steps global_batch_tokens",
+    "model.n_layers": "n_layer layers",
+    "model.n_heads": "n_head heads",
+    "model.n_kv_heads": "n_kv_head",
+    "model.d_model": "n_embd d",
+    "model.d_ff": "intermediate_size ffn_mult",
+    "model.dropout": "dropout",
+    "model.rope_theta": "rope_theta",
+    "model.tie_embeddings": "untie_embeddings",
+    "optim.lr": "learning_rate lr",
+    "optim.final_lr_ratio": "min_lr",
+    "optim.warmup": "warmup_tokens warmup",
+    "optim.weight_decay": "weight_decay wd",
+    "optim.betas": "beta1 beta2 betas",
+    "optim.clip": "grad_clip",
+    "precision": "precision",
+    "compile": "compile",
+    "seed": "seed",
+    "log.every": "log_interval",
+    "checkpoint.every_tokens": "save_every_tokens",
+    "model.vocab_size": "vocab",
+    "gradient.mode": "mode",
+    "gradient.n_probes": "n_probes",
+    "gradient.probe": "probe",
+    "gradient.eps": "eps",
+    "gradient.probe_chunk": "probe_chunk",
+    "eval.every": "eval_every",
+    "device": "device",
+    "train.steps": "steps",
+}
 OURS = {theirs: ours for ours, names in _THEIRS.items() for theirs in names.split()}
-"""Our key or flag, by their key."""
+_ALL = {theirs: ours for ours, names in _SCRIPTS.items() for theirs in names.split()} | OURS
+
+
+def synonym(name: str) -> str | None:
+    """Returns our key or flag by `name`'s last part, or by its first, as for `fsdp_config.x`."""
+    return _ALL.get(name.rpartition(".")[2]) or OURS.get(name.partition(".")[0])
