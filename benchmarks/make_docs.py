@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fsdp_trainer.bench import page, pictures
 from fsdp_trainer.bench.results import comparisons, measured, read_results
-from fsdp_trainer.bench.suite import suite_names
+from fsdp_trainer.bench.suite import group_of, suite_names
 from fsdp_trainer.reporting.document import Heading, Table, to_markdown
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -44,11 +44,11 @@ def summary(results: dict) -> Table:
     return Table(columns, rows)
 
 
-def section(path: Path, results: dict) -> str:
-    parts = [to_markdown([Heading(results["title"])])]
+def section(path: Path, results: dict, earlier: list[dict]) -> str:
+    """Returns one file's section. A method or a machine that `earlier` has is referred to."""
     if results["kind"] == "suite":
         cases = measured(results)
-        groups = dict.fromkeys(name.rpartition("/")[0] for name in cases)
+        groups = dict.fromkeys(map(group_of, cases))
         notes = [f"{group}: {note}" for group in groups if (note := results["notes"].get(group))]
         notes += [
             f"{n}: {one.status}. {one.reason}" for n, one in cases.items() if one.status != "ok"
@@ -56,10 +56,17 @@ def section(path: Path, results: dict) -> str:
         table = summary(results)
     else:
         notes, table = [], page.stored_table(results)
-    method = to_markdown([results["method"]]).replace("\n", " ").lstrip()
-    source = command(path, results) + to_markdown([page.provenance(results)])
-    parts += [method + source, "".join(f"- {to_markdown([note])}" for note in notes)]
-    return "\n".join(filter(None, [*parts, to_markdown([table])]))
+    method, setup = results["method"], None
+    for other in reversed(earlier):
+        if method and other["method"] == results["method"]:
+            method = f"The method is that of “{other['title']}”."
+        if page.setup_of(other) == page.setup_of(results):
+            setup = f"the setup of “{other['title']}”"
+    text = to_markdown([method]).replace("\n", " ").lstrip()
+    text += command(path, results) + to_markdown([page.provenance(results, setup)])
+    listed = "".join(f"- {to_markdown([note])}" for note in notes)
+    parts = [to_markdown([Heading(results["title"])]), text, listed, to_markdown([table])]
+    return "\n".join(filter(None, parts))
 
 
 def render(folder: Path, out: Path) -> str:
@@ -69,12 +76,12 @@ def render(folder: Path, out: Path) -> str:
     files = {path: read_results(path) for path in paths}
     suites = [results for results in files.values() if results["kind"] == "suite"]
     parts = [HEAD]
-    if not any(results["environment"]["hardware"]["gpus"] for results in files.values()):
-        parts[0] += "**Nothing on this page was measured on a GPU.**\n"
     if suites:
         picture = pictures.ratios(comparisons(measured(suites[0])))
         parts.append(to_markdown([*picture, page.LEGEND], out))
-    return "\n".join(parts + [section(path, results) for path, results in files.items()])
+    for index, (path, results) in enumerate(files.items()):
+        parts.append(section(path, results, list(files.values())[:index]))
+    return "\n".join(parts)
 
 
 if __name__ == "__main__":

@@ -93,7 +93,13 @@ def report(path: Path, title: str, method: str, columns: tuple[str, ...], rows: 
 
 def trained_rate(ranks: int, words: list[str]) -> float:
     launcher = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1"
-    command = [sys.executable, *launcher.split() * (ranks > 1), "-m", "fsdp_trainer", "train"]
+    command = [
+        sys.executable,
+        *(launcher.split() if ranks > 1 else []),
+        "-m",
+        "fsdp_trainer",
+        "train",
+    ]
     with tempfile.TemporaryDirectory() as out:
         subprocess.run([*command, *words, f"out={out}"], check=True, stdout=subprocess.DEVNULL)
         records = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
@@ -150,10 +156,10 @@ def memory(folder: Path, only: list[str]) -> None:
         if results["kind"] != "suite" or (only and path.stem not in only):
             continue
         for run in measured(results).values():
-            if run.status == "ok" and run.case.runner == "ours" and run.runs[0]["params"] >= 1e8:
-                memory = run.config["memory"] | {"host_cache_mib": run.host_cache_mib}
+            ours = run.case.runner == "ours" and run.label is None
+            if run.status == "ok" and ours and run.runs[0]["params"] >= 1e8:
                 device = "cuda" if run.on_gpu else "cpu"
-                config = Config.model_validate(run.config | {"memory": memory, "device": device})
+                config = Config.model_validate(run.config | {"device": device})
                 if config.memory.host_cache_mib in (0, "auto"):
                     answer = plan(config, choose_target(config, run.case.ranks))
                     errors.append(answer["device_peak_bytes"] / run.peak_less_idle - 1)

@@ -20,7 +20,7 @@ __all__ = ["Config", "LanguageModel", "Result", "UserError", "load", "load_recip
 _MODULES = {
     "Config": "config.schema",
     "LanguageModel": "contracts",
-    "Result": "loop",
+    "Result": "training.loop",
     "load": "api",
     "load_recipe": "config.load",
     "train": "api",

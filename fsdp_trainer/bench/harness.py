@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from fsdp_trainer.bench import corpus, launch, references, tables
+from fsdp_trainer.bench import corpus, launch, runners, tables
 from fsdp_trainer.bench.results import Measured, read_results
 from fsdp_trainer.bench.suite import Case, Suite, group_of
 from fsdp_trainer.bench.tables import Json
@@ -38,7 +38,7 @@ def check_cases(suite: Suite, names: Sequence[str]) -> None:
     for name in names:
         with _naming(name):
             case = suite.cases[name]
-            references.check(case, case.config())
+            runners.check(case, case.config())
 
 
 def _starting_point(suite: Suite, names: Sequence[str], path: Path) -> Json:
@@ -79,7 +79,7 @@ def _starting_point(suite: Suite, names: Sequence[str], path: Path) -> Json:
 def _job(case: Case, scratch: Path) -> launch.Launch:
     folder, cap = Path(tempfile.mkdtemp(dir=scratch)), (case.cap_gib or math.inf) * 2**30
     gpus = 0 if case.config().device == "cpu" else hardware.count_gpus()
-    if reason := references.reason_to_skip(case, gpus):
+    if reason := runners.reason_to_skip(case, gpus):
         return launch.Launch(case, {}, folder, cap, result={"status": "skipped", "reason": reason})
     changes = corpus.provide(case, scratch) | {"out": str(folder / "run")}
     if gpus and case.cap_gib:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -18,12 +17,11 @@ from typing import Any
 
 import psutil
 
-from fsdp_trainer.bench import references, worker
+from fsdp_trainer.bench import runners, worker
 from fsdp_trainer.bench.suite import Case
-from fsdp_trainer.bench.tables import ROOT, Json, write_json
+from fsdp_trainer.bench.tables import Json, write_json
 from fsdp_trainer.config.credentials import scrub_text
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.errors import UserError
 from fsdp_trainer.reporting.text import gib
 from fsdp_trainer.runtime import hardware
 
@@ -58,22 +56,13 @@ def _environments(case: Case, config: Config) -> list[dict[str, str]]:
 def _libraries(case: Case, config: Config) -> list[str]:
     """Imported before the idle process is measured, since they are no cost of the model's."""
     wanted = {
-        "torch._dynamo": config.compile is True or case.runner not in ("ours", "release"),
+        "torch._dynamo": config.compile is True or case.runner != "ours",
         "torch.distributed.fsdp": config.backend.name == "fsdp2",
         "deepspeed": config.backend.name.startswith("zero"),
         "transformers.modeling_utils": config.model.kind == "hf",
         "peft": config.adapter.kind != "none",
     }
     return [name for name, used in wanted.items() if used]
-
-
-def _check_out(revision: str, folder: Path) -> None:
-    archive = folder / "release.zip"
-    command = ["git", "archive", f"--output={archive}", "--end-of-options", revision]
-    done = subprocess.run([*command, "fsdp_trainer"], cwd=ROOT, capture_output=True, text=True)
-    if done.returncode:
-        raise UserError(f"revision: {revision} cannot be read from {ROOT}: {done.stderr.strip()}")
-    shutil.unpack_archive(archive, folder)
 
 
 @dataclass
@@ -90,28 +79,21 @@ class Launch:
 
     def start(self, *, take_turns: bool) -> None:
         case, config = self.case, self.case.config(self.changes)
-        # An earlier release knows only the fields and the runners that it had.
-        unknown = {"alternate", "revision", "runner"} if case.revision else set()
         job = {
-            "case": case.model_dump(mode="json", exclude=unknown, exclude_defaults=True),
+            "case": case.model_dump(mode="json", exclude_defaults=True),
             "changes": self.changes,
-            "runner": references.RUNNERS[case.runner].module,
+            "runner": runners.RUNNERS[case.runner].module,
             "libraries": _libraries(case, config),
             "take_turns": take_turns,
         }
         write_json(self.folder / "job.json", job)
-        program, paths = ["-m", worker.__name__], {}
-        if case.revision:
-            _check_out(case.revision, self.folder)
-            search = [str(self.folder), *filter(None, [os.environ.get("PYTHONPATH")])]
-            program, paths = ["-P", worker.__file__], {"PYTHONPATH": os.pathsep.join(search)}
-        command = [sys.executable, *program, str(self.folder)]
+        command = [sys.executable, "-m", worker.__name__, str(self.folder)]
         with (self.folder / LOG).open("ab") as log:
             options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
             # A session of its own, so that its compilers end with it.
             options |= {"start_new_session": True, "bufsize": 0}
             for environment in _environments(case, config):
-                self.ranks.append(psutil.Popen(command, env=environment | paths, **options))
+                self.ranks.append(psutil.Popen(command, env=environment, **options))
 
     def give_turn(self) -> None:
         (self.folder / worker.WAITING).unlink()

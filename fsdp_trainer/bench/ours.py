@@ -37,9 +37,8 @@ class _Watcher:
 
 
 def train(case: Case, config: Config, timeline: Timeline) -> Config:
-    # A case logs every step, where a run would measure only a few. Release 0.1 has no such key.
-    if hasattr(config.log, "block_norms"):
-        config = config.changed({"log.block_norms": False})
+    # A case logs every step, where a run would measure only a few.
+    config = config.changed({"log.block_norms": False})
     with builder.training(config) as run:
         watcher = _Watcher(case, run.backend, timeline)
         run.backend.backward = watcher.backward  # type: ignore[method-assign]

@@ -8,8 +8,8 @@ from statistics import median
 from typing import Any
 
 from fsdp_trainer.bench import pictures
-from fsdp_trainer.bench.references import RUNNERS
 from fsdp_trainer.bench.results import Measured, Pairing, comparisons, measured
+from fsdp_trainer.bench.runners import RUNNERS
 from fsdp_trainer.bench.suite import group_of
 from fsdp_trainer.bench.tables import Json
 from fsdp_trainer.config.schema import Config
@@ -48,30 +48,33 @@ def _multiple(pair: Pairing, scale: float = 1, power: int = 1) -> str:
 def _settings(one: Measured) -> str:
     config, case = one.config, one.case
     backend, train = config["backend"], config["train"]
-    runner = RUNNERS[case.runner]
-    cache = one.host_cache_mib
-    parts = [
-        runner.label,
-        case.revision,
+    precision, cache = config["precision"], config["memory"]["host_cache_mib"]
+    if case.runner != "ours":
         # A reference's bf16 weights are rounded to the nearest, which `bf16_pure` does not mean.
-        config["precision"].replace("_pure", " weights" if runner.implements else "_pure"),
-        config["optim"]["name"],
-        f"{case.ranks} ranks" * (case.ranks > 1),
-        backend["name"] * (case.ranks > 1 or backend["name"] not in ("auto", "ddp")),
-        f"offload {backend['offload']}" * (backend["offload"] != "none"),
-        "compiled" * (config["compile"] is True),
-        f"{config['recompute']} recomputation" * (config["recompute"] != "none"),
-        f"{cache} MiB host cache" * (cache not in (0, "auto")),
-        f"{train['global_batch']}×{config['data']['seq_len']} tokens a step",
-        f"micro-batch {train['micro_batch']}",
-    ]
-    return ", ".join(filter(None, parts))
+        precision = precision.replace("_pure", " weights")
+    parts = [one.label or RUNNERS[case.runner].label, precision, config["optim"]["name"]]
+    if case.ranks > 1:
+        parts.append(f"{case.ranks} ranks")
+    if case.ranks > 1 or backend["name"] not in ("auto", "ddp"):
+        parts.append(backend["name"])
+    if backend["offload"] != "none":
+        parts.append(f"offload {backend['offload']}")
+    if config["compile"] is True:
+        parts.append("compiled")
+    if config["recompute"] != "none":
+        parts.append(f"{config['recompute']} recomputation")
+    if cache not in (0, "auto"):
+        parts.append(f"{cache} MiB host cache")
+    parts.append(f"{train['global_batch']}×{config['data']['seq_len']} tokens a step")
+    parts.append(f"micro-batch {train['micro_batch']}")
+    return ", ".join(parts)
 
 
 def _case_row(one: Measured, cases: Mapping[str, Measured], name: str) -> Row:
     if one.status != "ok":
         return {"Case": name, "Result": ": ".join(filter(None, (one.status, one.reason)))}
     spread, budget = _shown(one.spread, " ±{:.0%}"), one.case.budget_gib
+    ends = [one.losses[0], one.losses[-1]] if len(one.losses) > 1 else one.losses
     row = {
         "Case": name,
         "tok/s": f"{rate(one.speed)}{spread} ({len(one.rates)})" if one.rates else "",
@@ -84,7 +87,7 @@ def _case_row(one: Measured, cases: Mapping[str, Measured], name: str) -> Row:
         "Budget": f"{'within' if one.peak <= budget * 2**30 else 'OVER'} {budget:g} GiB"
         if budget
         else "",
-        "Loss": f"{one.losses[0]:.4f}" + f" → {one.losses[-1]:.4f}" * (len(one.losses) > 1),
+        "Loss": " → ".join(f"{loss:.4f}" for loss in ends),
         "Data wait": _shown(one.data_wait, "{:.2%}"),
         "Warm-up": _shown(one.warmup_seconds, "{:.1f} s"),
         "Save": _shown(one.runs[0]["save_seconds"], "{:.1f} s"),
@@ -98,13 +101,16 @@ def _case_row(one: Measured, cases: Mapping[str, Measured], name: str) -> Row:
 
 def _predicted_bytes(one: Measured) -> float:
     """A `gpt` in fp32 under AdamW: four numbers a weight, and what a block keeps for a token."""
-    config = Config(**one.config)
-    plain = (config.precision, config.optim.name, config.recompute) == ("fp32", "adamw", "none")
-    if config.model.kind != "gpt" or not plain or one.case.ranks > 1:
+    config, train = one.config, one.config["train"]
+    settings = config["precision"], config["optim"]["name"], config["recompute"]
+    if config["model"]["kind"] != "gpt" or settings != ("fp32", "adamw", "none"):
         return math.nan
-    kept = config.model.n_layers * (10 * config.model.d_model + 4 * config.model.ff_width)
-    tokens = min(config.train.micro_batch, config.train.global_batch) * config.data.seq_len
-    return 4.0 * (4 * one.runs[0]["params"] + tokens * kept)
+    if one.case.ranks > 1:
+        return math.nan
+    model = Config(model=config["model"]).model
+    kept = model.n_layers * (10 * model.d_model + 4 * model.ff_width)
+    tokens = min(train["micro_batch"], train["global_batch"]) * config["data"]["seq_len"]
+    return float(4 * (4 * one.runs[0]["params"] + tokens * kept))
 
 
 def _cost_row(pair: Pairing) -> Row:
@@ -158,19 +164,28 @@ def suite_tables(results: Json, group: str | None = None) -> dict[str, Table]:
     return {key: _table(content) for key, content in rows.items() if content}
 
 
-def provenance(results: Json) -> str:
+def setup_of(results: Json) -> str:
+    """Describes the machine and the libraries' versions."""
     environment = results["environment"]
     machine = environment["hardware"]
-    runs = [run for entry in results.get("cases", {}).values() for run in entry["runs"]]
-    commits = dict.fromkeys([run["commit"] for run in runs] or [environment["commit"]])
     gpus = ", ".join(f"{machine['gpus'].count(g)} × {g}" for g in dict.fromkeys(machine["gpus"]))
     bf16 = {True: ", with bf16 instructions", False: ", no bf16 instructions", None: ""}
     cpu = machine["cpu"] + bf16[environment.get("cpu_has_bf16")]
     software = [f"{name} {version}" for name, version in environment["versions"].items()]
     return (
-        f"Measured on {environment['date']} on {machine['cores']} CPU cores ({cpu}) "
-        f"with {machine['memory_bytes'] / 2**30:.0f} GiB of memory and {gpus or 'no GPU'}: "
-        f"{', '.join(software)}, commit {', '.join(commit or 'unknown' for commit in commits)}."
+        f"{machine['cores']} CPU cores ({cpu}) with {machine['memory_bytes'] / 2**30:.0f} GiB of "
+        f"memory and {gpus or 'no GPU'}: {', '.join(software)}"
+    )
+
+
+def provenance(results: Json, setup: str | None = None) -> str:
+    """Says when, on what and at which commits it was measured. `setup` shortens the second."""
+    environment = results["environment"]
+    runs = [run for entry in results.get("cases", {}).values() for run in entry["runs"]]
+    commits = dict.fromkeys([run["commit"] for run in runs] or [environment["commit"]])
+    return (
+        f"Measured on {environment['date']} on {setup or setup_of(results)}, "
+        f"commit {', '.join(commit or 'unknown' for commit in commits)}."
     )
 
 

@@ -53,7 +53,29 @@ def read_results(path: Path) -> Json:
     needed = _NEEDED.get(str(fields.get("kind")))
     if needed is None or not needed <= fields.keys():
         raise UserError(f"{path}: not benchmark results. Name a JSON file that `bench` wrote.")
+    if fields["kind"] == "suite":
+        _migrate(fields["cases"])
     return fields
+
+
+def _migrate(cases: Json) -> None:
+    """Rewrites stored cases in today's form.
+
+    A case that ran an earlier release becomes one of ours with a label, and the cases that were
+    compared with it by default now name it.
+    """
+    bases = [name for name, entry in cases.items() if entry["spec"].get("runner", "ours") != "ours"]
+    releases = [name for name in bases if cases[name]["spec"]["runner"] == "release"]
+    for name, entry in cases.items():
+        spec, group = entry["spec"], group_of(name)
+        revision = spec.pop("revision", None)
+        if group in map(group_of, releases) and spec.get("against") is None:
+            own = [base.rpartition("/")[2] for base in bases if group_of(base) == group]
+            spec["against"] = [] if name in bases else own
+        if name in releases:
+            spec["runner"], entry["label"] = "ours", f"fsdp-trainer at {revision}"
+        if "config" in entry:
+            entry["config"]["memory"].setdefault("host_cache_mib", 0)
 
 
 class Measured:
@@ -61,17 +83,12 @@ class Measured:
 
     def __init__(self, name: str, entry: Mapping[str, Any]) -> None:
         self.name, self.case = name, Case(**entry["spec"])
+        self.label: str | None = entry.get("label")
         self.config: Json = entry.get("config", {})
         self.runs: list[Json] = entry["runs"]
         bad = [run for run in self.runs if run["status"] != "ok"]
         self.status: str = bad[0]["status"] if bad else "ok" if self.runs else "not run yet"
         self.reason: str = bad[0]["reason"] if bad else ""
-
-    @property
-    def host_cache_mib(self) -> int | str:
-        """A result that names no host cache was measured without one."""
-        size: int | str = self.config["memory"].get("host_cache_mib", 0)
-        return size
 
     @property
     def step_tokens(self) -> float:

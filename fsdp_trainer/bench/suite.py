@@ -33,8 +33,7 @@ _COMMON = {
 class Case(Section):
     """docs/benchmarking.md explains each field."""
 
-    runner: Literal["ours", "release", "plain", "direct", "hf", "liger", "litgpt", "trl"] = "ours"
-    revision: str | None = None
+    runner: Literal["ours", "plain", "direct", "hf", "liger", "litgpt", "trl"] = "ours"
     recipe: str | None = None
     set: dict[str, Any] = {}
     data: Literal["synthetic", "text", "stream", "chat", "recipe"] = "synthetic"
@@ -65,9 +64,7 @@ class Case(Section):
             raise ValueError("rate_for works with neither data: chat nor runner: direct")
         if (self.alternate == "steps" or self.data == "chat") and self.ranks > 1:
             raise ValueError("alternate: steps and data: chat need ranks: 1")
-        if (self.runner == "release") != bool(self.revision):
-            raise ValueError("runner: release and a revision need each other")
-        if self.save and self.runner not in ("ours", "release"):
+        if self.save and self.runner != "ours":
             raise ValueError("save needs runner: ours")
         return self
 

@@ -18,7 +18,6 @@ from fsdp_trainer.reporting.jsonl import strict
 Json = dict[str, Any]
 
 VERSION = 2
-"""Version 1 lacks only fields that have defaults, so it is read as it is."""
 ROOT = Path(__file__).resolve().parents[2]
 _PACKAGES = ("fsdp-trainer", "torch", "transformers", "deepspeed", "litgpt", "trl", "liger-kernel")
 

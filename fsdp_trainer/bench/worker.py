@@ -1,7 +1,6 @@
 """One rank of one run of a case: `python -m fsdp_trainer.bench.worker FOLDER`.
 
-It reads FOLDER/job.json and writes FOLDER/<rank>.json. For `runner: release` this file runs with
-an earlier revision of the package on its path, so it may use only names that every release has.
+It reads FOLDER/job.json and writes FOLDER/<rank>.json.
 """
 
 from __future__ import annotations
@@ -24,7 +23,7 @@ import torch
 import torch.distributed as dist
 
 from fsdp_trainer.bench.suite import Case
-from fsdp_trainer.bench.tables import write_json
+from fsdp_trainer.bench.tables import ROOT, write_json
 from fsdp_trainer.bench.timeline import Timeline
 from fsdp_trainer.contracts import DTYPES
 from fsdp_trainer.errors import UserError
@@ -69,6 +68,8 @@ class _TakingTurns(Timeline):
 def _measure(folder: Path, rank: int) -> dict[str, Any]:
     job = json.loads((folder / "job.json").read_text())
     case = Case(**job["case"])
+    if case.runner != "ours":
+        sys.path.insert(0, str(ROOT))  # The references are in the clone, beside the package.
     config, runner = case.config(job["changes"]), import_module(job["runner"])
     for library in job["libraries"]:
         import_module(library)
@@ -93,7 +94,7 @@ def _measure(folder: Path, rank: int) -> dict[str, Any]:
         raise UserError(f"The run ended after {len(timeline.steps)} steps. Give it more data.")
 
     # Only now, so that none of this adds to the peak.
-    is_packed = getattr(config.adapter, "base", "full") != "full"  # Bytes are not parameters.
+    is_packed = config.adapter.base != "full"  # Bytes are not parameters.
     model = builder.build_model(config.changed({"adapter.base": "full"}) if is_packed else config)
     # A CPU without bf16 multiplies fastest in fp32, whatever type the run holds.
     emulated = device == hardware.CPU and not hardware.has_bf16(device)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fsdp_trainer.bench.references import fractus_direct
+from fsdp_trainer.check import fractus_direct
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import IGNORE, Batch
 from fsdp_trainer.models import plain_model

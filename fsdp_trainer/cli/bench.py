@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
 
     from fsdp_trainer.bench.harness import run_suite
     from fsdp_trainer.bench.page import suite_tables
-    from fsdp_trainer.bench.results import SPEED_NOISE, comparisons, measured, regressions
+    from fsdp_trainer.bench.results import comparisons, measured, regressions
     from fsdp_trainer.reporting.document import print_table
     from fsdp_trainer.reporting.wandb_sink import log_tables
     from fsdp_trainer.runtime import hardware
@@ -116,11 +116,6 @@ def run(args: argparse.Namespace) -> int:
         f"{pair.subject.name}: its first loss is not that of {pair.base.name}"
         for pair in comparisons(cases)
         if not (pair.counts or pair.subject.case.predict)
-    ]
-    problems += [
-        f"regression: {pair.subject.name}: {pair.speed:.2f}× the speed of {pair.base.case.revision}"
-        for pair in comparisons(cases)
-        if pair.base.case.revision and pair.interval and pair.interval[1] < 1 - SPEED_NOISE
     ]
     for name, old in baseline.items():
         problems += [f"regression: {text}" for text in regressions(cases[name], old)]

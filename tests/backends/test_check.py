@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from fsdp_trainer.backends import native
-from fsdp_trainer.bench.references import fractus_direct
-from fsdp_trainer.check import reference
+from fsdp_trainer.check import fractus_direct, reference
 from fsdp_trainer.check.compare import CASES, PARTS, RECIPES, Comparison, Variant, layouts
 from fsdp_trainer.check.summary import summary
 from fsdp_trainer.check.table import Tables

@@ -24,6 +24,13 @@ def test_a_scripts_table_comes_with_its_method_and_hardware(tmp_path):
     assert "| a\\|b | 0.3333 | - |" in text
 
 
+def test_a_shared_method_and_machine_are_described_once(tmp_path):
+    for name in "ab":
+        save_table(tmp_path / f"{name}.json", title=name, method="How.", columns=["x"], rows=[[1]])
+    text = make_docs.render(tmp_path, tmp_path / "page.md")
+    assert (text.count("How."), text.count("CPU cores"), text.count("commit")) == (1, 1, 2)
+
+
 def test_the_manual_names_every_suite_and_field():
     text = Path(make_docs.PAGE.parent, "benchmarking.md").read_text(encoding="utf-8")
     assert [name for name in [*suite_names(), *Case.model_fields] if f"`{name}`" not in text] == []

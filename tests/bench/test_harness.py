@@ -1,11 +1,12 @@
 """Order, interruption and --against, with made-up runs in place of processes."""
 
+import copy
 import json
 
 import pytest
 import yaml
 
-from fsdp_trainer.bench import launch, references
+from fsdp_trainer.bench import launch, runners
 from fsdp_trainer.bench.results import comparisons, measured, read_results
 from fsdp_trainer.cli.main import main
 from tests.bench.made_up import TINY, made_run
@@ -112,13 +113,28 @@ def test_cases_that_alternate_steps_run_again_together_if_one_failed(bench):
     assert pair.interval is None, "steps that were measured apart are no pairs"
 
 
-def test_being_slower_than_a_release_is_a_regression(bench, capsys, monkeypatch):
-    monkeypatch.setattr(references, "current_commit", lambda: "def")
-    bench.write({"runner": "release", "revision": "abc"}, alternate="steps")
-    assert bench() == 0
+def test_stored_results_of_an_earlier_release_still_open(bench):
+    bench.write(alternate="steps", repeats=1)
     bench.seconds = 1.25
-    assert bench() == 1
-    assert "regression: a/ours: 0.80× the speed of abc" in capsys.readouterr().out
+    bench()
+    results = json.loads(bench.path.read_text()) | {"version": 2}
+    for entry in results["cases"].values():
+        entry["spec"]["revision"] = None
+    results["cases"]["a/abc"] = copy.deepcopy(results["cases"]["a/plain"])
+    results["cases"]["a/abc"]["spec"] |= {"runner": "release", "revision": "abc"}
+    bench.path.write_text(json.dumps(results))
+    pairs = comparisons(measured(read_results(bench.path)))
+    found = {(pair.subject.name, pair.base.name): pair.speed for pair in pairs}
+    assert found == pytest.approx({("a/ours", "a/plain"): 0.8, ("a/ours", "a/abc"): 0.8})
+    assert main(["report", str(bench.path), "--out", str(bench.folder / "report.html")]) == 0
+    assert "fsdp-trainer at abc" in (bench.folder / "report.html").read_text()
+
+
+def test_a_wheel_skips_the_references_and_says_why(bench, capsys, monkeypatch):
+    monkeypatch.setattr(runners, "ROOT", bench.folder)
+    assert bench() == 0
+    assert "plain" not in bench.ran
+    assert "a/plain: skipped: needs a clone of fsdp-trainer" in capsys.readouterr().out
 
 
 def test_results_of_format_1_are_compared_with(bench, capsys):
@@ -126,7 +142,7 @@ def test_results_of_format_1_are_compared_with(bench, capsys):
     results = json.loads(bench.path.read_text()) | {"version": 1}
     del results["environment"]["cpu_has_bf16"]
     for entry in results["cases"].values():
-        del entry["spec"]["alternate"], entry["spec"]["revision"]
+        del entry["spec"]["alternate"], entry["config"]["memory"]["host_cache_mib"]
     (bench.folder / "old.json").write_text(json.dumps(results))
     bench.seconds = 2.0
     assert bench("--against", str(bench.folder / "old.json")) == 1

@@ -10,7 +10,6 @@ import yaml
 
 from fsdp_trainer.bench import launch
 from fsdp_trainer.bench.results import comparisons, measured, read_results
-from fsdp_trainer.bench.tables import ROOT
 from fsdp_trainer.bench.worker import WAITING
 from fsdp_trainer.cli.main import main
 from fsdp_trainer.config.schema import Config
@@ -46,12 +45,7 @@ def test_the_smoke_suite_and_its_report(tmp_path):
     assert page.count("<img") == 2 and "<td>plain</td>" in page
 
 
-RELEASE = "b657748"
-
-
-def test_a_release_and_this_tree_take_turns(tmp_path, monkeypatch):
-    if subprocess.run(["git", "cat-file", "-e", RELEASE], cwd=ROOT, capture_output=True).returncode:
-        pytest.skip("needs the project's git history")
+def test_two_cases_take_turns(tmp_path, monkeypatch):
     turns, give_turn = [], launch.Launch.give_turn
 
     def watched(job):
@@ -60,13 +54,13 @@ def test_a_release_and_this_tree_take_turns(tmp_path, monkeypatch):
         give_turn(job)
 
     monkeypatch.setattr(launch.Launch, "give_turn", watched)
+    monkeypatch.chdir(tmp_path)  # The references are found from any folder.
     ours = {"alternate": "steps"}
-    main(suite(tmp_path, ours=ours, release=ours | {"runner": "release", "revision": RELEASE}))
-    assert "".join(job.case.runner[0] for job in turns) == "orroorro"
+    main(suite(tmp_path, ours=ours, plain=ours | {"runner": "plain"}))
+    assert "".join(job.case.runner[0] for job in turns) == "oppooppo"
     (pair,) = comparisons(measured(read_results(tmp_path / "out" / "mine.json")))
     assert len(pair.ratios) == 3
     assert pair.subject.losses == pytest.approx(pair.base.losses, rel=1e-4)
-    assert (pair.subject.config["version"], pair.base.config["version"]) == (3, 1)
 
 
 def test_running_out_of_memory_is_a_result(tmp_path):

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from fsdp_trainer.bench import corpus, ours, references
-from fsdp_trainer.bench.references import fractus, plain
+from benchmarks.references import fractus, plain
+from fsdp_trainer.bench import corpus, ours, runners
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
 from fsdp_trainer.runtime import hardware
@@ -47,7 +47,7 @@ def steps(train, folder, settings, **fields):
     folder.mkdir(exist_ok=True)
     case = Case(set=settings, steps=2, corpus_tokens=10, **fields)
     config = case.config(corpus.provide(case, folder) | {"out": str(folder / "run")})
-    references.check(case, config)
+    runners.check(case, config)
     timeline = Timeline(hardware.CPU, split=case.rate_for is not None)
     train(case, config, timeline)
     return timeline.steps
@@ -68,7 +68,7 @@ def test_the_plain_loop(settings, limit, tmp_path):
 
 @pytest.mark.parametrize("changes", [{}, {"optim.name": "adafactor", "recompute": "full"}])
 def test_hf_trainer(changes, tmp_path):
-    from fsdp_trainer.bench.references import hf
+    from benchmarks.references import hf
 
     mine = steps(ours.train, tmp_path / "a", QWEN | changes, rate_for=8)
     theirs = steps(hf.train, tmp_path / "b", QWEN | changes, rate_for=8, runner="hf")
@@ -88,7 +88,7 @@ def test_the_direct_form_of_fractus(tmp_path):
 
 def test_litgpt(tmp_path):
     pytest.importorskip("litgpt")
-    from fsdp_trainer.bench.references import litgpt
+    from benchmarks.references import litgpt
 
     llama = QWEN["model.config"] | {"model_type": "llama", "tie_word_embeddings": True}
     settings = QWEN | {"model.kind": "hf", "model.path": None, "model.config": llama}
@@ -101,7 +101,7 @@ def test_litgpt(tmp_path):
 @pytest.mark.slow
 def test_trl_trains_on_the_same_tokens_to_the_same_gradient(tmp_path):
     pytest.importorskip("trl")
-    from fsdp_trainer.bench.references import trl
+    from benchmarks.references import trl
 
     llama = QWEN["model.config"] | {"vocab_size": 49152}
     settings = QWEN | {"model.path": "HuggingFaceTB/SmolLM2-135M-Instruct", "model.config": llama}

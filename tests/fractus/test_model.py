@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from fsdp_trainer.bench.references import fractus_direct as direct
+from fsdp_trainer.check import fractus_direct as direct
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.research.fractus.config import FractusConfig

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 import fsdp_trainer
-from fsdp_trainer.bench.references import fractus_direct as direct
+from fsdp_trainer.check import fractus_direct as direct
 from fsdp_trainer.cli.main import main
 from tests.fractus.common import SMALL, build, disturb, english, small
 from tests.ranks import run_ranks

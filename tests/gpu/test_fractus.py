@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fsdp_trainer.bench.references import fractus_direct as direct
 from fsdp_trainer.bench.suite import Case
+from fsdp_trainer.check import fractus_direct as direct
 from fsdp_trainer.runtime import device_spec
 from tests.fractus.common import build, disturb, lanes, small
 from tests.gpu.running import DEVICE, measure, require

@@ -13,7 +13,7 @@ from litgpt import Config as Shape
 from litgpt.args import EvalArgs, TrainArgs
 from litgpt.scripts.convert_hf_checkpoint import copy_weights_hf_llama
 
-from fsdp_trainer.bench.references import Sequences, hf, resolved
+from benchmarks.references import Sequences, hf, resolved
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
 from fsdp_trainer.config.schema import Config

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fsdp_trainer.bench.references import Sequences, resolved
-from fsdp_trainer.bench.references.llama import Llama, short_name
+from benchmarks.references import Sequences, resolved
+from benchmarks.references.llama import Llama, short_name
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
 from fsdp_trainer.config.optim import OptimConfig

@@ -1,4 +1,4 @@
-"""What we are measured against. They take our initial weights, and none of our computation."""
+"""Lists what can run a case: our loop, and the references in a clone's benchmarks/ folder."""
 
 from __future__ import annotations
 
@@ -6,17 +6,14 @@ from dataclasses import dataclass, field
 from functools import reduce
 from importlib.util import find_spec
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from fsdp_trainer.bench.suite import Case
-from fsdp_trainer.bench.tables import current_commit
+from fsdp_trainer.bench.tables import ROOT
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.runtime import hardware
 
 Allowed = dict[str, tuple[object, ...]]
+
+_REFERENCES = "benchmarks.references"
 
 # A reference that ignored a setting would do other work than the case that it is compared with.
 _COMMON: Allowed = {
@@ -80,28 +77,27 @@ class Runner:
 
 RUNNERS = {
     "ours": Runner("fsdp-trainer", "fsdp_trainer.bench.ours"),
-    "release": Runner("an earlier fsdp-trainer", "fsdp_trainer.bench.ours"),
-    "plain": Runner("plain loop", f"{__name__}.plain", _PLAIN),
-    "direct": Runner("direct form", f"{__name__}.fractus", _DIRECT),
-    "hf": Runner("HF Trainer", f"{__name__}.hf", _HF),
+    "plain": Runner("plain loop", f"{_REFERENCES}.plain", _PLAIN),
+    "direct": Runner("direct form", f"{_REFERENCES}.fractus", _DIRECT),
+    "hf": Runner("HF Trainer", f"{_REFERENCES}.hf", _HF),
     "liger": Runner(
-        "HF Trainer with Liger", f"{__name__}.hf", _HF, library="liger_kernel", needs_gpu=True
+        "HF Trainer with Liger", f"{_REFERENCES}.hf", _HF, library="liger_kernel", needs_gpu=True
     ),
-    "litgpt": Runner("litgpt", f"{__name__}.litgpt", _LITGPT, library="litgpt"),
-    "trl": Runner("TRL", f"{__name__}.trl", _TRL, data=("chat",), library="trl"),
+    "litgpt": Runner("litgpt", f"{_REFERENCES}.litgpt", _LITGPT, library="litgpt"),
+    "trl": Runner("TRL", f"{_REFERENCES}.trl", _TRL, data=("chat",), library="trl"),
 }
 
 
 def reason_to_skip(case: Case, gpus: int) -> str | None:
     runner = RUNNERS[case.runner]
+    if case.runner != "ours" and not (ROOT / "benchmarks" / "references").is_dir():
+        return "needs a clone of fsdp-trainer, since a wheel has no benchmarks/references"
     if 0 < gpus < case.ranks:
         return f"needs {case.ranks} GPUs, and there are {gpus}"
     if runner.needs_gpu and not gpus:
         return "needs a GPU"
     if runner.library and not find_spec(runner.library):
         return f"{runner.library} is not installed"
-    if case.revision and not current_commit():
-        return "needs a git clone of fsdp-trainer"
     return None
 
 
@@ -134,25 +130,3 @@ def check(case: Case, config: Config) -> None:
         raise UserError(
             "train.global_batch: a reference needs a multiple of ranks × train.micro_batch."
         )
-
-
-def resolved(config: Config, device: torch.device) -> Config:
-    """References do nothing of their own accord, so `compile: auto` is off."""
-    best = "bf16" if hardware.has_bf16(device) else "fp32"
-    precision = best if config.precision == "auto" else config.precision
-    backend = "ddp" if config.backend.name == "auto" else config.backend.name
-    changes = {"precision": precision, "compile": config.compile is True, "backend.name": backend}
-    return config.changed(changes)
-
-
-class Sequences:
-    """A token file in order: sequence i is tokens i·T to i·T + T."""
-
-    def __init__(self, config: Config) -> None:
-        self._tokens = np.load(str(config.data.train), mmap_mode="r", allow_pickle=False)
-        self._length = config.data.seq_len
-
-    def rows(self, first: int, count: int) -> tuple[Tensor, Tensor]:
-        span = self._tokens[first * self._length : (first + count) * self._length + 1]
-        tokens = torch.from_numpy(span.astype(np.int64))
-        return tokens[:-1].view(count, -1), tokens[1:].view(count, -1)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from fsdp_trainer.bench.references import fractus_direct, resolved
+from benchmarks.references import resolved
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
+from fsdp_trainer.check import fractus_direct
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.tensors import read_whole

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 from transformers.initialization import no_init_weights
 
-from fsdp_trainer.bench.references import Sequences, resolved
+from benchmarks.references import Sequences, resolved
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
 from fsdp_trainer.config.schema import Config

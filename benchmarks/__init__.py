@@ -1,0 +1,1 @@
+"""Holds the scripts that measure the trainer, and the references that `bench` runs."""
