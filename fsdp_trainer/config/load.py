@@ -7,10 +7,11 @@ from typing import Any
 
 from fsdp_trainer.config.credentials import scrub
 from fsdp_trainer.config.deepspeed import SOURCE, STAGES, fold
-from fsdp_trainer.config.files import check_limits, read_json, read_yaml, typed, write_yaml
+from fsdp_trainer.config.files import check_limits, read_json, read_yaml, write_yaml
 from fsdp_trainer.config.fsdp import fsdp_flags
 from fsdp_trainer.config.keys import all_keys, nearest
 from fsdp_trainer.config.merge import PACKAGED, merge
+from fsdp_trainer.config.migrations import upgrade_recipe
 from fsdp_trainer.config.parse import (
     Overrides,
     Setting,
@@ -50,7 +51,7 @@ def apply_overrides(config: Config, overrides: Overrides) -> Config:
 
 def dump_recipe(config: Config) -> str:
     """YAML with every key, which `load_recipe` reads back as an equal config."""
-    return write_yaml(scrub(config.model_dump(mode="json"), config.version))
+    return write_yaml(scrub(config.model_dump(mode="json")))
 
 
 def read_recipe(recipe: Recipe) -> list[Setting]:
@@ -67,18 +68,13 @@ def read_recipe(recipe: Recipe) -> list[Setting]:
         source = PACKAGED + path.name if path.parent == RECIPES else str(path)
     if "zero_optimization" in tree:
         raise UserError(f"{source}: this is DeepSpeed JSON. Name a recipe, then --deepspeed FILE.")
-    version, newest = typed(tree.get("version")), all_keys()["version"].default
-    if isinstance(version, int) and version > newest:
-        raise UserError(
-            f"{source}: version {version} is newer than this program, which reads version "
-            f"{newest}. Upgrade fsdp-trainer."
-        )
     settings: dict[str, Setting] = {}
     for setting in flatten(tree, source):
         if settings.setdefault(setting.key, setting) is not setting:
             raise setting.refuse(f"{setting.key} is given twice. Keep one.")
     # A whole mapping goes first, so that it cannot replace a dotted key that reaches into it.
-    return sorted(settings.values(), key=lambda setting: setting.key not in all_keys())
+    ordered = sorted(settings.values(), key=lambda setting: setting.key not in all_keys())
+    return upgrade_recipe(ordered, source)
 
 
 def _find(name: str) -> Path:

@@ -153,8 +153,8 @@ class MemoryConfig(Section):
 
 
 class Config(Section):
-    version: Literal[1, 2, 3] = 3
-    """The format of this file. A resumed run keeps its own, and with it that version's rules."""
+    version: Literal[3] = 3
+    """The format of this file. A file of an earlier version is upgraded as it is read."""
     out: str | None = None
     """The run folder. By default a new one under runs/."""
     seed: Count = 0

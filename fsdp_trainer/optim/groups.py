@@ -19,8 +19,10 @@ _TABLES_AND_FILTERS = (nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def _roles(model: LanguageModel) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
-    """Weights that may have a matrix's shape but are scales or biases; and tables and filters,
-    which decay but are not linear maps for Muon to orthogonalise."""
+    """Returns the scales and biases, whatever their shape, and the tables and filters.
+
+    The latter decay, but are not linear maps for Muon to orthogonalise.
+    """
 
     def owned_by(kinds: tuple[type, ...]) -> set[nn.Parameter]:
         return {p for m in model.modules() if isinstance(m, kinds) for p in m.parameters(False)}
@@ -30,12 +32,9 @@ def _roles(model: LanguageModel) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
     return elementwise | owned_by(_NORMS), owned_by(_TABLES_AND_FILTERS)
 
 
-def make_groups(model: LanguageModel, config: OptimConfig, version: int = 2) -> list[ParamGroup]:
-    """Call it before sharding. Groups and their names keep the model's order.
-
-    Runs of config `version` 1 go on sorting weights by `is_matrix` alone.
-    """
-    elementwise, not_for_muon = _roles(model) if version > 1 else (set(), set())
+def make_groups(model: LanguageModel, config: OptimConfig) -> list[ParamGroup]:
+    """Call it before sharding. Groups and their names keep the model's order."""
+    elementwise, not_for_muon = _roles(model)
     blocks = model.blocks()
     # Bottom last, so that a weight shared between blocks belongs to the lowest.
     in_block = {p: depth for depth, b in enumerate(reversed(blocks)) for p in b.parameters()}

@@ -226,7 +226,8 @@ def test_a_new_run_neither_overwrites_nor_adopts_what_it_finds(data, tmp_path):
 
 
 def test_eval_does_not_score_a_share_that_was_trained_on(data, tmp_path):
-    runs.train(data, tmp_path, "data.holdout=0.1", "version=2")
+    old = runs.tiny(data) | {"version": 2, "data.holdout": 0.1}
+    fsdp_trainer.train(old, [f"out={tmp_path}"])
     with pytest.raises(UserError, match="no validation data"):
         builder.load(str(tmp_path)).evaluate()
 

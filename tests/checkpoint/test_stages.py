@@ -154,12 +154,3 @@ def test_a_stage_reads_on_in_a_source_that_is_now_mixed_and_in_longer_rows(tmp_p
     stage = (f"train.continue_from={tmp_path / 'first'}", "data.seq_len=32", "train.steps=1")
     read = rows_read(tmp_path / "old.npy", tmp_path / "second", *common, *mix, *stage)
     assert sorted(row[0] for row in read) == [320, 352, 1000, 1032, 1064]
-
-
-@pytest.mark.parametrize(("version", "asked"), [(1, 0), (2, 1)])
-def test_auto_keeps_its_meaning_for_a_resumed_run_of_version_1(tmp_path, version, asked):
-    data, out = runs.write_tokens(tmp_path / "ids.npy"), tmp_path / "run"
-    runs.train(data, out, f"version={version}", "train.stop_after=1")
-    with patch("fsdp_trainer.api.with_backend", side_effect=lambda config: config) as choose:
-        runs.train(data, out, resume=True)
-    assert choose.call_count == asked

@@ -141,7 +141,10 @@ def test_every_key_keeps_its_default_and_its_choices(kind):
         if ".NAME." in key:
             assert key in keys_of(kind)
             continue
-        if key not in ("version", "adapter.alpha"):  # CHANGELOG.md has their upgrade steps.
+        if key == "version":
+            assert all(fsdp_trainer.load_recipe({key: old}).version == 3 for old in (1, 2))
+            continue
+        if key != "adapter.alpha":  # CHANGELOG.md has its upgrade step.
             assert json.loads(json.dumps(blank.at(key))) == default, key
         for value in [default, *choices]:
             config = fsdp_trainer.load_recipe({"model.kind": kind, key: value})

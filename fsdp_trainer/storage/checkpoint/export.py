@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fsdp_trainer.config.migrations import upgrade_export
 from fsdp_trainer.contracts import Export, Json
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.storage import remote
@@ -182,5 +183,5 @@ def exported_recipe(folder: Path) -> Json | None:
                 f"{folder} has export format {version}, and this fsdp-trainer reads up to "
                 f"{VERSION}. Upgrade fsdp-trainer."
             )
-        return recipe
+        return upgrade_export(recipe)
     return None

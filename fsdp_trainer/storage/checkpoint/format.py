@@ -18,9 +18,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fsdp_trainer.config.migrations import stored_config
+from fsdp_trainer.config.migrations import upgrade_manifest, upgrade_optimizer_state
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.contracts import Json, Shape
+from fsdp_trainer.contracts import Json, Shape, TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.storage import remote
 from fsdp_trainer.storage.tensor_files import TensorFiles
@@ -149,7 +149,7 @@ class Checkpoint:
                 f"{folder} has checkpoint format {body['version']}, and this fsdp-trainer reads "
                 f"up to {VERSION}. Upgrade fsdp-trainer."
             )
-        return cls(folder, body)
+        return cls(folder, upgrade_manifest(body))
 
     @property
     def step(self) -> int:
@@ -157,7 +157,7 @@ class Checkpoint:
 
     @property
     def config(self) -> Config:
-        return stored_config(self.manifest)
+        return Config.model_validate(self.manifest["config"])
 
     @property
     def run(self) -> remote.Place | None:
@@ -165,14 +165,12 @@ class Checkpoint:
 
     @property
     def base(self) -> Json:
-        """What identifies an adapter run's base. Before version 3 there was a mere sample."""
-        base = self.manifest["base"]
-        return base if isinstance(base, dict) else {}
+        """What identifies an adapter run's base. It is empty if the manifest has only a sample."""
+        return self.manifest["base"] or {}
 
     @property
     def holds_its_parts(self) -> bool:
-        """Before version 3, only the run folder had them."""
-        return bool(self.manifest["version"] >= 3)
+        return bool(self.manifest["holds_its_parts"])
 
     def part_files(self, parts: Sequence[str] = PARTS) -> list[str]:
         return [name for name in self.manifest["files"] if name.partition("/")[0] in parts]
@@ -188,6 +186,9 @@ class Checkpoint:
 
     def section(self, name: str) -> SavedTensors:
         return SavedTensors(self._locate, self.manifest["tensors"].get(name, {}))
+
+    def optimizer_state(self) -> TensorSource:
+        return upgrade_optimizer_state(self.manifest, self.section("optimizer"))
 
     def _locate(self, name: str) -> Path:
         """A node downloads only the files that it reads. Another may have checked its own copy."""

@@ -49,7 +49,7 @@ def make_backend(model: LanguageModel, setup: Setup) -> Backend:
 
 def assemble(config: Config, model: LanguageModel, world: World, total_steps: int) -> Parts:
     """For a resolved config and its `build_model`."""
-    groups = make_groups(model, config.optim, config.version)
+    groups = make_groups(model, config.optim)
     schedule = Schedule(config, total_steps, groups, len(model.blocks()))
     check_run(config, world.size, total_steps, schedule.warmup_steps)
     method = make_method(config.gradient, model, groups, config.seed)

@@ -57,7 +57,7 @@ def base_digest(weights: TensorSource, checkpoint: Checkpoint | None, world: Wor
 
 
 def sampled_digest(weights: TensorSource, names: Iterable[str]) -> str:
-    """Of the start of each frozen weight, which is all that checkpoints before version 3 have."""
+    """Returns a digest of the start of each frozen weight, as in a manifest's `base_sample`."""
     digest = hashlib.sha256()
     for name in sorted(names):
         start = weights.read(name, 0, min(256, math.prod(weights.shapes[name])))

@@ -102,8 +102,6 @@ def open_model(name: str, overrides: Sequence[str] = ()) -> Opened:
     resolve.compare_meaning(trained.model, config.model)
     if getattr(config.model, "vocab_size", 0) is None:
         config = config.changed({"model.vocab_size": trained.at("model.vocab_size")})
-    if config.version == 1 and config.data.bos == "auto":
-        config = config.changed({"data.bos": False})
     config, tokenizer = resolve.resolve_model(config)
     if stored.checkpoint and tokenizer and "data.tokenizer" not in stated:
         _require_own_tokenizer(stored.checkpoint, config, tokenizer)

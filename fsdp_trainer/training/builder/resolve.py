@@ -108,9 +108,6 @@ def resolve(
     if config.eval.prompt is not None and not can_sample:
         logger.info("No samples will be shown: there is no tokenizer that fits the model.")
         config = config.changed({"eval.prompt": None})
-    if not config.eval.every and config.version < 3:  # Those versions then trained on all of it.
-        holdouts = [key_of(name, "holdout") for name in ("", *config.data.mix)]
-        config = config.changed(dict.fromkeys(holdouts, 0))
     if tokenizer is None:
         require_tokenizer(config.data)
     config = pin_revisions(config, world, resumed.config if resumed else None)
@@ -118,7 +115,8 @@ def resolve(
 
     steps = _count_steps(config, data)
     tokens = steps * config.train.global_batch * config.data.seq_len
-    require_enough(config, data, tokens, world)
+    if resumed is None or _needs_more_data(config, steps, resumed):
+        require_enough(config, data, tokens, world)
     announce_passes(data, tokens, world)
     data_from = resumed.manifest.get("data_from") if resumed else None
     if previous and (cursor := _carried_cursor(previous, config, data)):
@@ -140,6 +138,11 @@ def resolve(
     return Resolved(
         config, recorded, requested, plain, stored, tokenizer, data, validation, steps, data_from
     )
+
+
+def _needs_more_data(config: Config, steps: int, resumed: Checkpoint) -> bool:
+    longer = steps > resumed.manifest["total_steps"]
+    return longer or config.data.repeat != resumed.config.data.repeat
 
 
 def _carried_cursor(previous: Checkpoint, config: Config, data: DataSource) -> Json | None:

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
+from fsdp_trainer.config.migrations import upgrade_for_resume
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.data import key_of
@@ -230,8 +231,9 @@ def _changes(config: Config, checkpoint: Checkpoint) -> Iterator[tuple[str, obje
 
 
 def same_run(config: Config, checkpoint: Checkpoint) -> Config:
-    """The config with the checkpoint's model and version, unless it asks for another run."""
+    """The config with the checkpoint's model, unless it asks for another run."""
     saved = checkpoint.config
+    config = upgrade_for_resume(config, checkpoint.manifest)
     if config.train.continue_from:
         config = _unstated(config, saved)
         if checkpoint.manifest.get("data_from"):
@@ -250,7 +252,6 @@ def same_run(config: Config, checkpoint: Checkpoint) -> Config:
         free.setdefault("trust_remote_code", False)
     changes: Json = {
         "model": dict(saved.model) | free | relocated(saved.model, _places(config, checkpoint)),
-        "version": saved.version,
     }
     if config.data.tokenizer is None and changes["model"]["init_from"]:
         changes["data.tokenizer"] = saved.data.tokenizer
@@ -261,8 +262,6 @@ def _require_unchanged(
     checkpoint: Checkpoint, what: str, prefix: str, old: Json | None, new: Json | None
 ) -> None:
     if changed := [prefix + key for key in changed_keys(old, new)]:
-        if checkpoint.config.version < 3 and any(key.endswith(".holdout") for key in changed):
-            changed.append("which is 0 when eval.every=0")
         raise UserError(
             f"Cannot resume {checkpoint.folder}: the {what} has changed "
             f"({', '.join(changed)}).\n{_REMEDY}"
@@ -270,8 +269,7 @@ def _require_unchanged(
 
 
 def require_same_data(checkpoint: Checkpoint, identity: Json) -> None:
-    before = {"data.bos": False, **checkpoint.manifest["data"]}  # Version 1 does not say so.
-    _require_unchanged(checkpoint, "data", "", before, identity["data"])
+    _require_unchanged(checkpoint, "data", "", checkpoint.manifest["data"], identity["data"])
     # Token files do not show it, but it says where their documents end, and what an id means.
     before, now = ({"tokenizer": each.get("tokenizer")} for each in (checkpoint.manifest, identity))
     if before["tokenizer"] and now["tokenizer"]:

@@ -87,7 +87,7 @@ def _base(
 
 
 def _load_optimizer(backend: Backend, checkpoint: Checkpoint) -> None:
-    state = checkpoint.section("optimizer")
+    state = checkpoint.optimizer_state()
     for shard in backend.optimizer_state():
         # Only fp16 has a loss scale, and a run may change its precision.
         if state.shapes.get(shard.name) != shard.shape and not shard.name.startswith("loss_scale/"):
@@ -141,12 +141,13 @@ def _announce(run: Run, parameters: int) -> None:
     )
 
 
-def _identity(resolved: Resolved, module: nn.Module | None) -> Json:
+def _identity(resolved: Resolved, module: nn.Module | None, resumed: Checkpoint | None) -> Json:
     """The part of a checkpoint's manifest that is the same at every step."""
     generation = getattr(getattr(module, "generation_config", None), "to_json_string", None)
     return {
         "config": resolved.recorded.model_dump(mode="json"),
         "requested_model": resolved.requested_model,
+        "upgraded_keys": resumed.manifest["upgraded_keys"] if resumed else {},
         "hf_config": MODELS[resolved.config.model.kind].describe(resolved.plain),
         "generation_config": json.loads(generation()) if generation else None,
         "data": json.loads(json.dumps(resolved.data.fingerprint())),
@@ -225,11 +226,10 @@ def training(
         folder.join(world)
         resumed = find_checkpoint(folder, resume, world)
         previous = None if resumed else find_previous_stage(config, world)
-        # In version 1 `auto` was always the safest backend, and another rounds differently.
-        if choose and (resumed is None or resumed.config.version > 1):
+        if choose:
             config = choose(config)
         resolved = resolve(config, world, folder.place, resumed, previous, module)
-        identity = _identity(resolved, module)
+        identity = _identity(resolved, module, resumed)
         _require_carries_on(resolved, identity, resumed, previous)
         stack.enter_context(device_settings(resolved.config, world.device))
         model = build_model(resolved.config, module)

@@ -134,8 +134,7 @@ def _from_folder(where: str, config: Config) -> Stored:
 
 
 def _from_export(path: Path, config: Config) -> Stored:
-    # The first exports record no `bos`, and were trained without one.
-    changes: Json = {} if "bos" in config.data.model_fields_set else {"data.bos": False}
+    changes: Json = {}
     if config.data.tokenizer != "bytes":
         changes["data.tokenizer"] = str(path) if (path / "tokenizer_config.json").exists() else None
     changes["model"] = MODELS[config.model.kind].from_export(config.model, path)
@@ -289,7 +288,7 @@ def on_base(
         same = checkpoint.base["sha256"] == base_digest(weights, origin, world)
     else:
         names = frozen.shapes.keys() - saved.shapes.keys()
-        same = checkpoint.manifest["base"] == sampled_digest(frozen, names)
+        same = checkpoint.manifest["base_sample"] == sampled_digest(frozen, names)
     if not same:
         raise _other_base(checkpoint, "the weights")
     return Layered(saved, frozen)

@@ -88,7 +88,7 @@ class Evaluation(Callback):
                     tokens=config.eval.sample_tokens,
                     window=config.data.seq_len,
                     seed=config.seed,
-                    bos=config.data.bos if config.version > 1 else config.data.bos is True,
+                    bos=config.data.bos,
                     stopping=run.stop.is_made,
                 )
                 run.report("sample", {"prompt": config.eval.prompt, "text": text})
