@@ -3,20 +3,17 @@
 import argparse
 import re
 import shlex
-import subprocess
-import sys
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-from fsdp_trainer.cli.main import main, parse_arguments
+from fsdp_trainer import UserError, load_recipe
+from fsdp_trainer.cli.main import COMMANDS, main, parse_arguments
 from fsdp_trainer.cli.options import recipe_from
-from tests.ranks import free_port
-from tests.runs import PROGRAM
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
@@ -38,19 +35,12 @@ def commands(language):
 @pytest.mark.parametrize("block", commands("bash"))
 def test_commands_run(block, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "ds_configs").symlink_to(ROOT / "ds_configs")
     for program, *words in block:
         if "train" in words:
             words += ["data.seq_len=16", "eval.tokens=64", "eval.sample_tokens=2"]
             if not any(word.startswith("train.steps=") for word in words):
                 words.append("train.steps=2")
-        if words[0] == "plan":  # Other tests may leave a process group, in which it cannot trace.
-            subprocess.run([*PROGRAM, *words], check=True)
-        elif program == "fsdp-trainer":
-            assert main(words) == 0
-        else:
-            launcher = Path(sys.executable).with_name(program)
-            subprocess.run([launcher, f"--master_port={free_port()}", *words], check=True)
+        assert program == "fsdp-trainer" and main(words) == 0
 
 
 @pytest.mark.parametrize("block", commands("sh"))
@@ -90,4 +80,20 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_every_command_and_recipe_is_introduced():
+    page = (ROOT / "docs/getting-started.md").read_text()
+    recipes = [path.stem for path in ROOT.glob("fsdp_trainer/recipes/*.yaml")]
+    assert [name for name in [*COMMANDS, *recipes] if not re.search(f"`{name}[` ]", page)] == []
+
+
+def test_other_trainers_settings_lead_where_their_errors_do():
+    section = (ROOT / "docs/migrating.md").read_text().split("\n## ")[1]
+    rows = re.findall(r"^\| (`.*?`) \| `(.*?)` \|", section, re.MULTILINE)
+    assert len(rows) > 20
+    for names, ours in rows:
+        for theirs in re.findall(r"`(.*?)`", names):
+            with pytest.raises(UserError, match=re.escape(ours)):
+                load_recipe("demo", [f"{theirs}=1"])

@@ -1,7 +1,7 @@
 """The largest sizes that a recipe or a model's config.json may state.
 
 Each is far beyond any real model. Past it, building the model or reading one batch would exhaust
-the memory, or a number would overflow. docs/limits.md lists them.
+the memory, or a number would overflow. docs/getting-started.md lists them.
 """
 
 from collections.abc import Iterator, Mapping

@@ -1,6 +1,6 @@
 """How fast a device does each kind of work: a GPU's data sheet, or this machine's own timings.
 
-docs/speed.md gives the source of each constant. None is fitted to a run.
+docs/memory.md gives the source of each constant. None is fitted to a run.
 """
 
 from __future__ import annotations

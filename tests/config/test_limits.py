@@ -67,7 +67,7 @@ def test_a_weight_file_is_not_read_as_a_config(tmp_path, capsys):
 
 
 def test_the_docs_state_every_limit():
-    page = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/getting-started.md").read_text()
     for key, most in limits.RECIPE.items():
         (row,) = (line for line in page.splitlines() if line[:1] == "|" and f"`{key}`" in line)
         assert row.endswith(f"| {limits.in_words(most)} |"), key

@@ -128,7 +128,7 @@ class Meter:
         values = self._run.backend.model.summarise(stats) if stats else {}
         if not self._collapsed and (sign := collapse(values, plan.rows * plan.length)):
             self._collapsed = True
-            message = "Routing has collapsed at step %d: %s. See docs/moe.md for balancing."
+            message = "Routing has collapsed at step %d: %s. See docs/models.md for balancing."
             logger.warning(message, plan.step, sign)
         return values
 
