@@ -1,4 +1,4 @@
-"""What saving, resuming and exporting a sharded model add to a rank's peak memory."""
+"""Measures what saving, resuming and exporting a sharded model add to a rank's peak memory."""
 
 import argparse
 import shutil
@@ -18,7 +18,7 @@ SHAPE = {"vocab_size": 4096, "d_model": 1536, "n_layers": 18, "n_heads": 12}
 
 
 def train(recipe, resume):
-    """Two steps, and in a fresh run a save."""
+    """Trains for two steps, and saves if the run is new."""
     with builder.training(load_recipe(recipe), resume) as run:
         figures = {}
         save = run.saver.save

@@ -1,4 +1,4 @@
-"""SmolLM2-135M trains on real input under kernels=fused, as on a GPU, and under kernels=plain."""
+"""Trains SmolLM2-135M on real input under kernels=fused, as on a GPU, and under kernels=plain."""
 
 import argparse
 import json
@@ -34,7 +34,7 @@ QUICK = ["model.pretrained=false", "model.config.num_hidden_layers=1", "train.st
 
 
 def split_text():
-    """Training and held-out text. Topics repeat one another, so each paragraph is used once."""
+    """Returns training and held-out text. Topics repeat, so each paragraph is used once."""
     paragraphs = list(dict.fromkeys(p for text in topics.values() for p in text.split("\n\n")))
     passages = ["\n\n".join(paragraphs[i : i + 8]) for i in range(0, len(paragraphs), 8)]
     return [p for i, p in enumerate(passages) if i % 20], passages[::20]

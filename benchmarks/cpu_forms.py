@@ -1,4 +1,4 @@
-"""What each form in kernels/cpu saves of a step. One that saves under a tenth should go."""
+"""Measures what each form in kernels/cpu saves of a step. One that saves under 10% should go."""
 
 import argparse
 import tempfile

@@ -1,4 +1,4 @@
-"""Start-up and memory against corpus size, resuming early and late, and the rate of `prepare`.
+"""Measures start-up and memory by corpus size, early and late resumes, and `prepare`'s rate.
 
 Each case runs in a fresh process, so that its peak memory is its own. With `stream` it measures
 only the rate of a stream against the bare tokenizer's, in about a minute.

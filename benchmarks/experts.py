@@ -1,4 +1,4 @@
-"""How many of 128 experts stay in use, in small versions of moe-1b and Fractus on real text."""
+"""Counts how many of 128 experts stay in use, in small forms of moe-1b and Fractus on real text."""
 
 import argparse
 import tempfile
@@ -18,7 +18,10 @@ CASES = {
     "moe-1b": ("moe-1b", MOE),
     "moe-1b, balance=none": ("moe-1b", MOE | {"model.balance": "none"}),
     "Fractus": ("fractus-tiny", {"model.n_experts": 128}),
-    "Fractus, as in version 1": ("fractus-tiny", {"model.n_experts": 128, "version": 1}),
+    "Fractus, centring_weight=0": (
+        "fractus-tiny",
+        {"model.n_experts": 128, "model.centring_weight": 0},
+    ),
 }
 
 

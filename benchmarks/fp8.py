@@ -1,4 +1,4 @@
-"""The demo's validation loss in fp8 and in bf16. It fails if their means are over 3% apart."""
+"""Compares the demo's validation loss in fp8 and bf16, and fails if the means are over 3% apart."""
 
 import argparse
 import sys

@@ -24,7 +24,7 @@ DETAIL += ("Warm-up", "Save", "Micro-batch", "Optimizer")
 
 
 def command(path: Path, results: dict) -> str:
-    """A file is named after its suite or script, and then maybe the part that it holds."""
+    """Returns the command that wrote a file, which is named SUITE, SCRIPT or SCRIPT_PART."""
     if results["kind"] == "suite":
         name = results["name"]
         suite = name if name in suite_names() else f"benchmarks/{name}.yaml"
@@ -36,7 +36,7 @@ def command(path: Path, results: dict) -> str:
 
 
 def summary(results: dict) -> Table:
-    """A suite's comparisons, or if it has none its cases."""
+    """Returns a suite's comparisons, or if it has none its cases."""
     tables = page.suite_tables(results)
     table = tables.get("comparisons") or tables["cases"]
     kept = [index for index, column in enumerate(table.columns) if column not in DETAIL]
@@ -70,7 +70,7 @@ def section(path: Path, results: dict, earlier: list[dict]) -> str:
 
 
 def render(folder: Path, out: Path) -> str:
-    """The page's text. Its picture is written beside `out`."""
+    """Returns the page's text, and writes its picture beside `out`."""
     order = {name: index for index, name in enumerate(FIRST)}
     paths = sorted(folder.glob("*.json"), key=lambda p: (order.get(p.stem, len(order)), p.stem))
     files = {path: read_results(path) for path in paths}

@@ -1,4 +1,4 @@
-"""Validation loss of backpropagation, ZBP and Muon on one small GPT, against tokens and time."""
+"""Measures a small GPT's validation loss under backprop, ZBP and Muon, by tokens and time."""
 
 import argparse
 import json

@@ -23,7 +23,6 @@ from statistics import median
 from fsdp_trainer.bench.results import measured, read_results
 from fsdp_trainer.bench.tables import save_table
 from fsdp_trainer.config.load import load_recipe
-from fsdp_trainer.config.schema import Config
 from fsdp_trainer.planner.answers import choose_target, plan
 from fsdp_trainer.planner.usage import GIB, Target, gib
 from fsdp_trainer.reporting.document import Table, print_table
@@ -93,13 +92,8 @@ def report(path: Path, title: str, method: str, columns: tuple[str, ...], rows: 
 
 def trained_rate(ranks: int, words: list[str]) -> float:
     launcher = f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1"
-    command = [
-        sys.executable,
-        *(launcher.split() if ranks > 1 else []),
-        "-m",
-        "fsdp_trainer",
-        "train",
-    ]
+    python = [sys.executable, *launcher.split()] if ranks > 1 else [sys.executable]
+    command = [*python, "-m", "fsdp_trainer", "train"]
     with tempfile.TemporaryDirectory() as out:
         subprocess.run([*command, *words, f"out={out}"], check=True, stdout=subprocess.DEVNULL)
         records = map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines())
@@ -159,7 +153,7 @@ def memory(folder: Path, only: list[str]) -> None:
             ours = run.case.runner == "ours" and run.label is None
             if run.status == "ok" and ours and run.runs[0]["params"] >= 1e8:
                 device = "cuda" if run.on_gpu else "cpu"
-                config = Config.model_validate(run.config | {"device": device})
+                config = load_recipe(run.config | {"device": device})
                 if config.memory.host_cache_mib in (0, "auto"):
                     answer = plan(config, choose_target(config, run.case.ranks))
                     errors.append(answer["device_peak_bytes"] / run.peak_less_idle - 1)
@@ -206,7 +200,9 @@ def large(folder: Path, only: list[str]) -> None:
         recipe, *overrides = run.split()
         shape = {"model.config": QWEN3_14B, "model.pretrained": False} if size == "14B" else {}
         answer = plan(load_recipe(load_recipe(recipe, overrides), shape), Target(1, CARDS[card]))
-        device = gib(answer["device_peak_bytes"]) + ", too much" * (not answer["fits"])
+        device = gib(answer["device_peak_bytes"])
+        if not answer["fits"]:
+            device += ", too much"
         rates = f"{answer['tok_per_s']:,.0f}", f"{answer['mfu']:.0%}"
         rows.append([size, card, f"`{run}`", device, gib(answer["host_peak_bytes"]), *rates])
         print(*rows[-1], flush=True)

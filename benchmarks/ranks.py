@@ -1,4 +1,4 @@
-"""Fresh ranks on loopback, for benchmarks that drive the trainer themselves."""
+"""Starts fresh ranks on loopback, for benchmarks that drive the trainer themselves."""
 
 import json
 import os
@@ -17,7 +17,7 @@ def _rank(rank, size, port, folder, function, args):
 
 
 def on_ranks(size, function, *args):
-    """Each rank's result, through JSON."""
+    """Returns each rank's result, through JSON."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

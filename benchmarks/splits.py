@@ -1,4 +1,4 @@
-"""What expert and context parallelism save, and what `plan` chooses for two large runs.
+"""Measures what expert and context parallelism save, and what `plan` chooses for two large runs.
 
 python benchmarks/splits.py experts   Fractus on 2 ranks, side by side; the machine must be idle
 python benchmarks/splits.py context   activations at length 16,384
@@ -45,7 +45,7 @@ QWEN3_30B = {
 
 
 def timed_step(run, step):
-    """Seconds, bytes on the loopback interface for each rank, and the loss."""
+    """Returns seconds, bytes on the loopback interface for each rank, and the loss."""
 
     def now():
         run.world.any(False)

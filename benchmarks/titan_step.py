@@ -1,4 +1,4 @@
-"""A kind of model, `titan`, whose step does the work that torchtitan's Llama did when it was timed.
+"""Registers `titan`, a model whose step does the work that torchtitan's Llama did when timed.
 
 That is more than `gpt` does: norms and rotations in fp32 with no fused kernel, repeated key heads,
 whole logits, and activation checkpointing that repeats every second matrix product.

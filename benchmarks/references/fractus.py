@@ -1,4 +1,4 @@
-"""Fractus's direct form in a plain loop, with torch's SGD or AdamW."""
+"""Trains fractus's direct form in a plain loop, with torch's SGD or AdamW."""
 
 from __future__ import annotations
 

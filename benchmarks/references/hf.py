@@ -1,4 +1,4 @@
-"""transformers' Trainer. A case's settings become its arguments, and `trainer` adds others."""
+"""Runs transformers' Trainer. A case's settings become its arguments, and `trainer` adds others."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""litgpt's pretraining loop, `litgpt.pretrain.fit`, on its own form of a Llama model."""
+"""Runs litgpt's pretraining loop, `litgpt.pretrain.fit`, on its own form of a Llama model."""
 
 from __future__ import annotations
 

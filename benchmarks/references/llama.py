@@ -1,4 +1,4 @@
-"""The `gpt` and `ternary` models as they are commonly written: whole logits, then a loss."""
+"""Defines `gpt` and `ternary` as they are commonly written: whole logits, then a loss."""
 
 from __future__ import annotations
 
@@ -82,5 +82,5 @@ class Llama(nn.Module):
 
 
 def short_name(stored: str) -> str:
-    """This model's name for one of our weights."""
+    """Returns this model's name for one of our weights."""
     return stored.removeprefix("model.").replace(".self_attn.", ".").replace(".mlp.", ".")

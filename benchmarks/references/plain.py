@@ -1,4 +1,4 @@
-"""The loop that one writes by hand: in one process, or on bare DDP, FSDP2 or DeepSpeed."""
+"""Runs the loop that one writes by hand: in one process, or on bare DDP, FSDP2 or DeepSpeed."""
 
 from __future__ import annotations
 
@@ -43,7 +43,12 @@ def _optimizers(model: Llama, config: OptimConfig, fused: bool) -> list[torch.op
     groups: dict[tuple[bool, float, float], list[nn.Parameter]] = {}
     for name, weight in model.named_parameters():
         in_block, top = name.startswith("layers."), len(model.layers)
-        depth = top - 1 - int(name.split(".")[1]) if in_block else top * ("embed" in name)
+        if in_block:
+            depth = top - 1 - int(name.split(".")[1])
+        elif "embed" in name:
+            depth = top
+        else:
+            depth = 0
         for_muon = config.name == "muon" and in_block and weight.ndim == 2
         decay = config.weight_decay if weight.ndim == 2 else 0.0
         lr = config.lr * config.layer_decay**depth

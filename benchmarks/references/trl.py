@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer on conversations. It packs them, and trains on the assistant's tokens."""
+"""Runs TRL's SFTTrainer, which packs conversations and trains on the assistant's tokens."""
 
 from __future__ import annotations
 

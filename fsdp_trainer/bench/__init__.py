@@ -1,1 +1,1 @@
-"""Benchmarks: cases run in fresh processes, beside references that share none of our tuning."""
+"""Runs benchmark cases in fresh processes, beside references that share none of our tuning."""

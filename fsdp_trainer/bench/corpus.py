@@ -1,4 +1,4 @@
-"""The data that cases read, made once in the suite's scratch folder."""
+"""Makes the data that cases read, once, in the suite's scratch folder."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _vocabulary(config: Config) -> int:
 
 
 def _synthetic(folder: Path, vocabulary: int, count: int) -> Path:
-    """Uniform tokens. A longer file begins with a shorter one."""
+    """Writes uniform tokens. A longer file begins with a shorter one."""
     path = folder / f"synthetic-{vocabulary}-{count}.npy"
     if not path.exists():
         tokens = np.lib.format.open_memmap(path, "w+", np.int32, (count,))
@@ -42,7 +42,7 @@ def _synthetic(folder: Path, vocabulary: int, count: int) -> Path:
 
 
 def _tokenizer(config: Config) -> Any:
-    """None for bytes."""
+    """Returns the case's tokenizer, or None for bytes."""
     name = config.data.tokenizer or getattr(config.model, "path", None) or "bytes"
     if name == "bytes":
         return None
@@ -55,7 +55,7 @@ def _tokenizer(config: Config) -> Any:
 
 
 def _text(folder: Path, config: Config, count: int) -> tuple[Path, int]:
-    """Python's reference manual as a token file, repeated if need be, and its vocabulary."""
+    """Returns Python's reference manual as a token file, repeated to fit, and its vocab size."""
     text, tokenizer = "\n\n".join(topics.values()), _tokenizer(config)
     ids, vocabulary = list(text.encode()), 256
     if tokenizer is not None:
@@ -74,7 +74,7 @@ def _stream(folder: Path) -> Path:
 
 
 def _conversations(folder: Path, config: Config) -> Path:
-    """As many as fill the run's rows, so that trainers that pack differently see the same ones."""
+    """Writes just enough to fill the run's rows, so that every trainer sees the same ones."""
     from fsdp_trainer.data.chat.pydoc import conversations
 
     tokenizer, length = _tokenizer(config), config.data.seq_len
@@ -93,7 +93,7 @@ def _conversations(folder: Path, config: Config) -> Path:
 
 
 def _trained_tokenizer(folder: Path, vocabulary: int) -> Path:
-    """A real BPE, since bytes would make tokenising look free."""
+    """Trains a real BPE, since bytes would make tokenising look free."""
     from tokenizers import Tokenizer, models, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
 
@@ -109,7 +109,7 @@ def _trained_tokenizer(folder: Path, vocabulary: int) -> Path:
 
 
 def provide(case: Case, folder: Path) -> dict[str, Any]:
-    """Write the case's data, and return the settings that point at it."""
+    """Writes the case's data, and returns the settings that point at it."""
     if case.data == "recipe":
         return {}
     config = case.config()

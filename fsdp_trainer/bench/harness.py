@@ -109,7 +109,7 @@ def _record(job: launch.Launch, entry: Json, stamp: Json, log: Path) -> str:
 def _launches(
     suite: Suite, names: Sequence[str], repeats: int | None
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each repeat's number, with the cases that run at once. A group's cases alternate."""
+    """Yields each repeat's number, with the cases that run at once. A group's cases alternate."""
     for _, members in groupby(names, group_of):
         counts = {name: repeats or suite.cases[name].repeats for name in members}
         for repeat in range(max(counts.values())):

@@ -54,7 +54,7 @@ def _environments(case: Case, config: Config) -> list[dict[str, str]]:
 
 
 def _libraries(case: Case, config: Config) -> list[str]:
-    """Imported before the idle process is measured, since they are no cost of the model's."""
+    """Returns what to import before the idle process is measured, as no cost of the model's."""
     wanted = {
         "torch._dynamo": config.compile is True or case.runner != "ours",
         "torch.distributed.fsdp": config.backend.name == "fsdp2",
@@ -67,7 +67,7 @@ def _libraries(case: Case, config: Config) -> list[str]:
 
 @dataclass
 class Launch:
-    """One run of a case. `changes` are the settings that the harness adds to it."""
+    """Runs a case once. `changes` are the settings that the harness adds to it."""
 
     case: Case
     changes: Json
@@ -101,7 +101,7 @@ class Launch:
             self.ranks[0].stdin.write(b"\n")
 
     def is_busy(self) -> bool:
-        """False once it waits for its turn, or has its result."""
+        """Returns False once it waits for its turn, or has its result."""
         if self.result or (self.folder / worker.WAITING).exists():
             return False
         self.result = self._outcome()
@@ -117,7 +117,7 @@ class Launch:
             rank.communicate()
 
     def _outcome(self) -> Json:
-        """Empty while the ranks may carry on."""
+        """Returns the run's result, which is empty while the ranks may carry on."""
         codes = [rank.poll() for rank in self.ranks]
         if -signal.SIGKILL in codes:
             return _out_of_memory("ended by SIGKILL, as the kernel does when memory runs out")

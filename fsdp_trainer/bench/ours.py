@@ -1,4 +1,4 @@
-"""A case on the real training loop, watched from outside."""
+"""Runs a case on the real training loop, watched from outside."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fsdp_trainer.training import builder, loop
 
 
 class _Watcher:
-    """A sink for the steps, and a wrapper for the backend's micro-batches."""
+    """Times the steps as a sink, and the micro-batches by wrapping the backend."""
 
     def __init__(self, case: Case, backend: Backend, timeline: Timeline) -> None:
         self._chat, self._backward, self._timeline = case.data == "chat", backend.backward, timeline

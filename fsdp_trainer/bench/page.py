@@ -1,4 +1,4 @@
-"""Results as tables and pictures: for the terminal, `report`, wandb and the docs."""
+"""Turns results into tables and pictures for the terminal, `report`, wandb and the docs."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _table(rows: Sequence[Row]) -> Table:
 
 
 def _multiple(pair: Pairing, scale: float = 1, power: int = 1) -> str:
-    """`scale` × the speed ratio to this power, with its interval."""
+    """Formats `scale` × the speed ratio to this power, with its interval."""
     text = _shown(scale * pair.speed**power, "{:.2f}×")
     if pair.interval:
         low, high = sorted(scale * end**power for end in pair.interval)
@@ -100,7 +100,7 @@ def _case_row(one: Measured, cases: Mapping[str, Measured], name: str) -> Row:
 
 
 def _predicted_bytes(one: Measured) -> float:
-    """A `gpt` in fp32 under AdamW: four numbers a weight, and what a block keeps for a token."""
+    """Predicts an fp32 `gpt` under AdamW: four numbers a weight, and the blocks' activations."""
     config, train = one.config, one.config["train"]
     settings = config["precision"], config["optim"]["name"], config["recompute"]
     if config["model"]["kind"] != "gpt" or settings != ("fp32", "adamw", "none"):
@@ -145,7 +145,7 @@ def _ratio_row(pair: Pairing) -> Row:
 
 
 def suite_tables(results: Json, group: str | None = None) -> dict[str, Table]:
-    """`cases` and `comparisons`, of one group or of all. A table with no rows is left out."""
+    """Returns `cases` and `comparisons`, of one group or of all. An empty table is left out."""
     cases = measured(results)
 
     def short(one: Measured) -> str:
@@ -201,7 +201,7 @@ def stored_table(results: Json) -> Table:
 
 
 def describe_file(results: Json) -> list[Block]:
-    """One file's method, hardware and tables."""
+    """Returns one file's method, hardware and tables."""
     blocks: list[Block] = [Heading(results["title"])]
     blocks += filter(None, (results["method"], provenance(results)))
     if results["kind"] == "table":

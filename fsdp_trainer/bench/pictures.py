@@ -1,4 +1,4 @@
-"""Pictures of a suite's results. Each function gives one picture, or none if it has no data."""
+"""Draws a suite's results. Each function returns one picture, or none if it has no data."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From stored samples to figures: medians, paired ratios with their intervals, and regressions."""
+"""Turns stored samples into medians, paired ratios with their intervals, and regressions."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _RATED = {
 
 
 def read_results(path: Path) -> Json:
-    """A file that `bench` or `save_table` wrote."""
+    """Reads a file that `bench` or `save_table` wrote."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -79,7 +79,7 @@ def _migrate(cases: Json) -> None:
 
 
 class Measured:
-    """A case's runs. Figures exist only if `status` is `ok`."""
+    """Holds a case's runs. Figures exist only if `status` is `ok`."""
 
     def __init__(self, name: str, entry: Mapping[str, Any]) -> None:
         self.name, self.case = name, Case(**entry["spec"])
@@ -92,13 +92,13 @@ class Measured:
 
     @property
     def step_tokens(self) -> float:
-        """For conversations, the trained tokens of a mean step."""
+        """Returns the tokens of a step. For conversations, that is the mean of the trained ones."""
         if self.case.data == "chat":
             return fmean(step["trained"] for run in self.runs for step in run["steps"])
         return float(self.config["train"]["global_batch"] * self.config["data"]["seq_len"])
 
     def parts(self, run: Json) -> tuple[list[float], float]:
-        """Seconds for each timed micro-batch, and for the rest of a step."""
+        """Returns the seconds for each timed micro-batch, and for the rest of a step."""
         warmup, steps = self.case.warmup, run["steps"]
         micro = [seconds for step in steps[warmup:] for seconds in step.get("micro_seconds", ())]
         later = steps[max(1, warmup) :] or steps
@@ -123,20 +123,20 @@ class Measured:
 
     @property
     def spread(self) -> float:
-        """Half the range of the samples, as a share of their median."""
+        """Returns half the range of the samples, as a share of their median."""
         rates = self.rates
         return (max(rates) - min(rates)) / 2 / self.speed if len(rates) > 1 else math.nan
 
     @property
     def warmup_seconds(self) -> float:
-        """Of the first run, since later ones find the compiler's cache warm."""
+        """Returns the first run's, since later ones find the compiler's cache warm."""
         steps = self.runs[0]["steps"]
         if self.case.warmup:
             return float(sum(step["seconds"] for step in steps[: self.case.warmup]))
         return float(steps[0].get("micro_seconds", [math.nan])[0])
 
     def memory(self, key: str) -> float:
-        """The largest over ranks and runs."""
+        """Returns the largest over ranks and runs."""
         return float(max(rank.get(key, math.nan) for run in self.runs for rank in run["memory"]))
 
     @property
@@ -161,7 +161,7 @@ class Measured:
 
     @property
     def data_wait(self) -> float:
-        """The share of the timed steps' seconds."""
+        """Returns the share of the timed steps' seconds that was spent waiting for data."""
         steps = [step for run in self.runs for step in run["steps"][self.case.warmup :]]
         if not self.case.warmup or not all(is_number(step.get("data_wait")) for step in steps):
             return math.nan
@@ -170,7 +170,7 @@ class Measured:
 
     @property
     def flops_per_second(self) -> float:
-        """Unknown for conversations, whose speed leaves out the prompts' tokens."""
+        """Returns NaN for conversations, whose speed leaves out the prompts' tokens."""
         flops = math.nan if self.case.data == "chat" else self.runs[0]["flops_per_token"]
         return float(self.speed * flops)
 
@@ -182,7 +182,7 @@ class Measured:
         return rated[0] * 1e12 * self.case.ranks
 
     def ceiling(self, others: Mapping[str, Measured]) -> float:
-        """The best reading in this type on these ranks. A low one would flatter its case."""
+        """Returns the best reading in this type on these ranks, since a low one would flatter."""
 
         def kind(one: Measured) -> tuple[Any, ...]:
             precision = one.config["precision"].removesuffix("_pure")
@@ -207,12 +207,12 @@ class Pairing:
 
     @property
     def counts(self) -> bool:
-        """Whether both started from the same weights and batch."""
+        """Returns whether both started from the same weights and batch."""
         return self.loss_gap(0) <= self.subject.case.tolerance
 
     @property
     def ratios(self) -> list[float]:
-        """Of neighbouring steps, where the two took turns, and otherwise of neighbouring runs."""
+        """Returns the ratios of neighbouring steps if the two took turns, and otherwise of runs."""
         found = []
         for mine, theirs in zip(self.subject.runs, self.base.runs, strict=False):
             a, b = self.subject.rates_of(mine), self.base.rates_of(theirs)
@@ -230,7 +230,7 @@ class Pairing:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """Student's 95% interval on the ratios' logarithms."""
+        """Returns Student's 95% interval on the ratios' logarithms."""
         logs = [math.log(ratio) for ratio in self.ratios]
         if len(logs) < _LEAST_PAIRS:
             return None
@@ -244,7 +244,7 @@ class Pairing:
 
 
 def comparisons(cases: Mapping[str, Measured]) -> Iterator[Pairing]:
-    """By default each of our cases, against each reference in its group."""
+    """Pairs each case with its `against`, or each of ours with the references in its group."""
     done = [one for one in cases.values() if one.status == "ok"]
     for subject in done:
         against, group = subject.case.against, group_of(subject.name)

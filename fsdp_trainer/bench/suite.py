@@ -1,4 +1,4 @@
-"""Suites: YAML files of groups of cases. A case takes what its group and its suite state."""
+"""Reads suites, which are YAML files of groups of cases. A case inherits from group and suite."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class Case(Section):
         return load_recipe(self.recipe or {}, _COMMON | self.set | length | dict(changes or {}))
 
     def work(self) -> dict[str, Any]:
-        """What must be equal for two runs to be samples of one thing."""
+        """Returns what must be equal for two runs to be samples of one thing."""
         return self.model_dump(
             mode="json", exclude={"repeats", "against", "tolerance", "budget_gib", "timeout_s"}
         )
@@ -190,5 +190,5 @@ def _read(path: Path, parents: tuple[Path, ...] = ()) -> Suite:
 
 
 def load_suite(name: str) -> Suite:
-    """`name` is a packaged suite's, or a YAML file."""
+    """Loads a packaged suite by its name, or a YAML file."""
     return _read(_find(name, Path()))

@@ -1,4 +1,4 @@
-"""Result files: versioned JSON that says where and with what it was measured."""
+"""Writes result files, as versioned JSON that says where and with what they were measured."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def save_table(
     rows: Sequence[Sequence[Any]],
     data: Mapping[str, Any] | None = None,
 ) -> None:
-    """Store a script's table for `report` and the docs.
+    """Stores a script's table for `report` and the docs.
 
     `method` is plain text. Cells are shown as they are, floats to four significant digits, so
     format a cell as a string to choose. `data` holds raw measurements, and is not shown.

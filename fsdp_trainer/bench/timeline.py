@@ -1,4 +1,4 @@
-"""The one clock for ours and the references. Laps follow each other with no gap."""
+"""Times ours and the references on one clock. Laps follow each other with no gap."""
 
 from __future__ import annotations
 

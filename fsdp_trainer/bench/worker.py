@@ -1,4 +1,4 @@
-"""One rank of one run of a case: `python -m fsdp_trainer.bench.worker FOLDER`.
+"""Runs one rank of one run of a case: `python -m fsdp_trainer.bench.worker FOLDER`.
 
 It reads FOLDER/job.json and writes FOLDER/<rank>.json.
 """

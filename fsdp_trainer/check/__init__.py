@@ -1,1 +1,1 @@
-"""`check`: every backend beside a plain PyTorch loop, on the devices at hand."""
+"""Compares every backend with a plain PyTorch loop, on the devices at hand."""

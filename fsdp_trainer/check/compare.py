@@ -31,7 +31,7 @@ TOLERANCES = {"fp32": 1e-4, "bf16": 3e-2, "bf16_pure": 3e-2, "fp16": 5e-3}
 
 
 def layouts(world_size: int) -> dict[str, Json]:
-    """Every mode of every backend, by label."""
+    """Returns every mode of every backend, by label."""
     return {
         label: layout
         for backend in BACKENDS.values()
@@ -106,7 +106,7 @@ class _Replay:
 
 
 def _take_adapters(backend: Backend) -> None:
-    """Fresh ones are half zeros, through which no gradient would reach the other half."""
+    """Copies the reference's adapters. Fresh ones are half zeros, which block some gradients."""
     theirs = reference.make_qlora_model().state_dict()
     for shard in backend.weights():
         if ".lora_" in shard.name:
@@ -202,7 +202,7 @@ class Comparison:
         return all(capabilities.allows(backend["name"], f, self._world.size) for f in used)
 
     def error(self, backend: Json, case: Variant, overrides: Sequence[str] = ()) -> float:
-        """The largest relative difference in any step's loss or gradient norm."""
+        """Returns the largest relative difference in any step's loss or gradient norm."""
         if case.compiled:
             torch.compiler.reset()  # Past its limit on recompiling, torch would run uncompiled.
         replay: Any = _Replay(self._batches(case.model))

@@ -1,4 +1,4 @@
-"""Fractus, written straight from its equations: the tests' oracle and the benchmark's reference.
+"""Computes Fractus straight from its equations, for `check`, the tests and the benchmarks.
 
 It has the original's two costs and no others. Each token gathers a copy of its experts' weights,
 and the attention state S is materialised at every position. It shares no code with the package.
@@ -73,7 +73,7 @@ def angle(w: Weights, x: Tensor, config: Any) -> Tensor:
 
 
 def experts(w: Weights, x: Tensor, chosen: Tensor, config: Any) -> Tensor:
-    """[rows, length, top_k, d_model]: what each chosen expert makes of its token."""
+    """Returns what each chosen expert makes of its token, as [rows, length, top_k, d_model]."""
 
     def own(name: str) -> Tensor:
         return w[f"moe.{name}"].index_select(0, chosen.flatten())
@@ -113,7 +113,7 @@ def block(w: Weights, h: Tensor, s: Tensor, z: Tensor, config: Any) -> tuple[Ten
 def forward(
     weights: Weights, config: Any, tokens: Tensor, carry: State | None = None
 ) -> tuple[Tensor, Tensor, State]:
-    """Logits, the auxiliary loss (a mean over rows) and the next carry."""
+    """Returns the logits, the auxiliary loss (a mean over rows) and the next carry."""
     h = F.embedding(tokens, weights["observe.weight"])
     if carry is None:
         z = h.new_zeros(len(h), config.n_heads, config.head_width)
@@ -140,7 +140,7 @@ def train(
     clip: float = 1.0,
     autocast: torch.dtype | None = None,
 ) -> Iterator[tuple[float, float, float]]:
-    """A plain loop over (inputs, targets). Yields each step's loss, auxiliary loss and norm."""
+    """Trains on (inputs, targets), and yields each step's loss, auxiliary loss and norm."""
     carry = None
     for inputs, targets in batches:
         with torch.autocast(inputs.device.type, autocast, enabled=autocast is not None):

@@ -1,4 +1,4 @@
-"""A run's measured memory and speed, and what `plan` predicts for it. Each has its own process."""
+"""Measures a run's memory and speed, and what `plan` predicts. Each has its own process."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def planned(run: Measured, folder: Path) -> Json:
 
 
 def beside_the_plan(config: Config, on_gpu: bool, compiled: bool, folder: Path) -> dict[str, str]:
-    """Rows for the summary, from a few steps of `gpt-124m` on one device."""
+    """Returns rows for the summary, from a few steps of `gpt-124m` on one device."""
     settings = {"device": config.device, "kernels": config.kernels, "compile": compiled}
     settings |= _ON_A_GPU if on_gpu else _ON_A_CPU
     case = Case(recipe="gpt-124m", set=settings, warmup=2 if on_gpu else 1)

@@ -1,4 +1,4 @@
-"""The expected numbers, from plain fp32 loops: transformers' models, and Fractus's direct form."""
+"""Computes the expected numbers with plain fp32 loops over transformers' models and Fractus."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ Curve = list[tuple[float, float]]
 
 
 def make_model(family: str) -> Any:
-    """`llama`, `qwen3` or `qwen3_moe`, with tied embeddings and the same weights on every call."""
+    """Builds `llama`, `qwen3` or `qwen3_moe`, with tied embeddings and fixed weights."""
     return _model(family, _SPLITTABLE if family == "qwen3_moe" else {})
 
 
@@ -98,7 +98,7 @@ def make_batches(rows: int, length: int = LENGTH) -> list[Batch]:
 
 
 def make_conversations(rows: int) -> list[Batch]:
-    """Packed rows: several conversations in each, whose first tokens are not trained on."""
+    """Packs several conversations in each row. Their first tokens are not trained on."""
     generator, places = torch.Generator().manual_seed(1), torch.arange(WIDE_LENGTH)
     batches = []
     for inputs, targets, _ in make_batches(rows, WIDE_LENGTH):
@@ -146,7 +146,7 @@ def plain_loop(model: Any, batches: Sequence[Batch], optimizer_name: str) -> Cur
 
 
 def fractus_weights(config: Config) -> dict[str, Tensor]:
-    """Our initial weights, with each block's oscillators in phase and its experts stronger.
+    """Returns our initial weights, with the oscillators in phase and the experts stronger.
 
     Phases that cancel have no stable mean, so from a fresh start rounding alone changes the
     routing. Fresh experts add too little to the gradient's norm for a fault of theirs to show.

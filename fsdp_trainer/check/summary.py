@@ -1,4 +1,4 @@
-"""The short table that ends `check`, for a bug report."""
+"""Makes the short table that ends `check`, for a bug report."""
 
 from __future__ import annotations
 

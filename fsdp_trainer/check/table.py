@@ -108,7 +108,7 @@ def _compare(tables: Tables, world: World, compiled: bool) -> None:
 
 
 def run_checks(config: Config, overrides: Sequence[str] = ()) -> bool:
-    """Whether everything that could be run was right."""
+    """Returns whether everything that could be run was right."""
     world = connect(config)
     # transformers imports DeepSpeed before we do, and it would announce its guess.
     os.environ.setdefault("DS_ACCELERATOR", world.device.type)

@@ -1,1 +1,1 @@
-"""The command line: one module for each command, imported only when it is asked for."""
+"""Holds one module for each command, imported only when it is asked for."""

@@ -1,4 +1,4 @@
-"""Run a suite of benchmarks, and compare it with earlier results."""
+"""Runs a suite of benchmarks, and compares it with earlier results."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _baseline(path: Path, suite: Suite, names: Sequence[str]) -> dict[str, Measured]:
-    """Our cases that the earlier results also hold."""
+    """Returns our cases that the earlier results also hold."""
     from fsdp_trainer.bench.results import measured, read_results
     from fsdp_trainer.bench.tables import environment, same_hardware
 

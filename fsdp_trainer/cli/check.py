@@ -1,4 +1,4 @@
-"""`check`."""
+"""Compares every backend with plain PyTorch on this machine's devices."""
 
 import argparse
 import os
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         size = (gpus or 2) if args.world_size is None else args.world_size
         if size < 1 or 0 < gpus < size:
             raise UserError(
-                f"--world-size must be at least 1{f' and at most {gpus}' * bool(gpus)}."
+                f"--world-size must be at least 1{f' and at most {gpus}' if gpus else ''}."
             )
         if size > 1:
             return _start_ranks(size, overrides)

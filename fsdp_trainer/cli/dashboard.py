@@ -1,4 +1,4 @@
-"""Create the wandb dashboard for a project."""
+"""Creates the wandb dashboard for a project."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`eval MODEL`."""
+"""Measures a model's loss and perplexity."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`export RUN --out DIR`."""
+"""Writes a run's weights as a Hugging Face folder."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""Show the meaning and default of a recipe's keys, on a terminal or as docs/keys.md."""
+"""Shows the meaning and default of a recipe's keys, on a terminal or as docs/keys.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The entry point. Only the command that was asked for is imported, so `--help` is instant.
+"""Runs a command. Only the one that was asked for is imported, so `--help` is instant.
 
 Under a launcher every rank runs this, and an error that they all raise is printed once.
 """
@@ -61,7 +61,7 @@ def _rank(variable: str) -> int:
 
 
 def show_notices() -> None:
-    """Send the package's notices to stderr, on rank 0."""
+    """Sends the package's notices to stderr, on rank 0."""
     logger = logging.getLogger("fsdp_trainer")
     logger.setLevel(logging.INFO)
     if not any(isinstance(handler, _Notices) for handler in logger.handlers):
@@ -85,7 +85,7 @@ def _without_local_rank(argv: Sequence[str]) -> list[str]:
 
 
 def parse_arguments(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
-    """Parse a command's arguments, with each key=value taken out first and kept in order.
+    """Parses a command's arguments, with each key=value taken out first and kept in order.
 
     Left in, one would be swallowed by a flag whose value is optional, as in `--resume seed=1`.
     """

@@ -1,4 +1,4 @@
-"""The arguments that several commands share: a recipe, its overrides and the backend flags."""
+"""Defines the arguments that commands share: a recipe, its overrides and the backend flags."""
 
 from __future__ import annotations
 

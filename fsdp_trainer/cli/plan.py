@@ -1,4 +1,4 @@
-"""`plan RECIPE`."""
+"""Predicts a run's memory and speed, and finds settings that fit a GPU."""
 
 import argparse
 import json

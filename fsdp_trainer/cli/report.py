@@ -1,4 +1,4 @@
-"""Write an HTML or Markdown page on runs or on benchmark results."""
+"""Writes an HTML or Markdown page on runs or on benchmark results."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`sample MODEL --prompt TEXT`."""
+"""Continues a prompt."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`train RECIPE`."""
+"""Trains a model from a recipe."""
 
 import argparse
 from pathlib import Path

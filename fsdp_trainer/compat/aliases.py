@@ -1,4 +1,4 @@
-"""The flags and flat YAML keys of the `fineweb_1b` and `bp_zbp` scripts, in terms of our keys.
+"""Maps the flags and flat YAML keys of the `fineweb_1b` and `bp_zbp` scripts to our keys.
 
 The schema is not imported here, so that a command's parser is built without loading it.
 """

@@ -1,1 +1,1 @@
-"""Recipes: their schema, and how they are read. Nothing here imports torch."""
+"""Defines recipes and reads them. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""DeepSpeed JSON, as people write it for HF Trainer, merged into a config. Imports no deepspeed.
+"""Merges DeepSpeed JSON, as people write it for HF Trainer, into a config. Imports no deepspeed.
 
 An entry either chooses the backend, or describes the training and must agree with the run, or tunes
 the engine and is passed on. Any other entry is refused by name.
@@ -30,7 +30,7 @@ class _Claim(NamedTuple):
 
 
 def fold(config: Config, source: str = SOURCE, *, offload_stated: bool = False) -> Config:
-    """`config` with the backend and precision that its DeepSpeed JSON asks for.
+    """Returns `config` with the backend and precision that its DeepSpeed JSON asks for.
 
     The entries that decide a key move out of the JSON, so a saved run states them once.
     """
@@ -65,7 +65,7 @@ def fold(config: Config, source: str = SOURCE, *, offload_stated: bool = False) 
 
 
 def check_run(config: Config, world_size: int, total_steps: int, warmup_steps: int) -> None:
-    """Refuse entries that contradict the resolved run, on any backend: stage 0 is DDP."""
+    """Refuses entries that contradict the resolved run, on any backend: stage 0 is DDP."""
     accumulation = config.accumulation(world_size)
     given = entries.read(config.backend.deepspeed, SOURCE)
     stated = {name: value for name, value in given.items() if value != AUTO}
@@ -98,7 +98,7 @@ def engine_settings(
     warmup_steps: int,
     hidden_size: int,
 ) -> dict[str, Any]:
-    """The config for `deepspeed.initialize`, which gets its optimizer and its rate from us."""
+    """Returns the config for `deepspeed.initialize`, which gets its optimizer and rate from us."""
     check_run(config, world_size, total_steps, warmup_steps)
     # HF Trainer's formulas. Any other "auto" among the tuning entries means the default.
     automatic = {
@@ -133,7 +133,7 @@ def engine_settings(
 
 
 def _decisions(stated: Mapping[str, Any], source: str) -> Iterator[_Claim]:
-    """The settings that the file implies, for keys left at `auto`."""
+    """Yields the settings that the file implies, for keys left at `auto`."""
     if stated.get(entries.NO_COMPILE) is False:
         yield _Claim(entries.NO_COMPILE, "compile", True)
     if STAGE in stated:
@@ -164,7 +164,7 @@ def _decisions(stated: Mapping[str, Any], source: str) -> Iterator[_Claim]:
 
 
 def _training(config: Config, stated: Mapping[str, Any], source: str) -> Iterator[_Claim]:
-    """The file's training settings, which must agree with the run's."""
+    """Yields the file's training settings, which must agree with the run's."""
     for name, key in entries.SAME_AS.items():
         if name in stated:
             yield _Claim(name, key, stated[name])
@@ -202,7 +202,7 @@ def _require(
     source: str,
     actuals: Mapping[str, Any] | None = None,
 ) -> None:
-    """Name every contradiction at once, with the overrides that would resolve them all."""
+    """Names every contradiction at once, with the overrides that would resolve them all."""
 
     def word(value: Any) -> str:
         if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""The entries of DeepSpeed JSON that we know, by dotted name, and the values that they take."""
+"""Lists the entries of DeepSpeed JSON that we know, by dotted name, and the values they take."""
 
 import json
 import math
@@ -152,7 +152,7 @@ def tunes(name: str) -> bool:
 
 
 def ignored(tree: Mapping[str, Any]) -> list[str]:
-    """Entries that `read` leaves out, because they would do nothing in DeepSpeed either."""
+    """Returns the entries that `read` leaves out, because DeepSpeed would ignore them too."""
     return [name for name, _ in _flatten(tree, "") if _IGNORED.fullmatch(name)]
 
 
@@ -168,7 +168,7 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read(tree: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """The file's entries, checked, by dotted name. What is null or switched off is left out."""
+    """Returns the file's checked entries by dotted name, less those that are null or off."""
     found: dict[str, Any] = {}
     for written, value in _flatten(tree, ""):
         name = _OTHER_NAMES.get(written, written)
@@ -210,7 +210,7 @@ def _switched_off(section: Mapping[str, Any]) -> bool:
 
 
 def _value(takes: Takes, value: Any) -> Any:
-    """`value` as DeepSpeed wants it, or None if the entry does not take it."""
+    """Returns `value` as DeepSpeed wants it, or None if the entry does not take it."""
     if isinstance(value, str):
         value = typed(Bare(value.strip().lower()))
     if value == AUTO:

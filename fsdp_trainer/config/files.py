@@ -1,4 +1,4 @@
-"""YAML and JSON as people save them, within limits that stop a runaway file at once.
+"""Reads YAML and JSON as people save them, within limits that stop a runaway file at once.
 
 YAML guesses the type of an unquoted word, and guesses badly: `1e-3` is text, `010` is eight, and
 a folder named `1.10` loses its zero. So such words stay `Bare` until the schema says what they are.
@@ -35,11 +35,11 @@ _HINTS |= {"undefined alias": _ALIAS, "recursive node": _ALIAS}
 
 
 class Bare(str):
-    """A word written without quotes, whose type is still open."""
+    """Holds a word written without quotes, whose type is still open."""
 
 
 class Name(str):
-    """A mapping's key, which remembers its line for messages."""
+    """Holds a mapping's key, and its line for messages."""
 
     line: int | None
 
@@ -50,7 +50,7 @@ class Name(str):
 
 
 def typed(value: Any) -> Any:
-    """`value` with each bare word read as the null, switch, number or text that it looks like."""
+    """Returns `value` with each bare word as the null, switch, number or text it looks like."""
     if isinstance(value, dict):
         return {str(k) if isinstance(k, str) else k: typed(v) for k, v in value.items()}
     if isinstance(value, list | tuple):
@@ -156,7 +156,7 @@ class _Loader(yaml.CBaseLoader):
 
 
 def parse_yaml(text: str, source: str) -> Any:
-    """One document, with its unquoted values `Bare`; None if there is none."""
+    """Returns the one document, with its unquoted values `Bare`, or None if there is none."""
     try:
         _check_events(text)
         trees = [tree for tree in yaml.load_all(text, _Loader) if tree != ""]
@@ -187,7 +187,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, read as DeepSpeed reads it: comments and trailing commas pass."""
+    """Reads a JSON object as DeepSpeed does: comments and trailing commas pass."""
     import hjson
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

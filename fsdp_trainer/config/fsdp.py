@@ -1,4 +1,4 @@
-"""`--fsdp WORDS`: HF Trainer's words for FSDP, as `backend.*` keys."""
+"""Turns `--fsdp WORDS`, HF Trainer's words for FSDP, into `backend.*` keys."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ WORDS = (*_STRATEGIES, "offload", "auto_wrap")
 
 
 def fsdp_settings(text: str) -> dict[str, Any]:
-    """The keys that the words decide. With no strategy named it is `full_shard`."""
+    """Returns the keys that the words decide. With no strategy named it is `full_shard`."""
     words = list(dict.fromkeys(text.lower().replace(",", " ").split()))
     for word in words or [""]:
         if word not in WORDS:

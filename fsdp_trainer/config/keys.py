@@ -1,4 +1,4 @@
-"""The schema seen as a flat table of dotted keys, for overrides, messages and the reference."""
+"""Shows the schema as a flat table of dotted keys, for overrides, messages and the reference."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ class Key:
 
     @property
     def values(self) -> list[str]:
-        """What the key accepts, in words."""
+        """Returns what the key accepts, in words."""
         words = {
             bool: ["true", "false"],
             int: ["a whole number"],
@@ -73,7 +73,7 @@ class KeyTable(dict[str, Key]):
 
 
 def with_any_name(name: str) -> str:
-    """data.mix.NAME.path for data.mix.web.path."""
+    """Returns data.mix.NAME.path for data.mix.web.path."""
     parts = name.split(".")
     return ".".join([*parts[:2], ANY_NAME, *parts[3:]]) if len(parts) > 2 else name
 
@@ -101,7 +101,7 @@ def _table(kinds: tuple[str, ...], backends: Any) -> KeyTable:
 
 
 def keys_of(kind: str) -> KeyTable:
-    """Every key of a recipe whose `model.kind` is `kind`."""
+    """Returns every key of a recipe whose `model.kind` is `kind`."""
     return _table((kind,), backend_names())
 
 
@@ -115,8 +115,8 @@ def sections() -> frozenset[str]:
 
 
 def nearest(word: str, names: Iterable[str], at_least: float = 0.55) -> str | None:
-    """The name most like `word`. The last part counts most, so that a key in the wrong section
-    is found in the right one."""
+    """Returns the name most like `word`. The last part counts most, so that a key in the wrong
+    section is found in the right one."""
     word = word[:100].lower()
 
     def likeness(name: str) -> float:

@@ -1,4 +1,4 @@
-"""The largest sizes that a recipe or a model's config.json may state.
+"""Sets the largest sizes that a recipe or a model's config.json may state.
 
 Each is far beyond any real model. Past it, building the model or reading one batch would exhaust
 the memory, or a number would overflow. docs/getting-started.md lists them.

@@ -1,4 +1,4 @@
-"""Second stage: overrides go on top of a recipe, and drop the keys that they make stale.
+"""Puts overrides on top of a recipe, and drops the keys that they make stale.
 
 An override never drops another (but for the run's length, where the last one wins), so their order
 does not matter.
@@ -29,7 +29,7 @@ DESCRIBE_DATA_SET = ("data.subset", "data.split", "data.val_split", "data.revisi
 def merge(
     recipe: Sequence[Setting], flags: Sequence[Setting], overrides: Sequence[Setting]
 ) -> tuple[list[Setting], str]:
-    """The settings that count, weakest first, and the kind of model. `flags` choose a backend."""
+    """Returns the settings that count, weakest first, and the kind. `flags` set a backend."""
     lengths = [s for s in overrides if s.key in LENGTHS and s.value is not None]
     overrides = [s for s in overrides if s not in lengths or s.key == lengths[-1].key]
     kind = _kind([*recipe, *overrides])
@@ -55,7 +55,7 @@ def _kind(settings: Sequence[Setting]) -> str:
 
 
 def _stale(recipe: Sequence[Setting], new: dict[str, Any], kind: str) -> list[str]:
-    """The recipe's keys and sections that the overrides make out of date."""
+    """Returns the recipe's keys and sections that the overrides make out of date."""
     old = values_of(recipe)
 
     def replaced(key: str) -> bool:
@@ -94,7 +94,7 @@ def _stale(recipe: Sequence[Setting], new: dict[str, Any], kind: str) -> list[st
 
 
 def _brings_tokenizer(model: object) -> bool:
-    """A hub name does, and so may a folder, a run or one of its checkpoints."""
+    """Returns whether `model` has a tokenizer. A hub name does, and a folder or a run may."""
     if not isinstance(model, str):
         return False
     path = Path(os.path.expanduser(model))

@@ -1,4 +1,4 @@
-"""First stage: a recipe and its overrides become one flat list of typed settings."""
+"""Turns a recipe and its overrides into one flat list of typed settings."""
 
 import os
 import reprlib
@@ -24,7 +24,7 @@ class Setting:
 
     @classmethod
     def read(cls, name: str, value: Any, origin: str = "") -> "Setting":
-        """With a value that was written without quotes as the type that its key wants."""
+        """Returns a setting whose value, if it was unquoted, has the type that its key wants."""
         key = all_keys().find(name)
         return cls(name, typed(value) if key is None else _read_value(key, value), origin)
 
@@ -37,7 +37,7 @@ def values_of(settings: Iterable[Setting]) -> dict[str, Any]:
 
 
 def shown(value: Any) -> str:
-    """A value, short enough for a message."""
+    """Formats a value, short enough for a message."""
     printer = reprlib.Repr()
     printer.maxstring, printer.maxlevel = 80, 2
     value = scrub(typed(value))

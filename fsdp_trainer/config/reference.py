@@ -1,4 +1,4 @@
-"""The key reference, made from the schema's own types, defaults and docstrings."""
+"""Makes the key reference from the schema's own types, defaults and docstrings."""
 
 import json
 
@@ -57,7 +57,7 @@ holds a credential: use `HF_TOKEN` and `WANDB_API_KEY`, which are never saved.
 
 
 def groups(wanted: str | None = None) -> dict[str, list[Key]]:
-    """Keys under their headings: all of them, or one section or key. Each kind of model has its
+    """Returns all keys, or one section or key, under headings. Each kind of model has its
     own heading, because their defaults differ."""
     found: dict[str, list[Key]] = {}
     for name in keys_of(DEFAULT_KIND):

@@ -1,4 +1,4 @@
-"""Last stage: settings become a `Config`. Every message about a key or a value is worded here."""
+"""Turns settings into a `Config`. Every message about a key or a value is worded here."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from fsdp_trainer.registry import MODELS
 
 
 def unknown_key(name: str, kind: str | None) -> str:
-    """Why `name` is no key of this kind of model (or of any), and what was probably meant."""
+    """Says why `name` is no key of this kind of model (or of any), and what was probably meant."""
     keys = keys_of(kind) if kind else all_keys()
     if name in sections():
         example = next((k for k in (f"{name}.name", f"{name}.kind") if k in keys), f"{name}.KEY")
@@ -55,14 +55,14 @@ def _place(tree: dict[str, Any], setting: Setting, value: Any) -> None:
 
 
 def _name_of(setting: Setting) -> str:
-    """Its key, or that of the mapping which it is a part of."""
+    """Returns the setting's key, or that of the mapping which it is a part of."""
     parts = setting.key.split(".")
     is_part = is_inside_mapping(setting.key) and all(parts) and len(parts) <= MAX_DEPTH
     return ".".join(parts[:2]) if is_part else setting.key
 
 
 def validate(settings: Sequence[Setting], kind: str) -> Config:
-    """The config that `settings` describe; a later one replaces an earlier one."""
+    """Returns the config that `settings` describe; a later one replaces an earlier one."""
     keys = keys_of(kind)
     if unknown := [setting for setting in settings if keys.find(_name_of(setting)) is None]:
         # Another trainer's file has many, and each has its answer.
