@@ -1,4 +1,4 @@
-"""The terms in which a backend tells `plan` what it holds and sends. No torch is imported."""
+"""Defines how a backend tells `plan` what it holds and sends. No torch is imported."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, BUFFERS = KINDS
 PHASES = ("loading", "training", "updating", "evaluating", "saving")
 LOADING, TRAINING, UPDATING, EVALUATING, SAVING = PHASES
 Usage = Counter[str]
-"""Bytes by kind, at one moment."""
+"""It counts bytes by kind, at one moment."""
 Phases = dict[str, Usage]
 GPUS_A_NODE = 8
-"""Assumed, at most."""
+"""A plan assumes no more GPUs on a node than this."""
 NF4_GROUP, NF4_ROW = 64, 34
 """So many weights are packed into so many bytes."""
 NF4_BYTES = NF4_ROW / NF4_GROUP
@@ -32,20 +32,19 @@ def _weights(param: Tensor) -> int:
 
 @dataclass(frozen=True)
 class Sizes:
-    """A model's parameters, in weights, whether or not those are packed."""
+    """Counts a model's weights, whether or not they are packed."""
 
     total: int
     trainable: int
     largest: int
-    """The largest tensor."""
+    """This counts the largest tensor."""
     largest_trained: int
     block: int
-    """The largest block."""
     outside: int
-    """All that is in no block."""
+    """This counts all that is in no block."""
     trained_tensors: int
     packed: int = 0
-    """Those of `total` that are held in NF4."""
+    """This many of `total` are held in NF4."""
 
     @classmethod
     def of(cls, model: LanguageModel) -> Sizes:
@@ -66,7 +65,7 @@ class Sizes:
 
 @dataclass(frozen=True)
 class StandIn:
-    """What is traced for a backend."""
+    """Describes the run that is traced in a backend's place."""
 
     ranks: int
     changes: dict[str, Any] = field(default_factory=dict)
@@ -76,32 +75,32 @@ class StandIn:
 
 @dataclass(frozen=True)
 class Traffic:
-    """One rank's bytes that a trace of one process does not show."""
+    """Counts one rank's bytes that a trace of one process does not show."""
 
     each: float = 0
-    """Sent during every micro-batch."""
+    """These are sent during every micro-batch."""
     once: float = 0
-    """Sent during one micro-batch of a step."""
+    """These are sent during one micro-batch of a step."""
     after: float = 0
-    """Sent after the update, with no work to hide behind."""
+    """These are sent after the update, with no work to hide behind."""
     bus: float = 0
-    """Copied between host and GPU in a step, while the GPU waits."""
+    """These are copied between host and GPU in a step, while the GPU waits."""
     streamed: float = 0
-    """Copied between them in the average micro-batch, while it works."""
+    """These are copied between them in the average micro-batch, while it works."""
     waits: int = 0
-    """Times in a step that the host stops for the GPU."""
+    """The host stops for the GPU this many times in a step."""
     launches: int = 0
     moved: float = 0
     """These two are the engine's own work on the device in every micro-batch."""
     update: float | None = None
-    """Read and written by an update that cannot be traced."""
+    """These are read and written by an update that cannot be traced."""
 
 
 def weight_bytes(config: Config) -> int:
-    """Of a trained weight as it is stored, and of its gradient."""
+    """Returns the size of a trained weight as it is stored, and of its gradient."""
     return 2 if config.base_precision == "bf16_pure" else 4
 
 
 def ring(size: float, ranks: int) -> float:
-    """What a rank sends in an all-gather or a reduce-scatter. An all-reduce is one of each."""
+    """Returns what a rank sends in an all-gather or a reduce-scatter. An all-reduce is both."""
     return size * (ranks - 1) / ranks

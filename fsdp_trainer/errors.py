@@ -1,5 +1,5 @@
-"""The one exception that means a mistake of the user's rather than a bug of ours."""
+"""Defines the one exception that means a mistake of the user's rather than a bug of ours."""
 
 
 class UserError(Exception):
-    """Shown without a traceback, with exit status 2. Name the key or file, cause and remedy."""
+    """It exits with status 2 and no traceback. Name the key or file, the cause and the remedy."""

@@ -1,1 +1,1 @@
-"""The implementations of `contracts.Backend`: one folder each, with an entry in the registry."""
+"""Implements `contracts.Backend`. Each backend has a folder and an entry in the registry."""

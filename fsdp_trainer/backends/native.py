@@ -1,4 +1,4 @@
-"""The optimizer step that DDP and FSDP2 share. It sees a rank's rows as plain tensors."""
+"""Takes the optimizer step for DDP and FSDP2, and sees a rank's rows as plain tensors."""
 
 from __future__ import annotations
 

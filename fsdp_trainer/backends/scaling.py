@@ -1,4 +1,4 @@
-"""The gradient norm and fp16's loss scale. Neither synchronises with the GPU."""
+"""Computes the gradient norm and fp16's loss scale, without synchronising with the GPU."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def squared_norm(tensors: Iterable[Tensor], device: torch.device) -> Tensor:
 
 
 def each_norm(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Of those that are not empty."""
+    """Returns the norm of each tensor that is not empty."""
     filled = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
     if filled and spec(next(iter(filled.values())).device).asynchronous:
         return dict(zip(filled, foreach_norm([*filled.values()], 2, torch.float32), strict=True))

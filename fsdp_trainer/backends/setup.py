@@ -1,4 +1,4 @@
-"""What a backend is given, and what all of them do with a model's weights and its loss."""
+"""Defines what a backend is given, and the handling of weights and loss that all share."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ MakeOptimizer = Callable[[Mapping[str, Shard], Mesh], tuple[Optimizer, GradientF
 @dataclass(frozen=True)
 class Setup:
     config: Config
-    """Resolved: no key is still `auto`."""
+    """It is resolved: no key is still `auto`."""
     world: World
     groups: Sequence[ParamGroup] = ()
     make_optimizer: MakeOptimizer | None = None
-    """None for a run that takes no gradients."""
+    """It is None for a run that takes no gradients."""
     total_steps: int = 1
     warmup_steps: int = 0
 
@@ -58,7 +58,7 @@ def place_buffers(model: nn.Module, device: torch.device) -> None:
 
 
 def objective(micro: MicroBatch, output: Output, world: World) -> Tensor:
-    """What to differentiate, for an engine that averages gradients over ranks.
+    """Returns what to differentiate, for an engine that averages gradients over ranks.
 
     A loss can be infinite while its gradient is not. The second factor is NaN then and 1 otherwise,
     so the gradient itself tells every rank to skip the step.

@@ -1,1 +1,1 @@
-"""Rendezvous, process groups, the device mesh, and coordinated shutdown."""
+"""Provides rendezvous, process groups, the device mesh and coordinated shutdown."""

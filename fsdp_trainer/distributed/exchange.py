@@ -1,4 +1,4 @@
-"""An all-to-all that gradients pass through."""
+"""Provides an all-to-all that gradients pass through."""
 
 from __future__ import annotations
 
@@ -32,6 +32,6 @@ def exchange(
     received: Sequence[int],
     grad_scale: float = 1.0,
 ) -> Tensor:
-    """Send `sent[r]` rows of `x` to each rank r in turn, and join the rows that arrive."""
+    """Sends `sent[r]` rows of `x` to each rank r in turn, and joins the rows that arrive."""
     out: Tensor = _Exchange.apply(x, group, list(sent), list(received), grad_scale)
     return out

@@ -25,7 +25,7 @@ from fsdp_trainer.distributed import rendezvous, shutdown
 from fsdp_trainer.runtime.private.torch import collectives_begun, process_groups
 
 PATIENT_MINUTES = 25.0
-"""The least limit while a rank starts or saves, when it may move files for all the others."""
+"""This is the least limit while a rank starts or saves, when it may move files for the others."""
 ANSWER_SECONDS = 20.0
 _TICK_SECONDS = 1.0
 _NCCL_MINUTES = 10.0
@@ -48,7 +48,7 @@ def _counts() -> dict[str, int]:
 
 
 def awaited(counts: Mapping[int, Mapping[str, int]]) -> tuple[list[int], list[int]]:
-    """The ranks that wait for another, and those that are waited for and do not wait."""
+    """Returns the ranks that wait for another, and those that are waited for and do not wait."""
     groups: dict[str, dict[int, int]] = {}
     for rank, own in counts.items():
         for name, count in own.items():
@@ -74,7 +74,7 @@ class _Watchdog:
         return 60 * max(self._minutes, PATIENT_MINUTES * _patient)
 
     def _stores(self) -> Iterator[dist.Store]:
-        """At every tick from when the ranks have met."""
+        """Yields the store at every tick, once the ranks have met."""
         while not self.ended.wait(_TICK_SECONDS):
             if (store := shutdown.shared_store()) is not None:
                 yield store
@@ -91,7 +91,7 @@ class _Watchdog:
                     answered = roll
 
     def _extend_timeouts(self) -> None:
-        """Or the collectives would give up first, and name nobody."""
+        """Raises each group's timeout, or the collectives would give up first and name nobody."""
         for group in process_groups():
             if group.group_name not in self._extended:
                 self._extended.add(group.group_name)
@@ -115,7 +115,7 @@ class _Watchdog:
                     shutdown.fail(1, f"error: {message}")
 
     def _call_roll(self, store: dist.Store) -> dict[int, Json]:
-        """In a thread of its own, since a store on a frozen node blocks its caller for good."""
+        """Polls in its own thread, since a store on a frozen node blocks its caller for good."""
         answers: dict[int, Json] = {}
         size, deadline = dist.get_world_size(), time.monotonic() + self._answer_seconds
 
@@ -164,7 +164,7 @@ class _Watchdog:
 
 @contextmanager
 def watching(minutes: float) -> Iterator[None]:
-    """For ranks whose process group we created, before this is entered or inside it."""
+    """Watches ranks whose process group we created, before this is entered or inside it."""
     watchdog = _Watchdog(minutes)
     jobs = (watchdog.answer, watchdog.watch) if minutes else ()
     threads = [threading.Thread(target=job, name="hangs", daemon=True) for job in jobs]

@@ -1,4 +1,4 @@
-"""The launcher that started this rank. Import this early: a dead parent cannot be identified."""
+"""Finds this rank's launcher. Import this early, since a dead parent cannot be identified."""
 
 import os
 import re
@@ -28,7 +28,7 @@ def exists() -> bool:
 
 
 def _is_elastic() -> bool:
-    """torchrun does not tell its ranks that --nnodes is a range."""
+    """Reads torchrun's command line, since it does not tell its ranks that --nnodes is a range."""
     with suppress(psutil.Error):
         if _LAUNCHERS and "TORCHELASTIC_RUN_ID" in os.environ:
             given = re.search(r"\0--nnodes[=\0]([\d:]+)", "\0".join(_LAUNCHERS[0].cmdline()))
@@ -39,7 +39,7 @@ def _is_elastic() -> bool:
 
 
 ELASTIC = _is_elastic()
-"""Whether nodes may come and go."""
+"""Says whether nodes may come and go."""
 
 
 def has_died() -> bool:

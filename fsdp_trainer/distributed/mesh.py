@@ -1,4 +1,4 @@
-"""The ranks as a grid with named axes. Every group that carries tensors comes from here."""
+"""Arranges the ranks as a grid with named axes. Every group that carries tensors is made here."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ REPLICATE, SHARD, EXPERT, CONTEXT = AXES = ("replicate", "shard", "expert", "con
 """Along these, ranks hold the same weights, split all weights, split the experts, and split each
 sequence. Neighbouring ranks, which share a node, lie along the last."""
 DATA = (REPLICATE, SHARD, EXPERT)
-"""The axes of data parallelism, along which ranks take different rows of a batch."""
+"""These are the axes of data parallelism, along which ranks take different rows of a batch."""
 WEIGHTS = (SHARD, EXPERT, CONTEXT)
 """Together, the ranks along these hold each sharded weight exactly once."""
 
@@ -33,15 +33,16 @@ class Mesh:
         return math.prod(self.sizes.get(axis, 1) for axis in axes)
 
     def index(self, *axes: str) -> int:
-        """This rank's place among those that differ from it only along these axes."""
+        """Returns this rank's place among those that differ from it only along these axes."""
         return self.rank // self._stride(axes) % self.size(*axes)
 
     def group(self, *axes: str) -> ProcessGroup | None:
-        """Those ranks, or None if it is alone. The first call for these axes is collective."""
+        """Returns their group, or None for a lone rank. The first call for it is collective."""
         return self.device_mesh(*axes).get_group() if self.size(*axes) > 1 else None
 
     def device_mesh(self, *axes: str, replicated: bool = False) -> DeviceMesh:
-        """torch's form of these axes, with the axes before them as a dimension if `replicated`."""
+        """Returns torch's mesh of these axes. `replicated` adds those before them as a
+        dimension."""
         size, inner = self.size(*axes), self._stride(axes)
         dims = {"outer": self.size(*AXES) // (size * inner), "own": size, "inner": inner}
         # A dimension of size 1 would cost a group for each rank.

@@ -1,4 +1,4 @@
-"""Work that a node's first rank does for all of its ranks: opening and reading the data.
+"""Lets a node's first rank open and read the data for all of its ranks.
 
 The work runs in a thread, but every collective is made by the main threads. So a reader that hangs
 leaves no collective open, and a slow one causes no timeout, since the ranks send heartbeats.
@@ -75,7 +75,7 @@ def _follow(world: World, while_waiting: Callable[[], None]) -> Iterator[Any]:
 def shared_items(
     items: Iterable[T], world: World, depth: int, while_waiting: Callable[[], None] = lambda: None
 ) -> Iterator[Iterator[T]]:
-    """The first rank's `items`, or its error, on every rank of the node. Prefetches `depth`.
+    """Gives the first rank's `items`, or its error, to all the node's ranks. Prefetches `depth`.
 
     The ranks call `while_waiting` together, periodically, while no item is ready. It may raise.
     """
@@ -92,7 +92,7 @@ def shared_items(
 
 
 def once_per_node(work: Callable[[], T], world: World) -> T:
-    """The first rank's result or error, however long it takes."""
+    """Returns the first rank's result or error, however long it takes."""
     if world.node is None:
         return work()
     with shared_items((work() for _ in range(1)), world, depth=1) as results:

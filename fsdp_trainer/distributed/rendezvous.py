@@ -1,4 +1,4 @@
-"""How a launcher's ranks meet, at MASTER_ADDR and MASTER_PORT.
+"""Lets a launcher's ranks meet at MASTER_ADDR and MASTER_PORT.
 
 Ranks that torchrun restarts may get the same store, with the last attempt's addresses and failure
 still in it. Each node counts its own restarts, so that count cannot tell attempts apart. Instead
@@ -35,7 +35,7 @@ def address() -> str:
 
 
 def in_launchers_store() -> bool:
-    """Whether torchrun holds the store. If not, rank 0 does."""
+    """Returns whether torchrun holds the store. If not, rank 0 does."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
@@ -63,7 +63,7 @@ def _follow(store: dist.Store, rank: int) -> tuple[int, list[int]]:
 
 
 def meet(size: int, minutes: float) -> tuple[dist.Store, int]:
-    """An empty store that all ranks have reached, and this one's rank."""
+    """Returns an empty store that all ranks have reached, and this one's rank."""
     for name in ("RANK", "MASTER_ADDR", "MASTER_PORT"):
         value = os.environ.get(name, "")
         if not (value if name == "MASTER_ADDR" else value.isdecimal() and int(value) < 1 << 16):

@@ -1,4 +1,4 @@
-"""How a run ends early: on a signal, on the launcher's death, or on another rank's failure.
+"""Ends a run early: on a signal, on the launcher's death, or on another rank's failure.
 
 A failure travels through the rendezvous store, not through a collective, because the other ranks
 may be waiting in any collective at all. The first rank to post one is the one that shows it.
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 POLL_SECONDS = 0.25
 ORPHAN_SECONDS = 600.0
-"""How long ranks may take to save once their launcher is gone."""
+"""Ranks may take this long to save once their launcher is gone."""
 STORE_SECONDS = 5.0
 _FAILURE = "failure"
 
@@ -57,7 +57,7 @@ class StopRequest:
     def __init__(self) -> None:
         self.made = False
         self.evicted = False
-        """Whether the request means that this node is going away."""
+        """Says whether the request means that this node is going away."""
         self._hung_up = False
         self._interrupted_at: float | None = None
 
@@ -96,7 +96,7 @@ class StopRequest:
 
 
 def shared_store() -> Store | None:
-    """None unless we have created a process group of several ranks."""
+    """Returns None unless we have created a process group of several ranks."""
     return _store
 
 
@@ -149,7 +149,7 @@ def node_name() -> str:
 
 
 def _follow(posted: bytes) -> NoReturn:
-    """Exit after another rank's failure. Its message is printed once on each other node."""
+    """Exits after another rank's failure. Its message is printed once on each other node."""
     failure = json.loads(posted)
     unseen = failure["node"] != node_name() and os.environ.get("LOCAL_RANK") == "0"
     time.sleep(POLL_SECONDS)  # Let the cause be printed before the launcher reports this exit.
@@ -157,7 +157,7 @@ def _follow(posted: bytes) -> NoReturn:
 
 
 def fail(status: int, message: str) -> NoReturn:
-    """End every rank, from any thread."""
+    """Ends every rank, from any thread."""
     assert _store is not None
     message = scrub_text(message)
     failure = {"rank": os.environ["RANK"], "node": node_name(), "status": status}

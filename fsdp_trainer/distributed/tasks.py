@@ -1,4 +1,4 @@
-"""Tasks of `srun` and `mpirun`, which get the variables that torchrun would have given them."""
+"""Gives tasks of `srun` and `mpirun` the variables that torchrun would have given them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _HYDRA = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")  # MPICH
 _OF_THE_JOB = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 
 adopted = False
-"""Whether this process is such a task."""
+"""Says whether this process is such a task."""
 
 
 class _Task(NamedTuple):
@@ -30,7 +30,7 @@ class _Task(NamedTuple):
 
 
 def _of_srun(env: Mapping[str, str]) -> _Task:
-    """By the step's variables: a batch script has the job's, but is only one process."""
+    """Reads the step's variables: a batch script has the job's, but is only one process."""
     layout = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [count for count, nodes in layout for _ in range(int(nodes or 1))]
     on_node = {str(node): count for node, count in enumerate(counts)}
@@ -52,7 +52,7 @@ def _task(env: Mapping[str, str]) -> _Task:
 
 
 def variables(env: Mapping[str, str]) -> dict[str, str]:
-    """Nothing for a process that is alone, or that another launcher has given a rank."""
+    """Returns nothing for a process that is alone, or that another launcher has given a rank."""
     task = _task(env)
     if "RANK" in env or env.get("WORLD_SIZE") == "1" or task.size in (None, "1"):
         return {}

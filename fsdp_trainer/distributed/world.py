@@ -1,4 +1,4 @@
-"""This process's rank, device and process groups, and collectives over Python values."""
+"""Holds this process's rank, device and process groups, and collectives over Python values."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ class World:
     rank: int = 0
     size: int = 1
     local_size: int = 1
-    """Ranks on this node."""
+    """This many ranks are on this node."""
     host: dist.ProcessGroup | None = None
-    """A gloo group for host values, so that exchanging them never synchronises with the GPU."""
+    """This gloo group carries host values, so exchanging them never synchronises with the GPU."""
     node: dist.ProcessGroup | None = None
-    """This node's ranks, on gloo, for the thread that reads data. None if this rank is alone."""
+    """This gloo group joins the node's ranks for reading data. It is None for a lone rank."""
     shard_size: int = 1
     expert_size: int = 1
     context_size: int = 1
@@ -51,7 +51,7 @@ class World:
         return Mesh(self.device.type, self.rank, sizes)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """All-reduce in place."""
+        """All-reduces in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -70,7 +70,7 @@ class World:
         return values
 
     def each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If any rank raises a UserError, all raise it."""
+        """Returns every rank's result. If any rank raises a UserError, all raise it."""
         result: Any
         try:
             result = work()
@@ -83,12 +83,12 @@ class World:
         return results
 
     def first(self, work: Callable[[], T]) -> T:
-        """Like `each`, for work that rank 0 does on behalf of all."""
+        """Works like `each`, but rank 0 does the work on behalf of all."""
         result: Any = self.each(work if self.rank == 0 else lambda: None)[0]
         return result
 
     def for_thread(self) -> World:
-        """The same ranks, for a background thread, whose calls must not mix with the loop's."""
+        """Returns a copy for a background thread, whose calls must not mix with the loop's."""
         return self if self.size == 1 else replace(self, host=_host_group(dist.group.WORLD, "side"))
 
 
@@ -129,7 +129,7 @@ def _leave() -> None:
 
 
 def ensure_group(device: torch.device, minutes_to_join: float = 0) -> None:
-    """Create the default process group. FSDP2 and ZeRO need one even in a single process."""
+    """Creates the default process group. FSDP2 and ZeRO need one even in a single process."""
     if dist.is_initialized():
         return
     _prefer_loopback()
@@ -162,7 +162,7 @@ def _require_one_run(config: Config, world: World) -> None:
 
 
 def connect(config: Config) -> World:
-    """Join the launcher's ranks, or the process group that the caller already has."""
+    """Joins the launcher's ranks, or the process group that the caller already has."""
     shutdown.watch()
     host_memory.configure()
     local_rank = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None

@@ -1,4 +1,4 @@
-"""What to try when nothing fits, or when a run has run out of memory."""
+"""Suggests what to try when nothing fits, or when a run has run out of memory."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _WORTHWHILE = 0.95
 
 
 def _other_training(config: Config, target: Target) -> Iterator[Changes]:
-    """Changes that save memory but alter the run, the mildest first."""
+    """Yields changes that save memory but alter the run, the mildest first."""
     pure: Changes = {}
     if not config.precision.endswith("_pure") and (not target.card or target.card.has_bf16):
         yield (pure := {"precision": "bf16_pure"})
@@ -49,7 +49,7 @@ def _other_training(config: Config, target: Target) -> Iterator[Changes]:
 
 
 def peaks(plan: Plan, target: Target) -> str:
-    """The host's is named if it has a limit, and is more than the same memory again."""
+    """Formats the device's peak, and the host's if that has a limit and is another figure."""
     if target.host is None or not (target.card or target.world_size > 1):
         return gib(plan.device_peak)
     return f"{gib(plan.device_peak)}, and {gib(target.host_needed(plan))} of the host"
@@ -68,7 +68,10 @@ def _remedy(name: str, config: Config, choice: Choice, target: Target) -> str:
 def what_would_fit(
     config: Config, target: Target, stated: Collection[str], budget: float, closest: Choice
 ) -> list[str]:
-    """Each with the settings that `--fit` would then choose. `closest` came nearest to fitting."""
+    """Returns remedies, each with the settings that `--fit` would then choose.
+
+    `closest` came nearest to fitting.
+    """
     remedies = []
 
     def consider(name: str, changes: Changes, target: Target, stated: Collection[str]) -> bool:
@@ -97,7 +100,7 @@ def what_would_fit(
 
 
 def _smaller(config: Config, target: Target) -> Iterator[Changes]:
-    """Single steps towards less memory, the cheapest first."""
+    """Yields single steps towards less memory, the cheapest first."""
     if (rows := micro_rows(config, target)) > 1:
         yield {MICRO: -(-rows // 2)}
     for mode in RECOMPUTES[RECOMPUTES.index(config.recompute) + 1 : RECOMPUTES.index("offload")]:

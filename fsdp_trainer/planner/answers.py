@@ -1,4 +1,4 @@
-"""The questions that are asked of this package, answered in plain values.
+"""Answers the questions that are asked of this package, in plain values.
 
 They trace, so they need a process with no process group: a rank asks through worker.py.
 """
@@ -33,7 +33,7 @@ _USUAL_CARDS = ("rtx4080", "rtx4090", "rtx5090", "h100", "h200")
 
 
 def _sold_as(size: int) -> Card:
-    """The usual card of that size, of which the driver keeps a little."""
+    """Returns the usual card of that size, of which the driver keeps a little."""
     cards = [CARDS[name] for name in _USUAL_CARDS]
     matches = (card for card in cards if 0.97 * size < card.memory <= size)
     return next(matches, replace(cards[0], memory=size))
@@ -42,7 +42,7 @@ def _sold_as(size: int) -> Card:
 def choose_target(
     config: Config, world_size: int, size: int | None = None, card: str | None = None
 ) -> Target:
-    """The device that `train` would take, unless the question only makes sense for a card."""
+    """Returns the device that `train` would take, unless the question needs a card."""
     if card is not None:
         if config.device == "cpu":
             raise UserError(f"--card {card} and device=cpu disagree. Leave one of them out.")
@@ -55,7 +55,7 @@ def choose_target(
 
 
 def _memory(config: Config, target: Target, size: int | None) -> int:
-    """What `memory.fraction` is a share of."""
+    """Returns what `memory.fraction` is a share of."""
     if target.card:
         return min(target.card.memory, size or target.card.memory)
     return size or hardware.total_memory(hardware.CPU) // target.world_size
@@ -103,7 +103,7 @@ def _speed(config: Config, target: Target, plan: Plan) -> tuple[Json, str]:
 def plan(
     config: Config, target: Target, size: int | None = None, stated: Collection[str] = ()
 ) -> Json:
-    """With a `size`, for the settings that fit it; if none do, for those that come closest."""
+    """Plans the run. With a `size`, it takes the settings that fit, or else the closest."""
     capabilities.warn_of_unused_settings(config)
     config, changes, remedies = with_model(config), {}, []
     memory = _memory(config, target, size)
@@ -166,13 +166,13 @@ def plan(
 
 
 def backend(config: Config, target: Target) -> Json:
-    """What `backend.name=auto` means here."""
+    """Returns what `backend.name=auto` means here."""
     budget = _memory(config, target, None) * config.memory.fraction
     return {"name": fitting.automatic(with_model(config), target, budget).backend.name}
 
 
 def explain(config: Config, target: Target) -> Json:
-    """For a run that has run out of memory."""
+    """Explains the memory of a run that has run out of it."""
     config = with_model(config)
     found = predict(config, target)
     parts = ", ".join(f"{k} {found.device[found.peak_phase][k] / GIB:.2f}" for k in KINDS)

@@ -46,7 +46,7 @@ def distinct_bytes(tensor: Tensor) -> int:
 
 @dataclass(frozen=True)
 class _Operator:
-    """What all calls of an operator share. Asking torch for it each time is slow."""
+    """Caches what all calls of an operator share, since asking torch each time is slow."""
 
     name: str
     full_name: str
@@ -112,7 +112,7 @@ class Call:
 
     @property
     def loops(self) -> int:
-        """The groups of a grouped product that torch runs one by one, after waiting for the GPU."""
+        """Counts a grouped product's groups, if torch waits for the GPU and runs each alone."""
         if not self.is_grouped:
             return 0
         card, first = hardware.gpu(self.inputs[0].device), self.inputs[0]

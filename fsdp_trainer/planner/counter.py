@@ -19,27 +19,27 @@ _WAITING = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 @dataclass(eq=False)
 class Operation:
-    """One operator, or a run of elementwise ones in a compiled block."""
+    """Stands for one operator, or a run of elementwise ones in a compiled block."""
 
     part: str
     name: str
     launches: int = 0
     bytes: int = 0
-    """Read and written."""
+    """This counts both reads and writes."""
     flops: float = 0
     dtype: torch.dtype = torch.float32
-    """Of the matrix products' operands."""
+    """This is the type of the matrix products' operands."""
     is_attention: bool = False
     sides: tuple[int, ...] = ()
-    """Of its first operand, and the last of its result."""
+    """These are the last sizes of its first operand and of its result."""
     waits: int = 0
     sent: float = 0
     blocks: bool = False
-    """Whether the GPU has nothing else to do until that is sent."""
+    """Says whether the GPU has nothing else to do until that is sent."""
     bus: int = 0
     pinned: int = 0
     written: set[int] = field(default_factory=set)
-    """The sizes of a fused run's outputs."""
+    """These are the sizes of a fused run's outputs."""
 
 
 def _sent(call: Call) -> float:
@@ -64,14 +64,14 @@ class StepCounter:
     def __init__(self) -> None:
         self.operations: list[Operation] = []
         self.part = ""
-        """Of the step, for the calls that follow."""
+        """The calls that follow belong to this part of the step."""
         self._fusing = False
         self._fusion: Operation | None = None
         self._in_registers: set[int] = set()
         self._unwritten: dict[int, tuple[Operation, int]] = {}
 
     def fuse(self, on: bool) -> None:
-        """Whether the calls that follow are a compiled block's."""
+        """Sets whether the calls that follow are a compiled block's."""
         self._fusing, self._fusion = on, None
 
     def __call__(self, call: Call) -> None:

@@ -45,7 +45,7 @@ def count_blocks(config: Config) -> int:
 
 
 def _pattern(blocks: list[int]) -> tuple[int, int]:
-    """How many blocks lead, and how many are then repeated: the fewest in all."""
+    """Returns how many blocks lead, and how many are then repeated: the fewest in all."""
     for count in range(1, len(blocks)):
         for period in range(1, count + 1):
             if blocks[count:] == blocks[count - period : -period]:
@@ -54,7 +54,7 @@ def _pattern(blocks: list[int]) -> tuple[int, int]:
 
 
 def blend(config: Config, few: int) -> list[tuple[int, Config]]:
-    """Models of about `few` rounds that sum to the whole one under these factors, or itself."""
+    """Returns weighted models of about `few` repeats that sum to the whole one, or that one."""
     shape, kind = _shape(config), MODELS[config.model.kind]
     depth, (lead, period) = len(shape.blocks), _pattern(shape.blocks)
     least = lead + few * period + (depth - lead) % period
@@ -88,7 +88,7 @@ def trace_once(config: Config, target: Target, gradients: str = "made", growth: 
 
 
 def _from_the_ends(peaks: dict[str, Usage], front: int, back: int) -> dict[str, Usage]:
-    """With calls counted from the nearer end, so that models of any depth have the same spans."""
+    """Numbers calls from the nearer end, so that models of any depth have the same spans."""
     ends, passes = {}, defaultdict[str, dict[int, Usage]](dict)
     for span, usage in peaks.items():
         name, _, call = span.rpartition("/")
@@ -103,7 +103,7 @@ def _from_the_ends(peaks: dict[str, Usage], front: int, back: int) -> dict[str, 
 
 
 def combine(traces: list[tuple[int, Trace]], front: int = 1, back: int = 1) -> Trace:
-    """Their sum under those factors, with the spans of the first and the last calls."""
+    """Returns their weighted sum, with the spans of the first and the last calls."""
     ends = [(factor, _from_the_ends(each.peaks, front, back)) for factor, each in traces]
     return Trace(
         {
@@ -115,7 +115,7 @@ def combine(traces: list[tuple[int, Trace]], front: int = 1, back: int = 1) -> T
 
 
 def extrapolate(config: Config, target: Target, gradients: str) -> Trace:
-    """Like `trace`, in a time that does not grow with the model's depth."""
+    """Works like `trace`, in a time that does not grow with the model's depth."""
     # A sharded block between two others holds most: one is prefetched, and one being reduced.
     lookback = 2 if BACKENDS[config.backend.name].shards_weights else 1
     traces = [(f, trace_once(part, target, gradients)) for f, part in blend(config, lookback + 1)]

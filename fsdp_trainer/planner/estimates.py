@@ -1,4 +1,4 @@
-"""What all the settings of a search share: small traces of one process, scaled to each of them."""
+"""Estimates all the settings of a search by scaling a few small traces of one process."""
 
 from __future__ import annotations
 
@@ -29,23 +29,23 @@ from fsdp_trainer.planner.usage import Memory, Target
 from fsdp_trainer.registry import BACKENDS
 
 _MANY_ROWS = 16
-"""A second size of micro-batch, which tells what each row costs."""
+"""This second size of micro-batch shows what each row costs."""
 
 
 @dataclass(frozen=True)
 class _Sketch:
-    """The whole model in one process, with the fewest rows."""
+    """Holds the whole model's work in one process, with the fewest rows."""
 
     first: Work
     middle: Work
     row: Work
-    """What one more row adds to a micro-batch."""
+    """One more row adds this to a micro-batch."""
     row_bytes: float
-    """And what it adds to the peak, at least."""
+    """One more row adds at least this to the peak."""
 
 
 def _added(trace: Trace, name: str) -> list[int]:
-    """The bytes that the larger micro-batch adds to that span of each block's call, in order."""
+    """Returns what the larger micro-batch adds to that span of each block's call, in order."""
     prefix = f"{TRAINING}/{LAST}/{name}/"
     calls = sorted(int(span.removeprefix(prefix)) for span in trace.peaks if prefix in span)
     return [
@@ -56,7 +56,7 @@ def _added(trace: Trace, name: str) -> list[int]:
 
 
 class _Alone:
-    """The whole model in one process, traced once for each kind of recomputation."""
+    """Traces the whole model in one process, once for each kind of recomputation."""
 
     def __init__(self, config: Config, rows: int, target: Target) -> None:
         self._config, self._rows, self._target = config, rows, target
@@ -89,7 +89,7 @@ class _Alone:
 
 
 class Estimator:
-    """A run's time and least memory, for runs that differ in the keys that `--fit` may change."""
+    """Estimates time and least memory, for runs that differ in the keys that `--fit` may change."""
 
     def __init__(self, first: Config, backend: str, target: Target) -> None:
         """`first` has the fewest rows, and `backend` is one that needs no other process."""
@@ -111,7 +111,7 @@ class Estimator:
         return self._alone(precision).sketch(run.recompute)
 
     def _micro_batches(self, run: Config) -> tuple[Work, Work]:
-        """The first and a later one."""
+        """Returns the work of the first micro-batch, and of a later one."""
         sketch, share = self._sketch(run), 1 / run.backend.context_parallel
         extra = (micro_rows(run, self._target) - self._rows) * sketch.row
         return share * (sketch.first + extra), share * (sketch.middle + extra)
@@ -126,7 +126,7 @@ class Estimator:
         return replace(traffic, moved=2 * (gathered + weight_bytes(run) * sizes.trainable))
 
     def seconds(self, run: Config) -> float:
-        """Of a step."""
+        """Returns the time of a step."""
         shards = self._target.world_size if BACKENDS[run.backend.name].shards_weights else 1
         update = 1 / shards * self._whole.work[UPDATE]
         first, middle = self._micro_batches(run)
@@ -134,7 +134,7 @@ class Estimator:
         return step_speed(run, self._target, parts, self._traffic(run), self._sizes).seconds
 
     def state(self, run: Config) -> Memory:
-        """No more than the run needs for its weights, their gradients and the optimizer's state."""
+        """Returns a lower bound for the weights, their gradients and the optimizer's state."""
         accumulates = run.accumulation(self._target.world_size) > 1
         key = f"{run.model_dump_json(include={'backend', 'optim'})} {accumulates}"
         if key not in self._states:
@@ -159,7 +159,7 @@ class Estimator:
         return Memory(*memory(run, self._target, copies, 0))
 
     def floor(self, run: Config) -> Memory:
-        """No more than the run needs, with what its micro-batch keeps."""
+        """Returns a lower bound for the state and the activations that a micro-batch keeps."""
         state, rows = self.state(run), micro_rows(run, self._target) / run.backend.context_parallel
         kept = rows * self._sketch(run).row_bytes, self._micro_batches(run)[0].pinned
         device, host = (

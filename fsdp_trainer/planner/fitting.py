@@ -1,4 +1,4 @@
-"""The fastest settings that fit a budget, among those that leave the training itself unchanged.
+"""Finds the fastest settings that fit a budget, among those that leave the training unchanged.
 
 A prediction takes a second or two. So the search goes by estimates, and predicts only the settings
 that are winning. That corrects the estimates or rules settings out, until the winner is known.
@@ -28,19 +28,19 @@ Changes = dict[str, Any]
 NAME, OFFLOAD, RESHARD = "backend.name", "backend.offload", "backend.reshard"
 MICRO, RECOMPUTE = "train.micro_batch", "recompute"
 KEYS = (MICRO, RECOMPUTE, NAME, OFFLOAD, RESHARD, EXPERTS, CONTEXT)
-"""All that may be changed."""
+"""The search may change only these."""
 RECOMPUTES = ("none", "selective", "full", "offload")
 _TIE = 0.99
 """Settings must bring the time down to this share to be worth more memory, or another trace."""
 _MARGIN = 0.9
-"""For what a plan may have wrong: `auto` keeps within this share of the budget, and offload, whose
-speed depends on an unknown host, must bring the time down to it."""
+"""A plan may be wrong, so `auto` keeps within this share of the budget, and offload, whose speed
+depends on an unknown host, must bring the time down to it."""
 _OPTIMISM = 0.85
-"""The share of its estimate that a layout may take, until it has been predicted once."""
+"""A layout is taken to need this share of its estimated time, until it has been predicted once."""
 
 
 def allowed(config: Config, changes: Changes, target: Target) -> Config | None:
-    """The changed config, unless `train` would refuse it."""
+    """Returns the changed config, unless `train` would refuse it."""
     try:
         changed = resolved(config.changed(changes), target)
     except UserError:
@@ -66,7 +66,7 @@ def _automatic(offload: str, ranks: int) -> list[str]:
 
 
 def layouts(config: Config, target: Target, stated: Collection[str]) -> Iterator[Changes]:
-    """From the largest to the smallest. A backend that the recipe names is kept."""
+    """Yields them from the largest to the smallest. A backend that the recipe names is kept."""
     backend, ranks = config.backend, target.world_size
     levels = ["none", *OFFLOADS] if target.card else ["none"]  # A CPU has nowhere to offload to.
     for offload in [backend.offload] if OFFLOAD in stated or backend.deepspeed else levels:
@@ -78,7 +78,7 @@ def layouts(config: Config, target: Target, stated: Collection[str]) -> Iterator
 
 
 def _micro_batches(config: Config, target: Target, stated: Collection[str]) -> list[int]:
-    """From the smallest: those that divide a rank's rows, and those that halve them."""
+    """Returns the sizes that divide a rank's rows and those that halve them, smallest first."""
     if MICRO in stated:
         return [config.train.micro_batch]
     rows = own_rows(config, target)
@@ -87,7 +87,7 @@ def _micro_batches(config: Config, target: Target, stated: Collection[str]) -> l
 
 
 def families(config: Config, target: Target, stated: Collection[str]) -> list[list[Config]]:
-    """For each layout and recomputation, the runs that differ in their micro-batch alone."""
+    """Groups by layout and recomputation the runs that differ in their micro-batch alone."""
     modes = [mode for mode in RECOMPUTES if target.card or mode != "offload"]
     recomputes = [config.recompute] if RECOMPUTE in stated else modes
     sizes = _micro_batches(config, target, stated)
@@ -102,7 +102,7 @@ def families(config: Config, target: Target, stated: Collection[str]) -> list[li
 @dataclass(frozen=True)
 class Choice:
     config: Config
-    """Resolved."""
+    """It is resolved."""
     plan: Plan
 
     def fits(self, target: Target, budget: float) -> bool:
@@ -123,7 +123,7 @@ def offloads(run: Config) -> bool:
 
 
 def _rules_out(failed: Choice, run: Config, target: Target, budget: float) -> bool:
-    """Whether `run` needs too much, given that `failed` does."""
+    """Returns whether `run` needs too much, given that `failed` does."""
     if (failed.config.backend, failed.config.optim) != (run.backend, run.optim):
         return False
     no_fewer_rows = run.train.micro_batch >= failed.config.train.micro_batch
@@ -145,7 +145,7 @@ def _rules_out(failed: Choice, run: Config, target: Target, budget: float) -> bo
 def smallest(
     config: Config, target: Target, stated: Collection[str], budget: float
 ) -> Choice | None:
-    """The settings that need least of the device, or None if `train` would refuse them all.
+    """Returns the settings that need least of the device, or None if `train` would refuse them all.
 
     If the host cannot hold those, others that fit both, or else those that ask least of the host.
     """
@@ -213,7 +213,7 @@ def fastest(
 
 
 def automatic(config: Config, target: Target, budget: float) -> Config:
-    """Resolved. On several GPUs `auto` leaves the safest backend for a faster one that fits."""
+    """Resolves it. On several GPUs `auto` is the safest backend, or a faster one that fits."""
     safest = resolved(config, target)
     if config.backend.name != "auto" or not target.card or target.world_size == 1:
         return safest
@@ -227,7 +227,7 @@ def automatic(config: Config, target: Target, budget: float) -> Config:
 
 
 def differences(config: Config, chosen: Config, target: Target) -> Changes:
-    """What to change in `config` to get `chosen` on any machine."""
+    """Returns what to change in `config` to get `chosen` on any machine."""
     changes = {key: chosen.at(key) for key in KEYS if chosen.at(key) != config.at(key)}
     if target.world_size == 1 and changes.get(NAME) == _automatic("none", 1)[0]:
         del changes[NAME]  # What `auto` means for one process, wherever it is.

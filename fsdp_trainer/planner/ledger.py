@@ -1,4 +1,4 @@
-"""Books every allocation of a run on fake tensors, and reads the peaks off afterwards.
+"""Records every allocation of a run on fake tensors, and reads the peaks off afterwards.
 
 A tensor's kind is often known only later (a product turns out to be a gradient), so the ledger
 keeps events and sums them at the end.
@@ -27,7 +27,7 @@ class _Account:
 
 
 def _cpu_scratch(call: Call) -> int:
-    """What torch's CPU kernels allocate for themselves."""
+    """Returns what torch's CPU kernels allocate for themselves."""
     if call.name in ("_allgather_base_", "_reduce_scatter_base_"):
         return max(tensor.nbytes for tensor in call.inputs)  # gloo works in a copy.
     if call.name.endswith("for_cpu_backward") and not hardware.has_bf16(hardware.CPU):
@@ -44,7 +44,7 @@ def _cpu_scratch(call: Call) -> int:
 class Ledger:
     def __init__(self, *, on_cpu: bool, compiled: bool) -> None:
         self.kind = BUFFERS
-        """Of new tensors, until they are labelled."""
+        """New tensors are of this kind until they are labelled."""
         self._on_cpu, self._compiled = on_cpu, compiled
         self._accounts: dict[int, _Account] = {}
         self._resizable = dict[_Account, weakref.ref[UntypedStorage]]()
@@ -52,7 +52,7 @@ class Ledger:
         self._sum: tuple[_Account | None, int] = (None, 0)
 
     def mark(self, span: str) -> None:
-        """Begin a span, which gets a peak of its own."""
+        """Begins a span, which gets a peak of its own."""
         self._find_resized()
         self._events.append(span)
 
@@ -63,7 +63,7 @@ class Ledger:
                 account.kind = kind
 
     def peaks(self, counted: Container[str]) -> dict[str, Usage]:
-        """For each span, all kinds at the moment when the counted ones are highest."""
+        """Returns each span's usage at the moment when the counted ones are highest."""
         now, total, span = Usage(), 0, ""
         peaks: dict[str, Usage] = {}
         highest: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""From a recipe to a `Plan`: the trace, the backend's formulas, and the process around them."""
+"""Turns a recipe into a `Plan`, from the trace, the backend's formulas and fixed overheads."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ WORKSPACES, FRAGMENTS = 64 * MIB, 0.03
 
 
 def with_model(config: Config) -> Config:
-    """With the model's sizes, at its costliest stage. A tokenizer is loaded only if needed."""
+    """Fills in the model's sizes at its costliest stage. A tokenizer is loaded only if needed."""
     model, stage = config.model, config.train.continue_from
     # A stage's own config.yaml states its model, and outlives the run before it.
     outlived = stage and model.model_fields_set > {"kind"} and not place(stage).exists()
@@ -87,7 +87,7 @@ def _flops_per_token(model: LanguageModel, length: int) -> float:
 
 
 def count_steps(config: Config) -> int | None:
-    """None if only the data can tell."""
+    """Returns None if only the data can tell."""
     train = config.train
     step_tokens = train.global_batch * config.data.seq_len
     return -(-train.tokens // step_tokens) if train.tokens else train.steps
@@ -99,7 +99,7 @@ def step_flops(config: Config) -> float:
 
 
 def resolved(config: Config, target: Target) -> Config:
-    """As `train` would. A run of unknown length counts as not compiled, which needs more."""
+    """Resolves it as `train` would. A run of unknown length is uncompiled, which needs more."""
     device = torch.device(0) if target.installed else hardware.CPU
     check_model(whole_model(config), config)
     flops = (count_steps(config) or 0) * step_flops(config) / target.world_size
@@ -108,7 +108,7 @@ def resolved(config: Config, target: Target) -> Config:
 
 
 def shaped(config: Config, ranks: int, rows: int, count: int) -> Config:
-    """For a trace in which each rank takes `count` micro-batches of that many rows."""
+    """Returns a config in which each rank takes `count` micro-batches of that many rows."""
     total = rows * count * config.data_ranks(ranks)
     plain = {"backend.deepspeed": {}, "train.length_growth": False}
     return config.changed(plain | {"train.micro_batch": rows, "train.global_batch": total})
@@ -133,7 +133,7 @@ def tracing(config: Config) -> Iterator[None]:
 
 
 def _trace_stand_in(config: Config, target: Target) -> tuple[Config, Trace]:
-    """The run that stands in for a resolved one, and its trace."""
+    """Returns the run that stands in for a resolved one, and its trace."""
     stand_in = BACKENDS[config.backend.name].stand_in(config, target.world_size)
     count = min(config.accumulation(target.world_size), len(MICRO_BATCHES))
     run = shaped(
@@ -192,7 +192,7 @@ def _add_surroundings(config: Config, target: Target, device: Phases, host: Phas
 
 
 def memory(config: Config, target: Target, traced: Phases, pinned: float) -> tuple[Phases, Phases]:
-    """Of the device and of the host, given that of the backend's stand-in."""
+    """Returns the memory of the device and of the host, given that of the backend's stand-in."""
     backend, on_gpu = BACKENDS[config.backend.name], target.card is not None
     device, host = backend.memory(config, whole_model(config), target.world_size, on_gpu, traced)
     for phase in host.keys() - {LOADING} if on_gpu else ():
@@ -202,7 +202,7 @@ def memory(config: Config, target: Target, traced: Phases, pinned: float) -> tup
 
 
 def predict(config: Config, target: Target) -> Plan:
-    """For a config that `with_model` gave, in a process that has no process group."""
+    """Plans a config that `with_model` gave, in a process that has no process group."""
     config, sizes = resolved(config, target), sizes_of(whole_model(config))
     backend, ranks = BACKENDS[config.backend.name], target.world_size
     run, trace = _trace_stand_in(config, target)

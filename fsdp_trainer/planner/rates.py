@@ -1,4 +1,4 @@
-"""How fast a device does each kind of work: a GPU's data sheet, or this machine's own timings.
+"""Says how fast a device does each kind of work, from a GPU's data sheet or by timing it.
 
 docs/memory.md gives the source of each constant. None is fitted to a run.
 """
@@ -33,14 +33,14 @@ _GPU_HEADS, _GPU_LENGTH = 16, 2048
 @dataclass(frozen=True)
 class Rates:
     products: Callable[[torch.dtype, int], float]
-    """FLOP/s by type and shortest side."""
+    """Gives FLOP/s by type and shortest side."""
     attention: Callable[[torch.dtype, int], float]
-    """By type and length."""
+    """Gives FLOP/s by type and length."""
     bandwidth: float
     link: float
-    """Bytes a second that a rank sends to the others."""
+    """A rank sends this many bytes a second to the others."""
     bus: float
-    """Bytes a second between host and GPU."""
+    """This many bytes a second pass between host and GPU."""
 
 
 def _data_sheet(card: Card) -> Rates:
@@ -76,7 +76,7 @@ class _Stopwatch:
             torch.set_num_threads(before)
 
     def products(self, dtype: torch.dtype, width: int) -> float:
-        """A linear layer's three, forward and backward."""
+        """Times a linear layer's three products, forward and backward."""
         rows, width = 1024 * self._scale, width * self._scale
         x, weight = self._noise(dtype, rows, width), self._noise(dtype, width, width)
         products = (

@@ -1,4 +1,4 @@
-"""Whether `--fit` should split a run's experts or its sequences over ranks."""
+"""Decides whether `--fit` should split a run's experts or its sequences over ranks."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from fsdp_trainer.planner.usage import Target
 
 
 def _splits(config: Config, target: Target, key: str) -> Iterator[Config]:
-    """Those that `train` accepts, from the smallest. An all-to-all should stay inside a node."""
+    """Yields those that `train` accepts, smallest first. An all-to-all should stay in a node."""
     for size in range(2, min(target.world_size, GPUS_A_NODE) + 1):
         if fitting.allowed(config, {key: size}, target):
             yield config.changed({key: size})
@@ -22,7 +22,7 @@ def _splits(config: Config, target: Target, key: str) -> Iterator[Config]:
 def fastest(
     config: Config, target: Target, stated: Collection[str], budget: float
 ) -> Choice | None:
-    """`fitting.fastest`, over the splits that are worth a search of their own."""
+    """Runs `fitting.fastest` over the splits that are worth a search of their own."""
 
     def better(best: Choice | None, split: Config) -> Choice | None:
         found = filter(None, (best, fitting.fastest(split, target, stated, budget)))

@@ -1,4 +1,4 @@
-"""The model of time: a roofline for each kernel, then launches, collectives and the bus."""
+"""Predicts a step's time from each kernel's roofline, its launches, collectives and the bus."""
 
 from __future__ import annotations
 
@@ -15,24 +15,24 @@ from fsdp_trainer.planner.rates import Rates, rates_of
 from fsdp_trainer.planner.usage import Speed, Target
 
 FIRST, MIDDLE, LAST, UPDATE = "first", "middle", "last", "update"
-"""The parts of a step. Its first and last micro-batch may cast, gather or reduce for all."""
+"""A step has these parts. Its first and last micro-batch may cast, gather or reduce for all."""
 _BACKWARD_SHARE = 2 / 3
 
 
 @dataclass(frozen=True)
 class Work:
-    """What one rank does in a part of a step."""
+    """Counts what one rank does in a part of a step."""
 
     seconds: float = 0
-    """Of the kernels alone."""
+    """This is the time of the kernels alone."""
     launches: float = 0
     bytes: float = 0
     waits: float = 0
     sent: float = 0
     bus: float = 0
-    """Bytes copied between host and GPU."""
+    """This many bytes are copied between host and GPU."""
     pinned: float = 0
-    """Host memory that its activations take."""
+    """Its activations take this much host memory."""
 
     def __add__(self, other: Work) -> Work:
         return Work(

@@ -51,15 +51,15 @@ from fsdp_trainer.training.loop.inference import zero_carry
 
 MICRO_BATCHES = {1: (FIRST,), 2: (FIRST, LAST), 3: (FIRST, MIDDLE, LAST)}
 FORWARD, KEPT, BACKWARD = "forward", "kept", "backward"
-"""The spans of a block's call. `KEPT` is the moment at which its backward pass begins."""
+"""These are the spans of a block's call. `KEPT` is the moment at which its backward pass begins."""
 
 
 @dataclass(frozen=True)
 class Trace:
     peaks: dict[str, Usage]
-    """By span: a phase, `PHASE/PART`, or `PHASE/PART/PASS/N` for the Nth call of a block."""
+    """A key is a phase, `PHASE/PART`, or `PHASE/PART/PASS/N` for the Nth call of a block."""
     work: dict[str, Work]
-    """By part of the step."""
+    """A key is a part of the step."""
 
 
 def on_device(config: Config, target: Target) -> tuple[str, ...]:
@@ -128,7 +128,7 @@ class _Tracer:
 
 
 def trace(config: Config, target: Target, gradients: str = "made", growth: int = 1) -> Trace:
-    """For a resolved config of at most three micro-batches. `gradients` is as in `StandIn`.
+    """Traces a resolved config of at most three micro-batches. `gradients` is as in `StandIn`.
 
     With a `growth`, the last micro-batch is a middle one of that many times the rows.
     """

@@ -1,4 +1,4 @@
-"""What is asked of the planner and what it answers: a size, a target and a plan."""
+"""Defines the planner's inputs and results: a size, a target and a plan."""
 
 from __future__ import annotations
 
@@ -27,18 +27,18 @@ def gib(size: float) -> str:
 
 @dataclass(frozen=True)
 class Target:
-    """Where a run is imagined to take place."""
+    """Describes the hardware that a run is planned for."""
 
     world_size: int
     card: Card | None = None
-    """None for a CPU, whose one memory all counts as the device's."""
+    """It is None for a CPU, whose one memory all counts as the device's."""
     installed: bool = False
-    """Whether the card is this machine's."""
+    """Says whether the card is this machine's."""
     # No trace depends on these two, so they are no part of a cache's key.
     host: int | None = field(default=None, compare=False)
-    """Host memory that a node's ranks may use together. None sets no limit."""
+    """A node's ranks may use this much host memory together. None sets no limit."""
     node_size: int = field(default=GPUS_A_NODE, compare=False)
-    """The most ranks on a node."""
+    """A node has at most this many ranks."""
 
     def host_needed(self, plan: Memory) -> int:
         each = plan.host_peak if self.card else plan.device_peak
@@ -54,7 +54,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Speed:
-    """One rank's optimizer step."""
+    """Describes one rank's optimizer step."""
 
     seconds: float
     launches: int
@@ -64,7 +64,7 @@ class Speed:
 
 @dataclass(frozen=True)
 class Memory:
-    """The fullest rank's, at the peak of each phase."""
+    """Holds the fullest rank's usage at the peak of each phase."""
 
     device: Phases
     host: Phases
@@ -86,4 +86,4 @@ class Memory:
 class Plan(Memory):
     speed: Speed
     traced: bool = True
-    """False if a formula gave all but the activations."""
+    """It is False if a formula gave all but the activations."""

@@ -1,4 +1,4 @@
-"""Where records go: metrics.jsonl, the console, wandb, TensorBoard. Also the pages of `report`."""
+"""Sends records to metrics.jsonl, the console, wandb and TensorBoard, and writes reports."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def open_sinks(folder: Path, config: Config, *, first_step: int, total_steps: int) -> list[Sink]:
-    """For rank 0 only. `first_step` is the step resumed from, and 0 for a fresh run."""
+    """Only rank 0 calls it. `first_step` is the step resumed from, and 0 for a fresh run."""
     from fsdp_trainer.reporting.console import ConsoleSink
     from fsdp_trainer.reporting.jsonl import JsonlSink
     from fsdp_trainer.reporting.tensorboard_sink import TensorBoardSink

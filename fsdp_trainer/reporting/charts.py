@@ -1,4 +1,4 @@
-"""matplotlib without pyplot, so no window opens and no global setting changes."""
+"""Draws with matplotlib but without pyplot, so no window opens and no global setting changes."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def label(text: str) -> str:
 def picture(
     caption: str, panels: Sequence[Panel], *, height: float = 3.4, titled: bool = False
 ) -> Picture:
-    """Panels in two columns, each `height` inches tall."""
+    """Draws panels in two columns, each `height` inches tall."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

@@ -1,4 +1,4 @@
-"""Progress: one live line on a terminal, and plain lines anywhere else.
+"""Shows progress as one live line on a terminal, and plain lines anywhere else.
 
 The display is redrawn only when a record arrives, so no thread competes with training.
 """

@@ -1,4 +1,4 @@
-"""The wandb workspace for our runs. Building it needs no server; only `save` does."""
+"""Builds the wandb workspace for our runs. That needs no server; only `save` does."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The parts of a report that say why a run went as it did: its trouble, its blocks, its time."""
+"""Writes the parts of a report that explain a run: divergence, blocks' norms and time."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from fsdp_trainer.reporting.text import MISSING, is_number, number
 
 Records = Sequence[dict[str, Any]]
 Runs = Sequence[tuple[str, Records]]
-"""Each run's name and records."""
+"""Holds each run's name and records."""
 
 _NORMS = {"grad_norm/": "Gradient norm", "update_norm/": "Update norm"}
 _TIMES = ("data", "compute", "communication", "optimizer", "saving", "evaluation", "other")
 
 
 def abandoned(records: Records) -> list[Records]:
-    """The records that each rollback dropped."""
+    """Returns the records that each rollback dropped."""
     found = (r.get("dropped") for r in records if r.get("kind") == "rollback")
     return [[r for r in each if isinstance(r, dict)] for each in found if isinstance(each, list)]
 
@@ -85,7 +85,7 @@ def describe_blocks(runs: Runs) -> list[Block]:
 
 
 def _seconds(records: Records) -> dict[str, float]:
-    """The mean for a step, without the first record, which includes warm-up."""
+    """Returns the mean for a step, without the first record, which includes warm-up."""
     timed = [record for record in records if is_number(record.get("time/compute"))]
     spans = [(b["step"] - a["step"], b) for a, b in zip(timed, timed[1:], strict=False)]
     steps = sum(span for span, _ in spans)

@@ -1,4 +1,4 @@
-"""A page as a list of blocks, written as HTML or Markdown.
+"""Writes a page, which is a list of blocks, as HTML or Markdown.
 
 Blocks hold plain text only and are escaped here, once, so no caller can let markup through.
 """
@@ -21,7 +21,7 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.reporting.text import visible
 
 MARK = "Written by fsdp-trainer report"
-"""In each page and picture. A file that lacks it is never replaced."""
+"""It is in each page and picture. A file that lacks it is never replaced."""
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 # An underscore inside a word is not markup, and is common in keys, so it is not escaped.
@@ -43,7 +43,7 @@ class Table:
     rows: Sequence[Sequence[str]]
 
     def compact(self) -> Table:
-        """The table without its empty columns."""
+        """Returns the table without its empty columns."""
         kept = [
             i for i in range(len(self.columns)) if any(r[i] not in ("", "-") for r in self.rows)
         ]
@@ -86,7 +86,7 @@ def _html_block(block: Block) -> str:
 
 
 def to_html(title: str, blocks: Sequence[Block]) -> str:
-    """A self-contained page, with no scripts or external resources."""
+    """Returns a self-contained page, with no scripts or external resources."""
     style = files(__package__).joinpath("page.css").read_text()
     body = "\n".join(map(_html_block, [Heading(title, 1), *blocks]))
     return (
@@ -155,7 +155,7 @@ def write_page(path: Path, title: str, blocks: Sequence[Block]) -> None:
 
 
 def print_table(table: Table, without: Collection[str] = ()) -> None:
-    """Aligned and never truncated, whatever the terminal's width."""
+    """Prints it aligned and never truncated, whatever the terminal's width."""
     kept = [index for index, column in enumerate(table.columns) if column not in without]
     lines = [[" ".join(visible(r[i]).split()) for i in kept] for r in (table.columns, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

@@ -1,4 +1,4 @@
-"""metrics.jsonl: strict JSON, one record a line, in the order of their steps.
+"""Writes metrics.jsonl: strict JSON, one record a line, in the order of their steps.
 
 A resume drops the steps that it will repeat, and a rollback moves them into its own record.
 """
@@ -22,7 +22,7 @@ FILE = "metrics.jsonl"
 
 
 def strict(value: Any) -> Any:
-    """The value with NaN and infinities, which JSON lacks, replaced by None."""
+    """Returns the value with NaN and infinities, which JSON lacks, replaced by None."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Mapping):
@@ -33,7 +33,7 @@ def strict(value: Any) -> Any:
 
 
 def read_records(path: Path) -> Iterator[dict[str, Any]]:
-    """Every complete record. A line truncated by a crash is skipped."""
+    """Yields every complete record. A line truncated by a crash is skipped."""
     with path.open("rb") as lines:
         for line in lines:
             try:

@@ -1,4 +1,4 @@
-"""The report on one or more runs, from their metrics.jsonl and config.yaml alone."""
+"""Reports on one or more runs, from their metrics.jsonl and config.yaml alone."""
 
 from __future__ import annotations
 
@@ -41,12 +41,12 @@ class LoggedRun:
         return [record[key] for record in self.records if is_number(record.get(key))]
 
     def last(self, key: str) -> float | None:
-        """NaN if the latest value was not finite: an earlier, better one would hide that."""
+        """Returns NaN if the latest value was not finite, which an earlier one would hide."""
         found = [record[key] for record in self.records if key in record]
         return None if not found else found[-1] if is_number(found[-1]) else math.nan
 
     def typical(self, key: str) -> float | None:
-        """The median, without the first record, which includes warm-up."""
+        """Returns the median, without the first record, which includes warm-up."""
         found = self.values(key)
         return median(found[1:] or found) if found else None
 
@@ -139,7 +139,7 @@ def _speed_against_memory(runs: Sequence[LoggedRun], axes: Any) -> None:
 
 
 def _expert_loads(run: LoggedRun) -> list[tuple[int, list[float]]]:
-    """For each record, every expert's load as a multiple of an even share."""
+    """Returns every expert's load in each record, as a multiple of an even share."""
     loads = []
     for record in run.records:
         counts = record.get("expert_histogram")

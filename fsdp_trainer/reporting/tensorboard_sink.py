@@ -1,4 +1,4 @@
-"""TensorBoard's event files, in the run folder."""
+"""Writes TensorBoard's event files in the run folder."""
 
 from __future__ import annotations
 

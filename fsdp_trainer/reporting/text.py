@@ -1,4 +1,4 @@
-"""Formatting of numbers and escaping of untrusted text, shared by every output."""
+"""Formats numbers and escapes untrusted text for every output."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def visible(text: str) -> str:
-    """Escape the control characters that a terminal would act on."""
+    """Escapes the control characters that a terminal would act on."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 

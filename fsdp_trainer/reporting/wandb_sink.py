@@ -1,4 +1,4 @@
-"""Logging to wandb. A failure in wandb gives a warning and never stops training.
+"""Logs to wandb. A failure in wandb gives a warning and never stops training.
 
 wandb drops a row whose step is not above the last one, as after a resume from an older checkpoint.
 So its step only counts rows, the count lives in the run folder, and charts are against tokens.
@@ -152,7 +152,7 @@ class WandbSink:
 def log_tables(
     folder: Path, project: str, name: str, config: Mapping[str, Any], tables: Mapping[str, Table]
 ) -> None:
-    """One wandb run that holds a benchmark's tables, as `bench/<key>`."""
+    """Logs one wandb run that holds a benchmark's tables, as `bench/<key>`."""
     with _survived("The tables were not logged."):
         import wandb
 

@@ -1,1 +1,1 @@
-"""The machine and the libraries that a run finds there. This file imports none of them."""
+"""Describes the machine and the libraries that a run finds. This file imports none of them."""

@@ -1,4 +1,4 @@
-"""What a GPU has and can do, and a table of common ones. Rates are dense, from data sheets."""
+"""Describes GPUs, and lists common ones. Rates are dense, from data sheets."""
 
 from __future__ import annotations
 
@@ -12,24 +12,24 @@ _VEGA = ("gfx900", "gfx902", "gfx906", "gfx90c")
 class Card:
     name: str
     memory: int
-    """Bytes that torch sees, which are fewer than the box says."""
+    """torch sees this many bytes, which are fewer than the box says."""
     capability: tuple[int, int]
-    """CUDA's compute capability; for ROCm, the gfx generation."""
+    """This is CUDA's compute capability, or for ROCm the gfx generation."""
     half_flops: float
-    """Of 16-bit matrix products that accumulate in fp32."""
+    """This is the rate of 16-bit matrix products that accumulate in fp32."""
     fp32_flops: float
     bandwidth: float
-    """Bytes a second to its own memory."""
+    """This is in bytes a second, to its own memory."""
     rocm: bool = False
     bus: float = 31.5 * _GB
-    """Bytes a second to the host, each way. By default 16 lanes of PCIe 4."""
+    """This is in bytes a second to the host, each way. The default is 16 lanes of PCIe 4."""
     nvlink: float = 0.0
-    """Bytes a second to the node's other GPUs, each way; 0 if they talk through the host."""
+    """This is in bytes a second to other GPUs, each way, and 0 if they talk through the host."""
     gfx: str = ""
-    """An AMD GPU's architecture, such as gfx1100."""
+    """This is an AMD GPU's architecture, such as gfx1100."""
 
     def peak_flops(self, itemsize: int) -> float:
-        """Of matrix products on numbers of that many bytes."""
+        """Returns the rate of matrix products on numbers of that many bytes."""
         return self.fp32_flops if itemsize > 2 else self.half_flops * 2 / itemsize
 
     @property
@@ -91,7 +91,7 @@ CARDS = {card.name: card for card in _BY_PRODUCT.values()}
 def identify(
     product: str, memory: int, capability: tuple[int, int], rocm: bool, gfx: str = ""
 ) -> Card:
-    """An installed GPU. One that is not in the table has rates of 0, and is timed instead."""
+    """Describes an installed GPU. One that the table lacks has rates of 0, and is timed."""
     if known := _BY_PRODUCT.get(product.removeprefix("AMD ")):
         return replace(known, memory=memory, gfx=gfx)
     return Card(product, memory, capability, 0.0, 0.0, 0.0, rocm, gfx=gfx)

@@ -1,4 +1,4 @@
-"""How work is shaped for a device. Kernels ask this description, and never what the device is."""
+"""Describes how work is shaped for a device. Kernels ask this, and never what the device is."""
 
 from __future__ import annotations
 
@@ -18,32 +18,31 @@ Attention = Literal["varlen", "triton", "cpu", "masked", "scores"]
 @dataclass(frozen=True)
 class DeviceSpec:
     compiles: bool
-    """Whether a kernel's torch function is compiled, or runs as it is, a piece at a time."""
+    """Says whether a kernel's torch function is compiled, or runs as it is, a piece at a time."""
     asynchronous: bool
-    """Whether the host runs ahead of the device. No value is read then, so untrained tokens are
-    masked and not dropped, and one launch does as much as it can."""
+    """Says whether the host runs ahead of the device. No value is read then, so untrained tokens
+    are masked and not dropped, and one launch does as much as it can."""
     piece: int
-    """The elements that an uncompiled kernel takes at a time."""
+    """An uncompiled kernel takes this many elements at a time."""
     loss_chunk_bytes: int
     head_multiple: int
     """A 16-bit head is padded to a multiple of this many rows."""
     attention: Attention
-    """Inside documents or a window: torch's variable-length kernel, ours in Triton, a call for each
-    document, or a mask. With `scores`, torch has no fused attention of any kind."""
+    """Attention inside documents or a window takes torch's variable-length kernel, ours in Triton,
+    a call for each document, or a mask. With `scores`, torch has no fused attention of any kind."""
     bf16: bool
-    """Whether a kernel may choose bf16 products for their speed."""
+    """Says whether a kernel may choose bf16 products for their speed."""
     flash_attention: bool = False
-    """Whether torch's causal kernel for 16 bits takes fewer key heads than query heads."""
+    """Says whether torch's causal kernel for 16 bits takes fewer key heads than query heads."""
     grouped_mm: bool = False
-    """Whether bf16 experts take torch's grouped product."""
+    """Says whether bf16 experts take torch's grouped product."""
     rms_norm: bool = False
-    """Whether torch has a kernel for it."""
     triton: bool = False
-    """Whether our own Triton programs run."""
+    """Says whether our own Triton programs run."""
     cpu_experts: bool = False
-    """Whether tokens are copied for one expert at a time, as in `kernels/cpu/routed.py`."""
+    """Says whether tokens are copied for one expert at a time, as in `kernels/cpu/routed.py`."""
     strict: bool = False
-    """Whether a kernel that fails its check ends the run, where its plain form could stand in."""
+    """Says whether a kernel that fails its check ends the run, or takes its plain form."""
 
 
 _CPU = DeviceSpec(

@@ -1,4 +1,4 @@
-"""The GPUs that the operating system has, and the build of torch that each one needs.
+"""Finds the GPUs that the operating system has, and the build of torch that each one needs.
 
 It imports no library, because `make` runs it to choose the torch that it installs.
 """
@@ -28,10 +28,10 @@ _INTEGRATED = re.compile(r"70000|80001|900(02|09|12)|100103|10030[3567]|110003|1
 class Gpu:
     name: str
     build: str
-    """What follows `pip install`."""
+    """This follows `pip install`."""
     rocm: bool = False
     obstacle: str = ""
-    """What to do first, if no build of torch could open it."""
+    """Says what to do first, if no build of torch could open it."""
 
 
 def _cuda_build(capability: float, driver: int = 580) -> str:
@@ -93,7 +93,7 @@ def _amd() -> Iterator[Gpu]:
 
 
 def find_gpu() -> Gpu | None:
-    """One that is meant for this process, and is no part of the processor."""
+    """Returns one that is meant for this process, and is no part of the processor."""
     return next(_nvidia(), None) or next(_amd(), None)
 
 
@@ -103,7 +103,7 @@ def _reinstall(build: str) -> str:
 
 
 def refuse_idle_gpu(version: str, cuda: str | None, hip: str | None) -> None:
-    """For a torch that sees no GPU, given its version and those of its CUDA and ROCm."""
+    """Raises if the machine has a GPU. Call it for a torch that sees none, with its versions."""
     if (gpu := find_gpu()) is None:
         return
     if gpu.obstacle:

@@ -1,4 +1,4 @@
-"""Everything that differs between a GPU (CUDA or ROCm) and a CPU. No other file says `cuda`."""
+"""Holds all that differs between a GPU (CUDA or ROCm) and a CPU. No other file says `cuda`."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def count_gpus() -> int:
 
 @contextmanager
 def simulate(card: Card | None) -> Iterator[None]:
-    """Make `gpu` answer with this card for any device, while a run is traced on fake tensors."""
+    """Makes `gpu` answer with this card for any device, while a run is traced on fake tensors."""
     global _simulated
     before, _simulated = _simulated, card
     try:
@@ -47,7 +47,7 @@ def simulate(card: Card | None) -> Iterator[None]:
 
 
 def gpu(device: torch.device) -> Card | None:
-    """None for a CPU. Kernels ask `device_spec.spec` instead."""
+    """Returns None for a CPU. Kernels ask `device_spec.spec` instead."""
     if _simulated is not None or device.type != "cuda":
         return _simulated
     return _installed(device)
@@ -65,12 +65,12 @@ def _installed(device: torch.device) -> Card:
 
 
 def count_cores() -> int:
-    """Those that this process may use, which under Slurm are fewer than the machine's."""
+    """Counts those that this process may use, which under Slurm are fewer than the machine's."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def claim_device(wanted: str, local_rank: int | None, fraction: float) -> torch.device:
-    """This rank's device, with its allocator set up. With no launcher, the caller's current one."""
+    """Returns this rank's device, its allocator set up. With no launcher, it is the current one."""
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     if wanted != "cpu" and not count_gpus():
         drivers.refuse_idle_gpu(torch.__version__, torch.version.cuda, torch.version.hip)
@@ -112,14 +112,14 @@ def collective_backend(device: torch.device) -> str:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware: emulated bf16 is slower than fp32."""
+    """Returns whether the hardware has it, since emulated bf16 is slower than fp32."""
     if card := gpu(device):
         return card.has_bf16
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 def runs_bf16(device: torch.device) -> bool:
-    """At any speed."""
+    """Returns whether bf16 runs there at any speed."""
     return gpu(device) is None or has_bf16(device)
 
 
@@ -143,7 +143,7 @@ def synchronize(device: torch.device) -> None:
 
 
 class _HostMark:
-    """The part of a GPU's event that tells the time."""
+    """Imitates the part of a GPU's event that tells the time."""
 
     def __init__(self) -> None:
         self._at = perf_counter()
@@ -156,7 +156,7 @@ class _HostMark:
 
 
 def mark_time(device: torch.device) -> Any:
-    """An event for when the device gets to this point of its work. The host does not wait."""
+    """Records an event at this point of the device's work. The host does not wait."""
     if device.type != "cuda":
         return _HostMark()
     event = torch.cuda.Event(enable_timing=True)
@@ -165,12 +165,12 @@ def mark_time(device: torch.device) -> Any:
 
 
 def pin(tensor: Tensor, device: torch.device) -> Tensor:
-    """Page-locked, so that a copy to the device does not wait for it."""
+    """Page-locks it, so that a copy to the device does not wait for it."""
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
 
 def pinned_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Host memory for long use. torch would round a pinned tensor's size up to a power of two."""
+    """Allocates host memory for long use, whose size torch would round up to a power of two."""
     size = math.prod(shape) * dtype.itemsize
     if device.type != "cuda" or size < 1 << 20:
         return pin(torch.zeros(shape, dtype=dtype, device=CPU), device)
@@ -205,7 +205,7 @@ def peak_resident_bytes() -> int:
 
 
 def peak_memory(device: torch.device) -> dict[str, int]:
-    """Peaks since the process began: `resident`, and on a GPU `allocated` and `reserved`."""
+    """Returns the process's peaks: `resident`, and on a GPU `allocated` and `reserved`."""
     peaks = {"resident": peak_resident_bytes()}
     if device.type == "cuda":
         peaks["allocated"] = torch.cuda.max_memory_allocated(device)
@@ -225,7 +225,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def best_time(work: Callable[[], object], device: torch.device, seconds: float) -> float:
-    """The shortest of the calls that fit in about that long, after one to warm up."""
+    """Returns the shortest of the calls that fit in about that long, after one to warm up."""
     work()
     best, deadline = float("inf"), perf_counter() + seconds
     while best == float("inf") or perf_counter() < deadline:
@@ -238,12 +238,12 @@ def best_time(work: Callable[[], object], device: torch.device, seconds: float) 
 
 
 def noise(*shape: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """For timing, where constants draw less power and run faster. No generator is advanced."""
+    """Makes values for timing, where constants would run faster. No generator is advanced."""
     return torch.arange(math.prod(shape), device=device).float().sin_().view(shape).to(dtype)
 
 
 def matmul_ceiling(device: torch.device, dtype: torch.dtype, seconds: float = 0.1) -> float:
-    """The FLOP/s that MFU is a share of: a known GPU's data sheet, or else the best measured."""
+    """Returns the FLOP/s that MFU is a share of, from a GPU's data sheet or else measured."""
     card = gpu(device)
     if card and card.half_flops:
         return card.peak_flops(dtype.itemsize)

@@ -28,14 +28,14 @@ CacheSize = int | Literal["auto"]
 
 
 def cache_bytes(size: CacheSize, needed: int, on_gpu: bool) -> int:
-    """The most that a cache adds to the peak of a run whose host memory would be `needed`."""
+    """Returns the most that a cache adds to a run whose host memory would peak at `needed`."""
     if size != "auto":
         return size * _MIB
     return 0 if on_gpu else int(max(needed * _AUTO_SHARE, min(needed, _AUTO_LEAST)))
 
 
 def _glibc() -> ctypes.CDLL | None:
-    """None if there is none to tune, or the user has tuned it."""
+    """Returns None if there is none to tune, or the user has tuned it."""
     if platform.libc_ver()[0] != "glibc" or "MALLOC_MMAP_THRESHOLD_" in os.environ:
         return None
     return ctypes.CDLL(None)
@@ -54,7 +54,7 @@ def configure() -> None:
 
 @contextmanager
 def cache(size: CacheSize, on_gpu: bool) -> Iterator[None]:
-    """Reuse freed memory in the whole process. It is given back when the block ends."""
+    """Reuses freed memory in the whole process. It is given back when the block ends."""
     libc = _glibc()
     if libc is None or size == 0 or (size == "auto" and on_gpu):
         yield

@@ -1,4 +1,4 @@
-"""Prefetching an iterator's items in a background thread."""
+"""Prefetches an iterator's items in a background thread."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Whole weights on every rank: one process, or torch's DDP with one reduction a step."""
+"""Keeps whole weights on every rank: one process, or torch's DDP with one reduction a step."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class DDPKind(BackendKind):
         return world_size == 1 if ability is Ability.EARLY_GRADIENTS else ability in self.abilities
 
     def stand_in(self, config: Config, ranks: int) -> StandIn:
-        """Traced as one process, whose gradients stay allocated as DDP's buckets do."""
+        """It is traced as one process, whose gradients stay allocated as DDP's buckets do."""
         only_buckets = ranks > 1 and config.accumulation(ranks) == 1
         return StandIn(1, gradients="kept" if only_buckets else "made")
 

@@ -1,4 +1,4 @@
-"""The DDP backend: fp32 weights under autocast, or 16-bit weights without it."""
+"""Runs DDP on fp32 weights under autocast, or on 16-bit weights without it."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class DDP(NativeBackend):
             self._replicated.broadcast_buffers = False  # As an argument, it warns in torch 2.13.
 
     def _release_gradients(self) -> None:
-        """Zeros that take no memory. DDP points them at its buckets whenever it makes those.
+        """Sets zeros that take no memory. DDP points them at its buckets whenever it makes those.
 
         A gradient of None would be accumulated beside the buckets, in as much memory again.
         """

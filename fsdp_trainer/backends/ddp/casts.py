@@ -1,4 +1,4 @@
-"""16-bit copies of fp32 weights, made once for all the micro-batches of a step.
+"""Casts fp32 weights to 16 bits once for all the micro-batches of a step.
 
 Autocast would cast each weight in every micro-batch, and widen its gradient before adding it. The
 copies cost no memory, since the backward pass would otherwise keep autocast's.
@@ -55,7 +55,7 @@ class WeightCasts:
 
     @contextmanager
     def used(self, last: bool) -> Iterator[None]:
-        """Around one micro-batch's forward and backward pass. The last frees the copies."""
+        """Wraps one micro-batch's forward and backward pass. The last frees the copies."""
         with ExitStack() as stack:
             for unit, places in self._units.items():
                 stack.enter_context(unit.register_forward_pre_hook(partial(self._swap, last)))

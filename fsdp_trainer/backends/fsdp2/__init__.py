@@ -1,4 +1,4 @@
-"""FSDP2: each rank keeps some rows of every weight, and gathers one block at a time."""
+"""Under FSDP2, each rank keeps some rows of every weight, and gathers one block at a time."""
 
 from __future__ import annotations
 

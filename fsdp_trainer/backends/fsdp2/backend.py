@@ -1,4 +1,4 @@
-"""The FSDP2 backend: each block is a unit of its own, and the rest of the model is one more."""
+"""Shards each block as an FSDP2 unit of its own, and the rest of the model as one more."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from fsdp_trainer.tensors import named_parameters, replace_parameters, self_cont
 
 
 def _sharded(setup: Setup) -> Setup:
-    """With the mesh's shard and expert axes."""
+    """Returns the setup with the mesh's shard and expert axes."""
     world, size = setup.world, setup.config.backend.shard_size
     experts = setup.config.backend.expert_parallel
     ensure_group(world.device)
@@ -99,7 +99,7 @@ class FSDP2(NativeBackend):
         return []
 
     def _prepare_shards(self, blocks: Sequence[nn.Module], setup: Setup) -> None:
-        """The last chance to move their storage."""
+        """A subclass may still move the shards' storage here, and no later."""
 
     def _local(self, grad: Tensor) -> Tensor:
         return local_tensor(grad)

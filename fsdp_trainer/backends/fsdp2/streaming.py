@@ -1,4 +1,4 @@
-"""FSDP2 with `backend.offload=all`: weights and gradients stream through the GPU.
+"""Streams FSDP2's weights and gradients through the GPU, for `backend.offload=all`.
 
 Every copy is ordered by the GPU's own streams, into pinned buffers that last for the whole run. So
 the host may queue a step to its end, and waits once, before it may touch those buffers.
@@ -29,7 +29,7 @@ from fsdp_trainer.runtime.private.fsdp2 import (
 from fsdp_trainer.tensors import self_contained
 
 _PIECE = 1 << 24
-"""Elements of a gradient's sum so far that are on the GPU at a time."""
+"""This many elements of an accumulated gradient are on the GPU at a time."""
 
 
 def separate_heads(model: nn.Module) -> list[nn.Module]:
@@ -38,7 +38,7 @@ def separate_heads(model: nn.Module) -> list[nn.Module]:
 
 
 def _has_own_memory(device: torch.device) -> bool:
-    """Not a card that `plan` simulates: a formula stands for what depends on this."""
+    """Returns False for a card that `plan` simulates, where a formula covers what depends on it."""
     return device != hardware.CPU
 
 
@@ -70,7 +70,7 @@ class StreamedFSDP2(FSDP2):
                 block.set_modules_to_forward_prefetch([following])
 
     def _hook_gradients(self) -> None:
-        """`_take` has them sooner."""
+        """Does nothing, since `_take` gets the gradients sooner."""
 
     def _take(self, param: nn.Parameter, grad: Tensor) -> Tensor | None:
         name = self._names[param]

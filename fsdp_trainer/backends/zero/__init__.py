@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO-1, 2 and 3."""
+"""Registers DeepSpeed's ZeRO-1, 2 and 3."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class ZeroKind(BackendKind):
         return Zero(model, setup)
 
     def stand_in(self, config: Config, ranks: int) -> StandIn:
-        """Traced as DDP on 16-bit weights with no autocast. costs.py adds ZeRO's own state."""
+        """It is traced as DDP on 16-bit weights, without autocast. costs.py adds ZeRO's state."""
         narrow = "fp8_pure" if config.precision == "fp8" else "bf16_pure"
         changes = {
             "backend": {"name": "ddp"},

@@ -1,4 +1,4 @@
-"""ZeRO-1, 2 and 3. DeepSpeed runs the step; we set its learning rates and read its state."""
+"""Runs ZeRO-1, 2 and 3. DeepSpeed takes the step; we set its learning rates and read its state."""
 
 from __future__ import annotations
 

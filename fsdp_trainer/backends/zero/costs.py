@@ -1,4 +1,4 @@
-"""ZeRO's memory and traffic, by formula, since DeepSpeed cannot run on fake tensors."""
+"""Gives ZeRO's memory and traffic by formula, since DeepSpeed cannot run on fake tensors."""
 
 from __future__ import annotations
 

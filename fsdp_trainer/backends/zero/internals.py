@@ -1,4 +1,4 @@
-"""Every private name of DeepSpeed's that we rely on. pyproject.toml bounds its version for them.
+"""Wraps every private name of DeepSpeed that we use. pyproject.toml bounds its version for them.
 
 Its public accessors gather whole tensors and leave working weights stale. A rank's part of any
 weight is really one slice of a flat buffer, which is just what a `Shard` describes.
@@ -24,7 +24,7 @@ from fsdp_trainer.tensors import whole_shard
 
 
 def start(world: World) -> Any:
-    """The deepspeed module, set up to start without a compiler and to log only errors."""
+    """Returns the deepspeed module, set up to start without a compiler and to log only errors."""
     os.environ.setdefault("DS_ACCELERATOR", world.device.type)
     place = {"RANK": world.rank, "LOCAL_RANK": world.device.index or 0, "WORLD_SIZE": world.size}
     for name, value in place.items():
@@ -44,7 +44,7 @@ def start(world: World) -> Any:
 
 @dataclass(frozen=True)
 class Slot:
-    """Where this rank's part of a trainable weight lies in a flat fp32 master buffer."""
+    """Locates this rank's part of a trainable weight in a flat fp32 master buffer."""
 
     name: str
     shape: Shape
@@ -54,13 +54,13 @@ class Slot:
     offset: int
 
     def shard(self, flat: Tensor, suffix: str = "") -> Shard:
-        """The same place in any buffer laid out like `master`."""
+        """Returns the same place in any buffer laid out like `master`."""
         data = flat.detach()[self.offset : self.offset + self.size]
         return Shard(self.name + suffix, self.shape, self.start, data)
 
 
 def _partition(param: Any, rank: int) -> tuple[int, int]:
-    """Under ZeRO-3, the start and size of a rank's range, less its padding."""
+    """Returns the start and size of a rank's range under ZeRO-3, less its padding."""
     each, total = param.partition_numel(), param.ds_numel
     start = min(total, rank * each)
     return start, min(each, total - start)
@@ -87,7 +87,7 @@ def slots(optimizer: Any, names: Mapping[nn.Parameter, str], rank: int) -> Itera
 
 
 def working_shard(name: str, param: Any, rank: int) -> Shard:
-    """What this rank holds of the weight that the model computes with."""
+    """Returns what this rank holds of the weight that the model computes with."""
     if not hasattr(param, "ds_tensor"):
         return whole_shard(name, param)
     start, size = _partition(param, rank)
@@ -101,7 +101,7 @@ def release_gathered(optimizer: Any) -> None:
 
 
 def reduce_each_gradient_when_final(optimizer: Any) -> None:
-    """Give the weights of ZeRO-3's leaf modules the same hooks as any other weight.
+    """Gives the weights of ZeRO-3's leaf modules the same hooks as any other weight.
 
     A leaf's own hook fires after each call's backward pass, and takes zeros for a gradient that is
     not there yet: too early for a block that is looped, or whose input needs no gradient.
@@ -125,14 +125,14 @@ def skip_overflows(optimizer: Any) -> None:
 
 
 def step_result(optimizer: Any) -> tuple[Tensor, Tensor]:
-    """The last step's gradient norm, and whether the step was skipped."""
+    """Returns the last step's gradient norm, and whether the step was skipped."""
     skipped = bool(optimizer.overflow)
     norm = math.nan if skipped else optimizer._global_grad_norm
     return torch.as_tensor(norm).float(), torch.tensor(skipped)
 
 
 def loss_scale(optimizer: Any) -> tuple[float, int] | None:
-    """A dynamic scale, and the good steps since it last changed."""
+    """Returns a dynamic scale, and the good steps since it last changed."""
     scaler = optimizer.loss_scaler
     if not scaler.dynamic:
         return None

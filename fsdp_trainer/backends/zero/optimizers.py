@@ -1,4 +1,4 @@
-"""The optimizer that DeepSpeed steps on its flat buffers: its own CPU Adam, or one of torch's."""
+"""Makes the optimizer that DeepSpeed steps on its flat buffers: its CPU Adam, or one of torch's."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def make_inner(config: Config, groups: list[dict[str, Any]]) -> torch.optim.Opti
 
 
 def fresh_state(inner: torch.optim.Optimizer, master: Tensor) -> dict[str, Any]:
-    """What the first step would allocate, so that a checkpoint can be read into it."""
+    """Returns what the first step would allocate, so that a checkpoint can be read into it."""
     if isinstance(inner, torch.optim.SGD):
         return {"momentum_buffer": torch.zeros_like(master)} if inner.defaults["momentum"] else {}
     step = master.new_zeros(()) if isinstance(inner, torch.optim.AdamW) else 0

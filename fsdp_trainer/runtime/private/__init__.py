@@ -1,1 +1,1 @@
-"""Private names of other libraries, one file for each. pyproject.toml bounds their versions."""
+"""Wraps other libraries' private names, one file for each. pyproject.toml bounds their versions."""

@@ -1,4 +1,4 @@
-"""Operators on fake tensors, each worked out once for arguments of the same shapes.
+"""Computes each operator on fake tensors only once for arguments of the same shapes.
 
 torch has such a cache too, but a hit in it costs several times as much as the model's own code.
 """
@@ -95,7 +95,7 @@ def _replay(out: Any, tensors: Sequence[Tensor]) -> Replay:
 
 
 def call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """`func(*args, **kwargs)`, for a dispatch mode that lies over the fake one."""
+    """Returns `func(*args, **kwargs)`, for a dispatch mode that lies over the fake one."""
     arguments, tensors = (*args, *kwargs, *kwargs.values()), list[Tensor]()
     try:
         described = _describe(arguments, tensors)
@@ -118,7 +118,7 @@ def call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 class FakeDispatchMode(TorchDispatchMode):
-    """A mode over fake tensors, whose `dispatch` is spared the questions about their device."""
+    """Lies over fake tensors, and spares `dispatch` the questions about their device."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -1,4 +1,4 @@
-"""The private names of FSDP2 that streaming relies on. `root` has been initialised."""
+"""Wraps the private names of FSDP2 that streaming relies on. `root` has been initialised."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _all_groups(root: nn.Module) -> list[Any]:
 
 
 def reallocate_shards(root: nn.Module, allocate: Callable[[Tensor], Tensor]) -> None:
-    """New storage for each shard and its padding. The values are not kept."""
+    """Allocates new storage for each shard and its padding. The values are not kept."""
     for group in _all_groups(root):
         for param in group.fsdp_params:
             data = param._sharded_param_data = allocate(param._sharded_param_data)

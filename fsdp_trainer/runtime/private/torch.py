@@ -1,4 +1,4 @@
-"""The private names of torch that we rely on."""
+"""Wraps the private names of torch that we rely on."""
 
 from __future__ import annotations
 
@@ -35,25 +35,25 @@ foreach_clamp_min_, foreach_sqrt_ = torch._foreach_clamp_min_, torch._foreach_sq
 foreach_norm = torch._foreach_norm
 
 assume = torch._check
-"""An assertion about sizes, which the compiler may rely on."""
+"""Asserts something about sizes, which the compiler may rely on."""
 
 scoped_library = torch.library._scoped_library
-"""A `torch.library.Library` whose registrations end with its `with` block."""
+"""Makes a `torch.library.Library` whose registrations end with its `with` block."""
 
 
 def real_tensors() -> AbstractContextManager[Any]:
-    """For code that needs values even while a run is traced on fake tensors."""
+    """Lets code use real values even while a run is traced on fake tensors."""
     return _disable_current_modes()
 
 
 def local_tensor(tensor: Any) -> Tensor:
-    """A DTensor's part on this rank. Unlike `to_local`, it is the stored tensor itself."""
+    """Returns a DTensor's part on this rank. Unlike `to_local`, it is the stored tensor itself."""
     local: Tensor = tensor._local_tensor
     return local
 
 
 def initialise_fsdp(root: Any) -> None:
-    """What FSDP2 does in its first forward pass, which may move the shards' storage."""
+    """Does what FSDP2 does in its first forward pass, which may move the shards' storage."""
     root._get_fsdp_state()._lazy_init()
 
 
@@ -63,13 +63,13 @@ def set_parameter(module: nn.Module, name: str, value: Any) -> None:
 
 
 def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
-    """The module's own buffers that belong in a checkpoint."""
+    """Returns the module's own buffers that belong in a checkpoint."""
     own = module.named_buffers(recurse=False)
     return {key: value for key, value in own if key not in module._non_persistent_buffers_set}
 
 
 def configure_compiler(shapes: int) -> None:
-    """Allow this many compiled forms of a function, and do not split graphs for DDP."""
+    """Allows this many compiled forms of a function, and does not split graphs for DDP."""
     from torch._dynamo import config
 
     config.recompile_limit = max(config.recompile_limit, shapes)
@@ -87,13 +87,13 @@ def side_effects_in_checkpoints() -> AbstractContextManager[Any]:
 
 
 def compile_time_constant(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without the seconds it takes to import Dynamo."""
+    """Acts as `torch.compiler.assume_constant_result`, without the slow import of Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
 
 def is_faking() -> bool:
-    """Whether new tensors are fake, as when a run is traced."""
+    """Returns whether new tensors are fake, as when a run is traced."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
@@ -121,26 +121,26 @@ def fake_ranks(size: int) -> Iterator[None]:
 
 
 def schema(operator: Any) -> Any:
-    """An operator's full name and its arguments."""
+    """Returns an operator's full name and its arguments."""
     return operator._schema
 
 
 def autograd_node() -> str | None:
-    """The kind of node that the backward pass is running, if it is."""
+    """Returns the kind of node that the backward pass is running, if it is."""
     node = torch._C._current_autograd_node()
     return None if node is None else type(node).__name__
 
 
 def process_groups() -> list[ProcessGroup]:
-    """All that this rank belongs to, whichever library made them."""
+    """Returns all that this rank belongs to, whichever library made them."""
     return list(distributed_c10d._world.pg_map)
 
 
 def collectives_begun(group: ProcessGroup) -> int:
-    """By this rank, whether or not they have ended."""
+    """Counts those that this rank has begun, whether or not they have ended."""
     return int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
 
 
 def active_saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    """The innermost pack and unpack hooks, which a newer pair would hide."""
+    """Returns the innermost pack and unpack hooks, which a newer pair would hide."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

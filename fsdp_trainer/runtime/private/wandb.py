@@ -1,4 +1,4 @@
-"""The undocumented names that we use of wandb."""
+"""Wraps the undocumented names that we use of wandb."""
 
 from __future__ import annotations
 
