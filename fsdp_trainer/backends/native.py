@@ -35,10 +35,9 @@ class NativeBackend:
         self._world, self._clip = setup.world, setup.config.optim.clip
         self._shards, self._group = shards, setup.world.mesh.group(*WEIGHTS)
         self._trainable = {n: p for n, p in named_parameters(model).items() if p.requires_grad}
-        visited = transfer.update_device(setup.config, setup.world.device)
-        self._streams_update = visited is not None
-        # Where the step is computed.
-        self._home = visited or next(iter(shards.values())).data.device
+        streamed_to = transfer.update_device(setup.config, setup.world.device)
+        self._streams_update = streamed_to is not None
+        self._update_device = streamed_to or next(iter(shards.values())).data.device
         self._scale = LossScale(setup.config, setup.world.device)
         self._optimizer: Optimizer | None = None
         self._filter: GradientFilter | None = None
@@ -78,14 +77,14 @@ class NativeBackend:
                 "more than once. Set optim.in_backward=false."
             )
         grads = {name: grad}
-        one = torch.ones((), device=self._home)
+        one = torch.ones((), device=self._update_device)
         if self._filter is not None:
             self._filter.apply(grads, one, one == 0)
-        self._stepped[name] = squared_norm(grads.values(), self._home)
+        self._stepped[name] = squared_norm(grads.values(), self._update_device)
         self._optimizer.update(grads, self._plan, one, one == 0)
 
     def _squared_norm(self, grads: Mapping[str, Tensor]) -> Tensor:
-        return squared_norm(grads.values(), self._home)
+        return squared_norm(grads.values(), self._update_device)
 
     def _norm(self, square: Tensor) -> Tensor:
         if self._group is not None:
@@ -106,7 +105,7 @@ class NativeBackend:
             return Update(norm, ~norm.isfinite(), grad_norms=norms)
         params = self._trainable.items()
         grads = {name: self._local(p.grad) for name, p in params if p.grad is not None}
-        scale = self._scale.value.to(self._home)
+        scale = self._scale.value.to(self._update_device)
         norm = self._norm(self._squared_norm(grads)) / scale
         skip = ~norm.isfinite()
         if self._filter is not None:

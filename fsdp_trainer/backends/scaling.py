@@ -39,10 +39,14 @@ def _cost(tensors: list[Tensor]) -> Cost:
         return replace(cost, launches=cost.launches + 5)
     launches = traffic = scratch = 0
     for tensor in tensors:
-        size, narrow = tensor.numel(), tensor.dtype != torch.float32
-        launches += (2 + narrow) * -(-size // device.piece)
-        traffic += size * (4 + narrow * (4 + tensor.itemsize))
-        scratch = max(scratch, 4 * narrow * min(size, device.piece))
+        size = tensor.numel()
+        pieces = -(-size // device.piece)
+        launches += 2 * pieces
+        traffic += 4 * size
+        if tensor.dtype != torch.float32:  # Each piece is first widened.
+            launches += pieces
+            traffic += (4 + tensor.itemsize) * size
+            scratch = max(scratch, 4 * min(size, device.piece))
     return Cost(launches, traffic, scratch=scratch)
 
 

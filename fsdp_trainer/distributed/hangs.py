@@ -1,6 +1,6 @@
 """Finds a rank that hangs, and ends the run with its name.
 
-A rank that has begun no collective for a while calls the roll, through the store. Each rank's
+A rank that has begun no collective for a while polls the others through the store. Each rank's
 background thread answers with how many collectives it has begun in each group. A rank hangs if it
 gives no answer, or if it is behind in some group and ahead in none: it is waited for, and waits for
 nobody. Ranks that are all busy for long, as when they compile, are level, and are left alone.
@@ -71,7 +71,7 @@ class _Watchdog:
         self.ended = threading.Event()
 
     def _limit(self) -> float:
-        return 60 * max(self._minutes, PATIENT_MINUTES * _patient)
+        return 60 * max(self._minutes, PATIENT_MINUTES if _patient else 0.0)
 
     def _stores(self) -> Iterator[dist.Store]:
         """Yields the store at every tick, once the ranks have met."""
@@ -83,12 +83,12 @@ class _Watchdog:
         answered = 0
         with suppress(RuntimeError):  # The store is gone, which `watch` reports if it matters.
             for store in self._stores():
-                if (roll := store.add("roll", 0)) > answered and dist.is_initialized():
+                if (poll := store.add("poll", 0)) > answered and dist.is_initialized():
                     stack = traceback.format_stack(sys._current_frames()[self._trainer], 6)
                     state = {"counts": _counts(), "limit": self._limit(), "stack": "".join(stack)}
-                    state |= {"roll": roll, "host": socket.gethostname()}
+                    state |= {"poll": poll, "host": socket.gethostname()}
                     store.set(f"answer/{dist.get_rank()}", json.dumps(state))
-                    answered = roll
+                    answered = poll
 
     def _extend_timeouts(self) -> None:
         """Raises each group's timeout, or the collectives would give up first and name nobody."""
@@ -110,29 +110,29 @@ class _Watchdog:
             if counts != (counts := _counts()) or not counts:
                 waited = 0.0
             if waited >= 60 * self._minutes and now - called >= self._answer_seconds:
-                called, message = now, self._judge(self._call_roll(store), waited)
+                called, message = now, self._judge(self._poll(store), waited)
                 if message and counts == _counts() and not self.ended.is_set():
                     shutdown.fail(1, f"error: {message}")
 
-    def _call_roll(self, store: dist.Store) -> dict[int, Json]:
+    def _poll(self, store: dist.Store) -> dict[int, Json]:
         """Polls in its own thread, since a store on a frozen node blocks its caller for good."""
         answers: dict[int, Json] = {}
         size, deadline = dist.get_world_size(), time.monotonic() + self._answer_seconds
 
         def collect() -> None:
             with suppress(RuntimeError):
-                roll = store.add("roll", 1)
+                poll = store.add("poll", 1)
                 while len(answers) < size and time.monotonic() < deadline:
                     time.sleep(_TICK_SECONDS / 4)
                     for rank in set(range(size)) - answers.keys():
                         key = f"answer/{rank}"
                         if (
                             store.check([key])
-                            and (got := json.loads(store.get(key)))["roll"] >= roll
+                            and (got := json.loads(store.get(key)))["poll"] >= poll
                         ):
                             answers[rank] = got
 
-        thread = threading.Thread(target=collect, name="roll call", daemon=True)
+        thread = threading.Thread(target=collect, name="poll", daemon=True)
         thread.start()
         thread.join(self._answer_seconds + _TICK_SECONDS)
         return dict(answers)

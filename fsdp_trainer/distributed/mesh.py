@@ -41,8 +41,7 @@ class Mesh:
         return self.device_mesh(*axes).get_group() if self.size(*axes) > 1 else None
 
     def device_mesh(self, *axes: str, replicated: bool = False) -> DeviceMesh:
-        """Returns torch's mesh of these axes. `replicated` adds those before them as a
-        dimension."""
+        """Returns torch's mesh of these axes. `replicated` adds earlier axes as a dimension."""
         size, inner = self.size(*axes), self._stride(axes)
         dims = {"outer": self.size(*AXES) // (size * inner), "own": size, "inner": inner}
         # A dimension of size 1 would cost a group for each rank.

@@ -26,8 +26,9 @@ _USUAL_TIMEOUT = timedelta(minutes=30)
 
 
 def ranks_named(ranks: Sequence[int]) -> str:
+    noun = "ranks" if len(ranks) > 1 else "rank"
     more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
+    return f"{noun} {', '.join(map(str, ranks[:8]))}{more}"
 
 
 def address() -> str:

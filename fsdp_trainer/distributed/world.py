@@ -7,8 +7,10 @@ import math
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cache, cached_property
 from typing import Any, TypeVar
 
@@ -17,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.distributed import rendezvous, shutdown, tasks, threads
+from fsdp_trainer.distributed import rendezvous, shutdown, tasks
 from fsdp_trainer.distributed.mesh import CONTEXT, EXPERT, REPLICATE, SHARD, Mesh
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.runtime import hardware, host_memory
@@ -145,11 +147,17 @@ def ensure_group(device: torch.device, minutes_to_join: float = 0) -> None:
     atexit.register(_leave)
 
 
+def share_of_cores(own: Collection[int], on_node: Sequence[Collection[int]]) -> int:
+    """Divides each core among the node's ranks that may run on it, and returns this one's sum."""
+    sharers = Counter(core for cores in on_node for core in cores)
+    return max(1, int(sum(Fraction(1, sharers[core]) for core in own)))
+
+
 def _set_threads(world: World) -> None:
-    node, own = shutdown.node_name(), threads.own_cores()
+    node, own = shutdown.node_name(), hardware.own_cores()
     on_node = [cores for name, cores in world.gather((node, own)) if name == node]
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(threads.share(own, on_node))
+        torch.set_num_threads(share_of_cores(own, on_node))
 
 
 def _require_one_run(config: Config, world: World) -> None:

@@ -32,7 +32,7 @@ from fsdp_trainer.runtime.cards import CARDS, Card
 _USUAL_CARDS = ("rtx4080", "rtx4090", "rtx5090", "h100", "h200")
 
 
-def _sold_as(size: int) -> Card:
+def _card_of_size(size: int) -> Card:
     """Returns the usual card of that size, of which the driver keeps a little."""
     cards = [CARDS[name] for name in _USUAL_CARDS]
     matches = (card for card in cards if 0.97 * size < card.memory <= size)
@@ -51,7 +51,7 @@ def choose_target(
         return Target(world_size, hardware.gpu(torch.device(0)), installed=True)
     implied = config.device == "auto" and (size is not None or config.backend.offload != "none")
     on_gpu = implied or config.device not in ("auto", "cpu")
-    return Target(world_size, _sold_as(size or 16 * GIB) if on_gpu else None)
+    return Target(world_size, _card_of_size(size or 16 * GIB) if on_gpu else None)
 
 
 def _memory(config: Config, target: Target, size: int | None) -> int:
@@ -63,9 +63,11 @@ def _memory(config: Config, target: Target, size: int | None) -> int:
 
 def _heading(config: Config, target: Target, sizes: Sizes) -> str:
     ranks, backend = target.world_size, config.backend.label
-    trained = f" ({sizes.trainable:,} trained)" * (sizes.trainable != sizes.total)
-    place = (f"{target.card.name} card" if target.card else "CPU rank") + "s" * (ranks > 1)
-    compiled = "compiled, " * (config.compile is True)
+    trained = f" ({sizes.trainable:,} trained)" if sizes.trainable != sizes.total else ""
+    place = f"{target.card.name} card" if target.card else "CPU rank"
+    if ranks > 1:
+        place += "s"
+    compiled = "compiled, " if config.compile is True else ""
     return (
         f"{sizes.total:,} parameters{trained} on {ranks} {place}: {backend}, {config.precision}, "
         f"{config.optim.name}, recompute={config.recompute}, {compiled}"
@@ -91,10 +93,11 @@ def _speed(config: Config, target: Target, plan: Plan) -> tuple[Json, str]:
     hours = None if steps is None else steps * speed.seconds / 3600
     text = f"Predicted speed: {rate:,.0f} tok/s ({mfu:.0%} MFU), {speed.seconds:.3g} s a step"
     text += "." if hours is None else f", {hours:,.2f} hours in all."
-    text += (
-        f"\nIn a step each rank launches {speed.launches:,} kernels, waits for its GPU "
-        f"{speed.waits:,} times and sends {gib(speed.sent)}."
-    ) * (target.card is not None)
+    if target.card:
+        text += (
+            f"\nIn a step each rank launches {speed.launches:,} kernels, waits for its GPU "
+            f"{speed.waits:,} times and sends {gib(speed.sent)}."
+        )
     counts = {"kernels_per_step": speed.launches, "syncs_per_step": speed.waits}
     rates = {"tok_per_s": rate, "mfu": mfu, "hours": hours}
     return rates | counts | {"sent_bytes_per_step": speed.sent}, text
@@ -119,15 +122,16 @@ def plan(
     found, overrides = choice.plan, fitting.as_overrides(changes)
     fits, peak = choice.fits(target, budget), advice.peaks(found, target)
     room = f"{gib(budget)} ({config.memory.fraction:.0%} of {gib(memory)})"
-    room += "" if target.host is None else f" and a host of {gib(target.host)}"
+    if target.host is not None:
+        room += f" and a host of {gib(target.host)}"
     if size is None and target.host is not None:
         verdict = f"The run {'fits' if fits else 'does not fit'} in {room}. Predicted peak: {peak}."
-        remedies = (
-            [] if fits else advice.what_would_fit(config, target, fitting.KEYS, budget, choice)
-        )
+        if not fits:
+            remedies = advice.what_would_fit(config, target, fitting.KEYS, budget, choice)
     elif size is None:
         verdict = f"The predicted peak of {peak} {'fits' if fits else 'does not fit'} in {room}."
-        verdict += "" if fits else " --fit SIZE looks for settings that do."
+        if not fits:
+            verdict += " --fit SIZE looks for settings that do."
     elif fits:
         settings = " ".join(overrides) or "the recipe's own"
         verdict = f"Fastest settings that fit in {room}: {settings}. Predicted peak: {peak}."
@@ -140,7 +144,8 @@ def plan(
         verdict += f"\nEach rank also needs {gib(found.host_peak)} of host memory."
     sizes, (speed, timing) = sizes_of(whole_model(config)), _speed(choice.config, target, found)
     lines = [_heading(choice.config, target, sizes), "", *_table("Device", found.device)]
-    lines += _table("Host", found.host) if target.card else []
+    if target.card:
+        lines += _table("Host", found.host)
     how = "Traced on fake tensors" if found.traced else "Activations traced, the rest by formula"
     lines += [f"{how}; for each rank, less the idle process.", timing, verdict]
     return {

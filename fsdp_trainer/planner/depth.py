@@ -117,9 +117,9 @@ def combine(traces: list[tuple[int, Trace]], front: int = 1, back: int = 1) -> T
 def extrapolate(config: Config, target: Target, gradients: str) -> Trace:
     """Works like `trace`, in a time that does not grow with the model's depth."""
     # A sharded block between two others holds most: one is prefetched, and one being reduced.
-    lookback = 2 if BACKENDS[config.backend.name].shards_weights else 1
-    traces = [(f, trace_once(part, target, gradients)) for f, part in blend(config, lookback + 1)]
+    edge = 2 if BACKENDS[config.backend.name].shards_weights else 1
+    traces = [(f, trace_once(part, target, gradients)) for f, part in blend(config, edge + 1)]
     if len(traces) == 1:
         return traces[0][1]
     lead, period = _pattern(_shape(config).blocks)
-    return combine(traces, lead + lookback * period, lookback * period)
+    return combine(traces, lead + edge * period, edge * period)

@@ -22,7 +22,7 @@ from fsdp_trainer.costs import (
     weight_bytes,
 )
 from fsdp_trainer.planner.depth import blend, combine, count_blocks, trace_once
-from fsdp_trainer.planner.predicting import memory, shaped, sizes_of, tracing, whole_model
+from fsdp_trainer.planner.predicting import memory, sizes_of, tracing, whole_model, with_batch_shape
 from fsdp_trainer.planner.timing import FIRST, LAST, MIDDLE, UPDATE, Work, micro_rows, step_speed
 from fsdp_trainer.planner.tracing import BACKWARD, KEPT, Trace
 from fsdp_trainer.planner.usage import Memory, Target
@@ -33,7 +33,7 @@ _MANY_ROWS = 16
 
 
 @dataclass(frozen=True)
-class _Sketch:
+class _Profile:
     """Holds the whole model's work in one process, with the fewest rows."""
 
     first: Work
@@ -55,13 +55,13 @@ def _added(trace: Trace, name: str) -> list[int]:
     ]
 
 
-class _Alone:
+class _SingleProcess:
     """Traces the whole model in one process, once for each kind of recomputation."""
 
     def __init__(self, config: Config, rows: int, target: Target) -> None:
         self._config, self._rows, self._target = config, rows, target
-        self._growth, self.sketch = max(2, _MANY_ROWS // rows), cache(self._make_sketch)
-        parts = blend(shaped(config, 1, rows, 3), 1)
+        self._growth, self.profile = max(2, _MANY_ROWS // rows), cache(self._make_profile)
+        parts = blend(with_batch_shape(config, 1, rows, 3), 1)
         self.whole = combine([(factor, self._trace(part)) for factor, part in parts])
         self._shallow = parts[-1][1]
 
@@ -69,7 +69,7 @@ class _Alone:
         with tracing(run):
             return trace_once(run, replace(self._target, world_size=1), growth=self._growth)
 
-    def _make_sketch(self, recompute: str) -> _Sketch:
+    def _make_profile(self, recompute: str) -> _Profile:
         """Recomputation changes the blocks alone, so one shallow model shows by how much."""
         before = after = self._trace(self._shallow)
         if recompute != self._shallow.recompute:
@@ -85,7 +85,7 @@ class _Alone:
         each = min((late - early for early, late in pairwise(_added(after, KEPT))), default=0)
         added = max(_added(after, BACKWARD)[-1:], default=0) + (depth - few) * each
         share = 1 / ((self._growth - 1) * self._rows)
-        return _Sketch(first, middle, share * (larger - middle), share * added)
+        return _Profile(first, middle, share * (larger - middle), share * added)
 
 
 class Estimator:
@@ -96,25 +96,27 @@ class Estimator:
         alone = {"backend": {"name": backend}, "optim.in_backward": False, "eval.every": 0}
         self._first, self._target = first.changed(alone), target
         self._rows, self._sizes = micro_rows(first, target), sizes_of(whole_model(first))
-        self._alone = cache(self._in_precision)
-        self._whole = self._alone(first.precision).whole
+        self._single_process = cache(self._in_precision)
+        self._whole = self._single_process(first.precision).whole
         self._states: dict[str, Memory] = {}
 
-    def _in_precision(self, precision: str) -> _Alone:
-        return _Alone(self._first.changed({"precision": precision}), self._rows, self._target)
+    def _in_precision(self, precision: str) -> _SingleProcess:
+        return _SingleProcess(
+            self._first.changed({"precision": precision}), self._rows, self._target
+        )
 
-    def _sketch(self, run: Config) -> _Sketch:
+    def _profile(self, run: Config) -> _Profile:
         precision: str = run.precision
         if run.backend.name != self._first.backend.name and precision != "fp32":
             # These compute on 16-bit weights, where autocast would keep the stream in fp32.
             precision = "fp8_pure" if precision.startswith("fp8") else "bf16_pure"
-        return self._alone(precision).sketch(run.recompute)
+        return self._single_process(precision).profile(run.recompute)
 
     def _micro_batches(self, run: Config) -> tuple[Work, Work]:
         """Returns the work of the first micro-batch, and of a later one."""
-        sketch, share = self._sketch(run), 1 / run.backend.context_parallel
-        extra = (micro_rows(run, self._target) - self._rows) * sketch.row
-        return share * (sketch.first + extra), share * (sketch.middle + extra)
+        profile, share = self._profile(run), 1 / run.backend.context_parallel
+        extra = (micro_rows(run, self._target) - self._rows) * profile.row
+        return share * (profile.first + extra), share * (profile.middle + extra)
 
     def _traffic(self, run: Config) -> Traffic:
         backend, sizes = BACKENDS[run.backend.name], self._sizes
@@ -147,12 +149,13 @@ class Estimator:
         resting = Usage({kind: held[kind] // stand_in.ranks for kind in (WEIGHTS, OPTIMIZER)})
         # A stand-in with other settings has gradients of its own kind.
         keeps = not stand_in.changes and not run.optim.in_backward
-        updating = resting + Usage({GRADIENTS: keeps * held[GRADIENTS] // stand_in.ranks})
+        gradients = held[GRADIENTS] // stand_in.ranks if keeps else 0
+        updating = resting + Usage({GRADIENTS: gradients})
         training = updating if accumulates or stand_in.gradients == "kept" else resting
         if BACKENDS[run.backend.name].shards_weights:
             # A block is gathered, and so is the embedding: half of the rest, if the head is untied.
             is_whole = not self._sizes.packed and run.backend.expert_parallel == 1
-            gathered = self._sizes.block * is_whole + self._sizes.outside // 2
+            gathered = (self._sizes.block if is_whole else 0) + self._sizes.outside // 2
             training = training + Usage({BUFFERS: 2 * gathered})
         phases = {LOADING: resting, TRAINING: training, UPDATING: updating, SAVING: resting}
         copies = {phase: usage.copy() for phase, usage in phases.items()}
@@ -161,7 +164,7 @@ class Estimator:
     def floor(self, run: Config) -> Memory:
         """Returns a lower bound for the state and the activations that a micro-batch keeps."""
         state, rows = self.state(run), micro_rows(run, self._target) / run.backend.context_parallel
-        kept = rows * self._sketch(run).row_bytes, self._micro_batches(run)[0].pinned
+        kept = rows * self._profile(run).row_bytes, self._micro_batches(run)[0].pinned
         device, host = (
             phases | {TRAINING: phases[TRAINING] + Usage({ACTIVATIONS: int(size)})}
             for phases, size in zip((state.device, state.host), kept, strict=True)

@@ -111,8 +111,10 @@ class Choice:
 
 def _try(run: Config, target: Target) -> Choice:
     shown = {key: run.at(key) for key in (MICRO, RECOMPUTE, NAME)}
-    shown |= {OFFLOAD: run.backend.offload} if run.backend.offload != "none" else {}
-    shown |= {} if run.backend.reshard else {RESHARD: False}
+    if run.backend.offload != "none":
+        shown[OFFLOAD] = run.backend.offload
+    if not run.backend.reshard:
+        shown[RESHARD] = False
     shown |= {key: run.at(key) for key in (EXPERTS, CONTEXT) if run.at(key) > 1}
     logger.info("  tracing %s", " ".join(as_overrides(shown)))
     return Choice(run, predict(run, target))

@@ -107,7 +107,7 @@ def resolved(config: Config, target: Target) -> Config:
         return resolve_compile(resolve_engine(config, target.world_size, device), device, flops)
 
 
-def shaped(config: Config, ranks: int, rows: int, count: int) -> Config:
+def with_batch_shape(config: Config, ranks: int, rows: int, count: int) -> Config:
     """Returns a config in which each rank takes `count` micro-batches of that many rows."""
     total = rows * count * config.data_ranks(ranks)
     plain = {"backend.deepspeed": {}, "train.length_growth": False}
@@ -136,7 +136,7 @@ def _trace_stand_in(config: Config, target: Target) -> tuple[Config, Trace]:
     """Returns the run that stands in for a resolved one, and its trace."""
     stand_in = BACKENDS[config.backend.name].stand_in(config, target.world_size)
     count = min(config.accumulation(target.world_size), len(MICRO_BATCHES))
-    run = shaped(
+    run = with_batch_shape(
         config.changed(stand_in.changes), stand_in.ranks, micro_rows(config, target), count
     )
     with tracing(config):
@@ -146,26 +146,32 @@ def _trace_stand_in(config: Config, target: Target) -> tuple[Config, Trace]:
 def _by_phase(spans: dict[str, Usage], counted: tuple[str, ...]) -> Phases:
     phases: Phases = {}
     for phase in PHASES:
-        if rivals := [usage for span, usage in spans.items() if span.startswith(phase)]:
-            phases[phase] = max(
-                rivals, key=lambda usage: sum(map(usage.__getitem__, counted))
-            ).copy()
+        if usages := [usage for span, usage in spans.items() if span.startswith(phase)]:
+            highest = max(usages, key=lambda usage: sum(usage[kind] for kind in counted))
+            phases[phase] = highest.copy()
     return phases
 
 
 def _process(config: Config, target: Target) -> int:
-    size = PROCESS + TOKENIZER * (config.data.tokenizer not in (None, "bytes"))
+    size = PROCESS
+    if config.data.tokenizer not in (None, "bytes"):
+        size += TOKENIZER
     # torch's engines, checkpointing and torchao import the compiler, unless transformers has.
     alone = target.world_size == 1 and not BACKENDS[config.backend.name].shards_weights
     plain = alone and config.recompute == "none"
     imported = whole_model(config).third_party or config.adapter.kind != "none"
     packs = config.optim.name == "adamw8bit" or config.adapter.base == "nf4"
-    if packs or config.precision != config.base_precision:
-        size, plain = size + TORCHAO * (not imported), False
-    return size + (COMPILER if config.compile is True else DYNAMO * (not plain and not imported))
+    uses_torchao = packs or config.precision != config.base_precision
+    if uses_torchao and not imported:
+        size += TORCHAO
+    if config.compile is True:
+        size += COMPILER
+    elif (uses_torchao or not plain) and not imported:
+        size += DYNAMO
+    return size
 
 
-def _add_surroundings(config: Config, target: Target, device: Phases, host: Phases) -> None:
+def _add_overheads(config: Config, target: Target, device: Phases, host: Phases) -> None:
     model = whole_model(config)
     sizes, carry = sizes_of(model), model.initial_carry(1) or {}
     lanes = sum(state.nbytes for state in carry.values()) * own_rows(config, target)
@@ -178,6 +184,7 @@ def _add_surroundings(config: Config, target: Target, device: Phases, host: Phas
             host[phase][BUFFERS] += min(saved[WEIGHTS], 4 * sizes.trainable) + saved[OPTIMIZER]
     host[LOADING][BUFFERS] += 4 * min(8 * PIECE, sizes.largest)
     emulated = config.precision != "fp32" and not hardware.has_bf16(hardware.CPU)
+    workspace = WORKSPACE_BYTES if emulated else 0
     for phase in device:
         # The last step's state, and this step's as it is gathered.
         device[phase][ACTIVATIONS] += lanes * (2 if phase == TRAINING else 1)
@@ -187,7 +194,7 @@ def _add_surroundings(config: Config, target: Target, device: Phases, host: Phas
         if target.card:
             device[phase][BUFFERS] += WORKSPACES + int(FRAGMENTS * device[phase].total())
         else:
-            device[phase].update(host[phase] + Usage({BUFFERS: WORKSPACE_BYTES * emulated}))
+            device[phase].update(host[phase] + Usage({BUFFERS: workspace}))
             host[phase].clear()
 
 
@@ -195,9 +202,10 @@ def memory(config: Config, target: Target, traced: Phases, pinned: float) -> tup
     """Returns the memory of the device and of the host, given that of the backend's stand-in."""
     backend, on_gpu = BACKENDS[config.backend.name], target.card is not None
     device, host = backend.memory(config, whole_model(config), target.world_size, on_gpu, traced)
-    for phase in host.keys() - {LOADING} if on_gpu else ():
-        host[phase][ACTIVATIONS] += round(pinned)  # It is kept for reuse.
-    _add_surroundings(config, target, device, host)
+    if on_gpu:
+        for phase in host.keys() - {LOADING}:
+            host[phase][ACTIVATIONS] += round(pinned)  # It is kept for reuse.
+    _add_overheads(config, target, device, host)
     return device, host
 
 

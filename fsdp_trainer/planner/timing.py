@@ -47,7 +47,9 @@ class Work:
 
 
 def _roofline(operation: Operation, rates: Rates) -> float:
-    seconds = operation.bytes / rates.bandwidth + operation.blocks * operation.sent / rates.link
+    seconds = operation.bytes / rates.bandwidth
+    if operation.blocks:
+        seconds += operation.sent / rates.link
     if operation.flops:
         rate = rates.attention if operation.is_attention else rates.products
         # A few sizes stand for all, since each may have to be timed.
@@ -104,12 +106,10 @@ def step_speed(
     seconds = _busy(total, target) + total.sent / link
     engine = Work(traffic.moved / rates_of(target).bandwidth, traffic.launches)
     for part in filter(times.get, times):
-        once = traffic.once * (part == (LAST if count > 1 else FIRST))
+        once = traffic.once if part == (LAST if count > 1 else FIRST) else 0
         work = parts[part] + engine + Work(sent=traffic.each + once)
-        busy, sending = (
-            _busy(replace(work, seconds=filled * work.seconds), target),
-            work.sent / link,
-        )
+        busy = _busy(replace(work, seconds=filled * work.seconds), target)
+        sending = work.sent / link
         if target.card:
             # Nothing hides the embedding's and the head's share: they come first and last.
             hiding = busy * (_BACKWARD_SHARE if once == work.sent else 1)

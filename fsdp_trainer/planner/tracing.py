@@ -36,9 +36,9 @@ from fsdp_trainer.costs import (
 from fsdp_trainer.data import needs_positions
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.kernels.transfer import streams_update
+from fsdp_trainer.planner.allocations import MemoryTracker
 from fsdp_trainer.planner.calls import Watcher, tensors_in
 from fsdp_trainer.planner.counter import StepCounter
-from fsdp_trainer.planner.ledger import Ledger
 from fsdp_trainer.planner.rates import rates_of
 from fsdp_trainer.planner.timing import FIRST, LAST, MIDDLE, UPDATE, Work, work_by_part
 from fsdp_trainer.planner.usage import Target
@@ -67,12 +67,12 @@ def on_device(config: Config, target: Target) -> tuple[str, ...]:
 
 
 class _Tracer:
-    """Tells the ledger and the counter where in the run their calls are."""
+    """Tells the memory tracker and the counter where in the run their calls are."""
 
     def __init__(self, config: Config, target: Target, model: LanguageModel, growth: int) -> None:
         self._growth = growth
         self._config, self._model, self._compiled = config, model, config.compile is True
-        self.ledger = Ledger(on_cpu=not target.card, compiled=self._compiled)
+        self.memory = MemoryTracker(on_cpu=not target.card, compiled=self._compiled)
         self.counter, self._isolates = StepCounter(), needs_positions(config.data)
         self.begin(LOADING)
         for block in model.blocks():
@@ -82,11 +82,11 @@ class _Tracer:
     def begin(self, phase: str, part: str = "") -> None:
         self._where, self._calls = f"{phase}/{part}" if part else phase, count()
         self.counter.part = part
-        self.ledger.kind = ACTIVATIONS if phase in (TRAINING, EVALUATING) else BUFFERS
+        self.memory.kind = ACTIVATIONS if phase in (TRAINING, EVALUATING) else BUFFERS
         self._enter(self._where, False)
 
     def _enter(self, span: str, in_block: bool) -> None:
-        self.ledger.mark(span)
+        self.memory.mark(span)
         self.counter.fuse(in_block and self._compiled)
 
     def _before(self, *_: Any) -> None:
@@ -100,7 +100,7 @@ class _Tracer:
             stream.register_hook(partial(self._backward, self._where, self._call))
 
     def _backward(self, where: str, call: int, _: Tensor) -> None:
-        self.ledger.mark(f"{where}/{KEPT}/{call}")
+        self.memory.mark(f"{where}/{KEPT}/{call}")
         self._enter(f"{where}/{BACKWARD}/{call}", True)
 
     def micro_batch(self, world: World, last: bool = True, times: int = 1) -> MicroBatch:
@@ -118,12 +118,12 @@ class _Tracer:
             times = self._growth if part == LAST else 1
             with simulate(card, self._config.kernels):
                 work(self.micro_batch(world, part == parts[-1] and times == 1, times))
-            self.ledger.label((param.grad for param in self._model.parameters()), GRADIENTS)
+            self.memory.label((param.grad for param in self._model.parameters()), GRADIENTS)
         self.begin(UPDATING, UPDATE)
         return Totals(torch.zeros(()), None, {}, None)
 
     def drop_gradient(self, param: Tensor) -> None:
-        self.ledger.label([param.grad], GRADIENTS)
+        self.memory.label([param.grad], GRADIENTS)
         param.grad = None
 
 
@@ -136,14 +136,14 @@ def trace(config: Config, target: Target, gradients: str = "made", growth: int =
     with simulate(target.card, config.kernels):
         model = build_model(uncompiled)
     tracer = _Tracer(config, target, model, growth)
-    ledger, world = tracer.ledger, World(hardware.CPU, 0, ranks, min(ranks, GPUS_A_NODE))
+    memory, world = tracer.memory, World(hardware.CPU, 0, ranks, min(ranks, GPUS_A_NODE))
     world = replace(world, context_size=config.backend.context_parallel)
-    watcher = Watcher(ledger, tracer.counter)
+    watcher = Watcher(memory, tracer.counter)
     with simulate(target.card, config.kernels), fake_ranks(ranks), fake_tensors(), watcher:
         parts = assemble(uncompiled, model, world, 1)
         backend = parts.backend
-        ledger.label((shard.data for shard in backend.weights()), WEIGHTS)
-        ledger.label((shard.data for shard in backend.optimizer_state()), OPTIMIZER)
+        memory.label((shard.data for shard in backend.weights()), WEIGHTS)
+        memory.label((shard.data for shard in backend.optimizer_state()), OPTIMIZER)
         for param in model.parameters():
             if param.requires_grad and gradients == "dropped":
                 param.register_post_accumulate_grad_hook(tracer.drop_gradient)
@@ -161,5 +161,5 @@ def trace(config: Config, target: Target, gradients: str = "made", growth: int =
             model.eval()
             backend.forward(tracer.micro_batch(world))
         # Loading ends with all weights in place, wherever that is.
-        peaks = ledger.peaks(on_device(config, target)) | {LOADING: ledger.peaks(KINDS)[LOADING]}
+        peaks = memory.peaks(on_device(config, target)) | {LOADING: memory.peaks(KINDS)[LOADING]}
     return Trace(peaks, work_by_part(tracer.counter.operations, rates_of(target)))

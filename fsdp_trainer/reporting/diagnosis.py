@@ -32,7 +32,7 @@ def _outcome(record: Mapping[str, Any]) -> str:
     return f"Went back to step {restored}, and skipped {batches} batches at step {at}."
 
 
-def describe_trouble(runs: Runs) -> list[Block]:
+def describe_divergence(runs: Runs) -> list[Block]:
     rows = [
         [name, number(record.get("onset"), ","), str(record.get("reason")), _outcome(record)]
         for name, records in runs

@@ -163,7 +163,7 @@ def describe_runs(runs: Sequence[LoggedRun]) -> list[Block]:
         note += " Ratios are to the first run."
     blocks: list[Block] = [Heading("Runs"), _summary(runs), note]
     named = [(run.name, run.records) for run in runs]
-    blocks += diagnosis.describe_trouble(named)
+    blocks += diagnosis.describe_divergence(named)
     panels: list[Panel] = [
         partial(_curve, runs, key) for key in _CURVES if any(run.values(key) for run in runs)
     ]

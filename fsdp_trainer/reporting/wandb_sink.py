@@ -32,7 +32,7 @@ _PERFORMANCE = {"tok_per_s", "mfu", "peak_mem_bytes", "data_wait", "elapsed_s", 
 
 
 @contextmanager
-def _survived(consequence: str) -> Iterator[None]:
+def _warn_on_error(consequence: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -65,7 +65,9 @@ def _start(
         reinit="create_new",
     )
     wanted = wandb.setup().settings.mode != "disabled"
-    with _survived(f"Logging offline instead; upload it later with `wandb sync`, in {folder}."):
+    with _warn_on_error(
+        f"Logging offline instead; upload it later with `wandb sync`, in {folder}."
+    ):
         run = wandb.init(**options)
         if run.disabled and wanted:
             run.finish()
@@ -93,9 +95,9 @@ class WandbSink:
         self._run: Any = None
         self._working = False
         if first_step and self._path.exists():
-            with _survived(f"{self._path} is unusable, so this is a new wandb run."):
+            with _warn_on_error(f"{self._path} is unusable, so this is a new wandb run."):
                 self._state = self._read_state()
-        with _survived("Training goes on without it."):
+        with _warn_on_error("Training goes on without it."):
             self._write_state()
             name = folder.resolve().name
             self._run = _start(
@@ -135,7 +137,7 @@ class WandbSink:
         if not self._working:
             return
         self._working = False
-        with _survived("Training goes on without it."):
+        with _warn_on_error("Training goes on without it."):
             # Save the count first: after a crash, wandb accepts a gap but drops a repeated step.
             self._state["rows"] += 1
             self._write_state()
@@ -145,7 +147,7 @@ class WandbSink:
     def close(self) -> None:
         run, self._run, self._working = self._run, None, False
         if run is not None:
-            with _survived("Upload what is missing with `wandb sync`."):
+            with _warn_on_error("Upload what is missing with `wandb sync`."):
                 run.finish()
 
 
@@ -153,7 +155,7 @@ def log_tables(
     folder: Path, project: str, name: str, config: Mapping[str, Any], tables: Mapping[str, Table]
 ) -> None:
     """Logs one wandb run that holds a benchmark's tables, as `bench/<key>`."""
-    with _survived("The tables were not logged."):
+    with _warn_on_error("The tables were not logged."):
         import wandb
 
         run = _start(folder, project, config, secrets.token_hex(6), name=name, job_type="bench")

@@ -11,7 +11,7 @@ import shutil
 import sys
 import sysconfig
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from importlib.util import find_spec
@@ -64,9 +64,15 @@ def _installed(device: torch.device) -> Card:
     return identify(found.name, found.total_memory, capability, rocm, gfx)
 
 
+def own_cores() -> Collection[int]:
+    """Returns those that this process may use, which under Slurm are fewer than the machine's."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return range(os.cpu_count() or 1)
+
+
 def count_cores() -> int:
-    """Counts those that this process may use, which under Slurm are fewer than the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(own_cores())
 
 
 def claim_device(wanted: str, local_rank: int | None, fraction: float) -> torch.device:

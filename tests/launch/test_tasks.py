@@ -3,7 +3,8 @@
 import pytest
 
 from fsdp_trainer import UserError
-from fsdp_trainer.distributed import hangs, tasks, threads
+from fsdp_trainer.distributed import hangs, tasks
+from fsdp_trainer.distributed.world import share_of_cores
 
 PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
 BATCH_SCRIPT = {
@@ -85,7 +86,7 @@ def test_a_jobs_tasks_share_a_port_and_other_jobs_get_another():
     ids=["unpinned", "pinned", "pinned to sockets", "more ranks than cores"],
 )
 def test_threads(on_node, expected):
-    assert [threads.share(own, on_node) for own in on_node] == expected
+    assert [share_of_cores(own, on_node) for own in on_node] == expected
 
 
 def test_a_rank_that_is_behind_because_it_waits_is_not_blamed():

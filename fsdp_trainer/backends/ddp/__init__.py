@@ -33,7 +33,7 @@ class DDPKind(BackendKind):
         return StandIn(1, gradients="kept" if only_buckets else "made")
 
     def traffic(self, config: Config, sizes: Sizes, ranks: int) -> Traffic:
-        reduced = sizes.trainable * weight_bytes(config) * (config.gradient.mode != "mezo")
+        reduced = 0 if config.gradient.mode == "mezo" else sizes.trainable * weight_bytes(config)
         return Traffic(once=2 * ring(reduced, ranks))
 
 

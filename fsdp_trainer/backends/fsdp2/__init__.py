@@ -83,8 +83,8 @@ class FSDP2Kind(BackendKind):
         return Traffic(
             each=ring(width * each + gradient, shards),
             once=ring(width * once, shards) + 2 * ring(gradient / shards, ranks // shards),
-            streamed=offloads * (fetched + trips * gradient) / shards / count,
-            waits=offloads,
+            streamed=(fetched + trips * gradient) / shards / count if offloads else 0.0,
+            waits=1 if offloads else 0,
         )
 
 

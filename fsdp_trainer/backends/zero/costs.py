@@ -29,7 +29,9 @@ from fsdp_trainer.runtime.hardware import CPU
 
 
 def _moments(config: Config) -> int:
-    return bool(config.optim.effective_momentum) if config.optim.name == "sgd" else 2
+    if config.optim.name != "sgd":
+        return 2
+    return 1 if config.optim.effective_momentum else 0
 
 
 def traffic(config: Config, sizes: Sizes, ranks: int, stage: int) -> Traffic:
@@ -40,19 +42,20 @@ def traffic(config: Config, sizes: Sizes, ranks: int, stage: int) -> Traffic:
     bus = 0.0
     if config.backend.offload != "none":
         # A sum over micro-batches travels both ways; then the fp32 gradient, and the new weights.
-        bus = own * (2 * width * (count - 1) * (stage > 1) + 4 + width)
+        trips = 2 * (count - 1) if stage > 1 else 0
+        bus = own * (trips * width + 4 + width)
     if config.backend.offload == "all":
         bus += 2 * count * width * sizes.total / ranks
     # Each gradient is copied to a bucket, scaled and added to its sum. The host reads the norm.
-    launches, moved = (
-        3 * sizes.trained_tensors,
-        width * (4 * sizes.trainable + 3 * own) * (stage > 1),
-    )
+    launches = 3 * sizes.trained_tensors
+    moved = width * (4 * sizes.trainable + 3 * own) if stage > 1 else 0.0
     shared = partial(Traffic, bus=bus, waits=1, launches=launches, moved=moved, update=update)
     if stage == 3:
         return shared(each=2 * ring(width * sizes.total, ranks) + trained)
     # These stages reduce with all-reduces, and stage 1 only in the last micro-batch.
-    return shared(each=2 * trained * (stage == 2), once=2 * trained * (stage == 1), after=trained)
+    if stage == 2:
+        return shared(each=2 * trained, after=trained)
+    return shared(once=2 * trained, after=trained)
 
 
 def memory(
@@ -78,14 +81,13 @@ def memory(
     add(home, WEIGHTS, 4 * own)
     add(home, OPTIMIZER, 4 * moments * own)
     if offload:
-        add(host, GRADIENTS, (4 + width * (accumulates or stage == 3)) * own)
+        add(host, GRADIENTS, 4 * own)
+        if accumulates or stage == 3:
+            add(host, GRADIENTS, width * own)
 
     if stage == 3:
-        add(
-            host if config.backend.offload == "all" else device,
-            WEIGHTS,
-            width * sizes.total / ranks,
-        )
+        holder = host if config.backend.offload == "all" else device
+        add(holder, WEIGHTS, width * sizes.total / ranks)
         if not offload:
             add(device, GRADIENTS, width * own)
         add(device, BUFFERS, width * bucket)
@@ -93,12 +95,12 @@ def memory(
             # The running unit and what is prefetched. gloo gathers into a copy first.
             unit = max(sizes.block, sizes.largest)
             ahead = min(options["stage3_prefetch_bucket_size"], sizes.total - unit)
-            gathered = unit + max(ahead, sizes.block) + gloo * unit
+            gathered = unit + max(ahead, sizes.block) + (unit if gloo else 0)
             add(device, BUFFERS, width * gathered, TRAINING, EVALUATING)
         if largest > bucket:  # It is copied to be reduced alone.
-            add(device, BUFFERS, width * largest * (1 + gloo), TRAINING)
+            add(device, BUFFERS, width * largest * (2 if gloo else 1), TRAINING)
         group = min(own, options["sub_group_size"] + largest / ranks)
-        searched = (width + 1) * own * (config.precision == "fp16")
+        searched = (width + 1) * own if config.precision == "fp16" else 0
         # One after another: the search for overflows, the norm in fp64, a group's fp32 gradient.
         widened = 0 if offload else (width + 4) * group
         add(home, BUFFERS, max(searched, 8 * largest / ranks, widened), UPDATING)
@@ -111,8 +113,9 @@ def memory(
     add(device, BUFFERS, max(0, width * sizes.trainable - state), LOADING)
     # A bucket is reduced in a copy. That adds nothing if it is the only one, and so comes last.
     buckets = 1 + (bucket < sizes.trainable) + bool(options.get("overlap_comm"))
-    add(device, BUFFERS, width * (buckets * bucket + 2 * largest * (largest > bucket)), TRAINING)
-    gathering = gloo * width * sizes.trainable
+    oversized = 2 * largest if largest > bucket else 0
+    add(device, BUFFERS, width * (buckets * bucket + oversized), TRAINING)
+    gathering = width * sizes.trainable if gloo else 0
     if offload:
         add(host, BUFFERS, width * (own + largest))
         add(device, BUFFERS, width * largest)
@@ -120,9 +123,10 @@ def memory(
         return device, host
     # A rank's gradients are kept for whole tensors, and ZeRO-2 adds each micro-batch's to them.
     kept = width * min(sizes.trainable, own + largest / 2)
-    add(device, GRADIENTS, kept * (stage == 2) * (1 + accumulates), TRAINING)
+    if stage == 2:
+        add(device, GRADIENTS, 2 * kept if accumulates else kept, TRAINING)
     # The gradients flattened and upcast, or the largest one in fp64 for the norm.
-    widened = max((width + 4 * (width < 4)) * own, 8 * min(largest, own))
+    widened = max((width + 4 if width < 4 else width) * own, 8 * min(largest, own))
     add(device, GRADIENTS, kept, UPDATING)
     add(device, BUFFERS, max(widened, gathering - kept), UPDATING)
     return device, host

@@ -23,8 +23,8 @@ _PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 _replays: dict[Hashable, Replay] = {}
 
 
-class _Unsettled(Exception):
-    """Shapes do not settle this call's result."""
+class _NotCacheable(Exception):
+    """Shapes do not determine this call's result."""
 
 
 def _describe(values: Iterable[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
@@ -40,7 +40,7 @@ def _describe(values: Iterable[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
         elif kind is list or kind is tuple:
             parts.append(_describe(value, tensors))
         else:
-            raise _Unsettled
+            raise _NotCacheable
     return tuple(parts)
 
 
@@ -64,7 +64,7 @@ def _tensor_replay(out: FakeTensor, tensors: Sequence[Tensor], base: int | None)
         return made
 
     if base is None and replay(()).untyped_storage().nbytes() != out.untyped_storage().nbytes():
-        raise _Unsettled
+        raise _NotCacheable
     return replay
 
 
@@ -84,11 +84,11 @@ def _replay(out: Any, tensors: Sequence[Tensor]) -> Replay:
         kind, items = type(out), [_replay(item, tensors) for item in out]
         return lambda given: kind([item(given) for item in items])
     if type(out) is not FakeTensor or out.is_complex():  # A view may conjugate it.
-        raise _Unsettled
+        raise _NotCacheable
     storage = out.untyped_storage()
     bases = [at for at, tensor in enumerate(tensors) if tensor.untyped_storage() is storage]
     if len(bases) > 1:
-        raise _Unsettled
+        raise _NotCacheable
     if bases and tensors[bases[0]] is out:
         return lambda given: given[bases[0]]
     return _tensor_replay(out, tensors, bases[0] if bases else None)
@@ -99,7 +99,7 @@ def call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     arguments, tensors = (*args, *kwargs, *kwargs.values()), list[Tensor]()
     try:
         described = _describe(arguments, tensors)
-    except _Unsettled:
+    except _NotCacheable:
         return func(*args, **kwargs)
     key = func, described, tensors[0].storage_offset() if func.is_view else None
     if replay := _replays.get(key):
@@ -110,7 +110,7 @@ def call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         out = func(*args, **kwargs)
     finally:
         mode.cache_enabled = caches
-    with suppress(_Unsettled):
+    with suppress(_NotCacheable):
         # One that changes an argument's shape has to run every time.
         if torch.Tag.inplace_view not in func.tags and _describe(arguments, []) == described:
             _replays[key] = _replay(out, tensors)
