@@ -57,7 +57,7 @@ def step_seconds(words, *contexts):
     seconds = []
     with (
         tempfile.TemporaryDirectory() as out,
-        patch("fsdp_trainer.training.builder.device.fp32_products", lambda _: nullcontext()),
+        patch("fsdp_trainer.training.builder.assembly.fp32_products", lambda _: nullcontext()),
         builder.training(load_recipe(words[0], [*COMMON, *words[1:], f"out={out}"])) as run,
     ):
 

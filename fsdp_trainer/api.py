@@ -23,7 +23,7 @@ from fsdp_trainer.models.custom.model import copy_back
 from fsdp_trainer.planner.worker import out_of_memory, with_backend
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.training import builder, loop
-from fsdp_trainer.training.builder.pretrained import as_pretrained
+from fsdp_trainer.training.builder.exporting import as_pretrained
 from fsdp_trainer.training.builder.stored import open_stored
 from fsdp_trainer.training.loop import Result, Run
 from fsdp_trainer.training.loop.steering import Steering, UserCallback

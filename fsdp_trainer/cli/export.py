@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     from fsdp_trainer.contracts import DTYPES
     from fsdp_trainer.storage.checkpoint.export import staged
     from fsdp_trainer.training import builder
-    from fsdp_trainer.training.builder.stored import best_checkpoint
+    from fsdp_trainer.training.builder.checkpoints import best_checkpoint
 
     out = remote.destination(args.out, "--out")
     options = {"packed": args.packed, "adapter": args.adapter, "dtype": DTYPES.get(args.dtype)}

@@ -37,13 +37,14 @@ from fsdp_trainer.runtime.host_memory import cache_bytes
 from fsdp_trainer.storage.remote import place
 from fsdp_trainer.tensors import PIECE
 from fsdp_trainer.training.builder import build_model
+from fsdp_trainer.training.builder.checkpoints import find_previous_stage
 from fsdp_trainer.training.builder.resolve import (
     check_model,
     resolve_compile,
     resolve_engine,
     resolve_model,
 )
-from fsdp_trainer.training.builder.resume import continued, find_previous_stage
+from fsdp_trainer.training.builder.resume import continued
 from fsdp_trainer.training.builder.stored import open_stored
 from fsdp_trainer.training.loop.batches import BATCHES_AHEAD
 

@@ -16,7 +16,7 @@ import fsdp_trainer
 from fsdp_trainer import UserError
 from fsdp_trainer.storage.checkpoint import format as checkpoint_format
 from fsdp_trainer.training import builder
-from fsdp_trainer.training.builder.stored import best_checkpoint
+from fsdp_trainer.training.builder.checkpoints import best_checkpoint
 from tests import runs
 from tests.export.helpers import words
 

@@ -15,7 +15,7 @@ from fsdp_trainer.cli.main import main
 from fsdp_trainer.storage import remote
 from fsdp_trainer.storage.checkpoint import staging
 from fsdp_trainer.training import builder, loop
-from fsdp_trainer.training.builder.stored import best_checkpoint
+from fsdp_trainer.training.builder.checkpoints import best_checkpoint
 from tests import runs
 from tests.export import helpers as pretrained
 from tests.loop import test_divergence as divergence

@@ -32,7 +32,7 @@ Layout = Mapping[str, Mapping[str, Tensor]]
 
 @contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
-    """A draft, which becomes `out` only if it is finished."""
+    """Yields a draft, which becomes `out` only if it is finished."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"--out: {out} is not empty. Choose a new folder.")
     out = out.resolve()
@@ -48,7 +48,10 @@ def new_folder(out: Path) -> Iterator[Path]:
 
 @contextmanager
 def staged(out: remote.Place) -> Iterator[Path]:
-    """A local name for a new folder. If `out` is in object storage, the folder is uploaded."""
+    """Yields a local name for a new folder.
+
+    If `out` is in object storage, the folder is uploaded.
+    """
     if isinstance(out, Path):
         yield out
         return
@@ -102,7 +105,7 @@ def _write_in_order(folder: Path, tensors: Tensors) -> Layout:
 
 
 def _wider_than_the_rest(layout: Layout) -> set[str]:
-    """What a 16-bit source holds in fp32, which its publisher did for a reason."""
+    """Returns what a 16-bit source holds in fp32, which its publisher did for a reason."""
     floats = {n: t for part in layout.values() for n, t in part.items() if t.is_floating_point()}
     wide = {name for name, tensor in floats.items() if tensor.dtype == torch.float32}
     narrow = sum(tensor.numel() for name, tensor in floats.items() if name not in wide)
@@ -138,7 +141,7 @@ def _write_weights(
 
 
 def _with_dtype(config: Json, name: str) -> Json:
-    """Under whichever key the config and its parts use for it."""
+    """Sets the dtype under whichever key the config and its parts use for it."""
     parts = {k: _with_dtype(v, name) for k, v in config.items() if isinstance(v, dict)}
     return config | parts | {key: name for key in _DTYPE_KEYS if key in config}
 
@@ -167,7 +170,7 @@ def write_model(
 
 
 def exported_recipe(folder: Path) -> Json | None:
-    """None for a folder that we did not write."""
+    """Returns None for a folder that we did not write."""
     for path in (folder / SIDECAR, folder / "config.json"):
         if not path.is_file():
             continue

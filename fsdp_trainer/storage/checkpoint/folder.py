@@ -31,7 +31,7 @@ LOCK_PATIENCE_SECONDS = 5.0
 
 
 def is_checkpoint(path: Place) -> bool:
-    """True if it has a manifest, or has lost it but is named like a checkpoint."""
+    """Returns whether it has a manifest, or has lost it but is named like a checkpoint."""
     named = path.parent.name == "checkpoints" and STEP.fullmatch(path.name) and path.is_dir()
     return bool(named) or (path / MANIFEST).exists()
 
@@ -67,7 +67,7 @@ def writing(path: Path, remedy: str = "Free disk space, or use another folder.")
 
 
 class RunFolder:
-    """On a file system. bucket.py and staging.py have those in object storage."""
+    """A run's folder on a file system. bucket.py and staging.py have those in object storage."""
 
     def __init__(self, path: Path) -> None:
         self.place: Place = path
@@ -105,7 +105,7 @@ class RunFolder:
         return list(self._saved())
 
     def _saved(self) -> list[Path]:
-        """Checkpoints, oldest first."""
+        """Returns the checkpoints, oldest first."""
         found = [(STEP.fullmatch(path.name), path) for path in self.checkpoints.glob("step-*")]
         return [path for _, path in sorted((int(m[1]), path) for m, path in found if m)]
 
@@ -146,7 +146,7 @@ class RunFolder:
                         self.path.rmdir()
 
     def newest_whole(self, check: Callable[[Place], Checkpoint]) -> Checkpoint:
-        """The newest undamaged checkpoint. `check` opens one or raises `Damaged`."""
+        """Returns the newest undamaged checkpoint. `check` opens one or raises `Damaged`."""
         for path in reversed(self.saved()):
             try:
                 return check(path)
@@ -158,11 +158,14 @@ class RunFolder:
         )
 
     def best(self) -> tuple[Place, float] | None:
-        """The checkpoint with the lowest loss on the latest validation data, and that loss."""
+        """Returns the checkpoint with the lowest loss on the latest validation data, and that loss."""
         return next(reversed(self._bests()), None)
 
     def _bests(self) -> list[tuple[Place, float]]:
-        """One for each stretch of steps that had the same validation data. The later wins a tie."""
+        """Returns one for each stretch of steps that had the same validation data.
+
+        The later wins a tie.
+        """
         saved = {step_of(path): path for path in self.saved()}
         losses = {step: loss for step, loss in self._val_losses() if step in saved}
         if not losses:
@@ -173,7 +176,7 @@ class RunFolder:
         return [(saved[step], losses[step]) for step in steps]
 
     def _val_losses(self) -> Iterator[tuple[int, float]]:
-        """From the metrics, because the last evaluation follows the last save."""
+        """Reads them from the metrics, because the last evaluation follows the last save."""
         with suppress(FileNotFoundError), self.metrics.open("rb") as lines:
             for line in lines:
                 with suppress(ValueError, TypeError, KeyError):  # A line may be cut short.
@@ -181,7 +184,7 @@ class RunFolder:
                         yield row["step"], row["val_loss"]
 
     def surplus(self, keep: int) -> list[Place]:
-        """All checkpoints but the newest `keep` and the best. With 0, none."""
+        """Returns all checkpoints but the newest `keep` and the best, or none if `keep` is 0."""
         older = self.saved()[:-keep] if keep else []
         spared = dict(self._bests()) if older else {}
         return [path for path in older if path not in spared]

@@ -44,7 +44,10 @@ def file_name(section: str, rank: int) -> str:
 
 
 def assign(offers: Sequence[Sequence[Offer]]) -> Json:
-    """The manifest's `tensors`. Of the ranks that hold a range, the least loaded writes it."""
+    """Returns the manifest's `tensors`.
+
+    Of the ranks that hold a range, the least loaded writes it.
+    """
     holders: dict[Offer, list[int]] = defaultdict(list)
     for rank, ranges in enumerate(offers):
         for offer in ranges:
@@ -82,7 +85,7 @@ def _sha256(path: Path) -> str:
 
 
 def receipts(folder: Path, parts: Iterable[str]) -> Json:
-    """The entries of the manifest's `files` for everything in these subfolders."""
+    """Returns the entries of the manifest's `files` for everything in these subfolders."""
     paths = (path for part in parts for path in sorted((folder / part).rglob("*")))
     return {
         path.relative_to(folder).as_posix(): {"bytes": path.stat().st_size, "sha256": _sha256(path)}
@@ -91,7 +94,7 @@ def receipts(folder: Path, parts: Iterable[str]) -> Json:
 
 
 def run_of(checkpoint: remote.Place) -> remote.Place | None:
-    """The run folder that a checkpoint lies in. It, or its `checkpoints`, may be a link."""
+    """Returns the run folder that a checkpoint lies in. It, or its `checkpoints`, may be a link."""
     for path in (checkpoint, checkpoint.resolve()):
         if path.parent.name == "checkpoints":
             return path.parent.parent
@@ -165,7 +168,10 @@ class Checkpoint:
 
     @property
     def base(self) -> Json:
-        """What identifies an adapter run's base. It is empty if the manifest has only a sample."""
+        """Returns what identifies an adapter run's base.
+
+        It is empty if the manifest has only a sample.
+        """
         return self.manifest["base"] or {}
 
     @property
@@ -176,7 +182,7 @@ class Checkpoint:
         return [name for name in self.manifest["files"] if name.partition("/")[0] in parts]
 
     def part(self, name: str) -> Path | None:
-        """One of `PARTS` as a local folder, if the run had it."""
+        """Returns one of `PARTS` as a local folder, if the run had it."""
         if self.holds_its_parts:
             return _local(self.folder / name) if self.part_files([name]) else None
         for home in filter(None, (self.folder, self.run)):

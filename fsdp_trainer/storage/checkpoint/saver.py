@@ -117,7 +117,7 @@ class Saver:
         self._parts = [path.relative_to(self._folder.path) for path in found if path.is_file()]
 
     def _copy_parts(self, draft: Path) -> None:
-        """Not as links, or one edit would damage every checkpoint."""
+        """Copies them rather than links them, or one edit would damage every checkpoint."""
         for name in self._parts:
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._folder.path / name, draft / name)

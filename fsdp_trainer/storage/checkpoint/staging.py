@@ -69,7 +69,7 @@ class StagedFolder(BucketFolder):
         world.first(self._pull)
 
     def _is_ours(self, retry: bool = True) -> bool:
-        """Whether the bucket's latest launch had its rank 0 in this staging folder."""
+        """Returns whether the bucket's latest launch had its rank 0 in this staging folder."""
         with suppress(remote.Missing, FileNotFoundError):
             return self._mark.read_bytes() == remote.read(self.place / MARK, retry)
         return False
@@ -91,7 +91,7 @@ class StagedFolder(BucketFolder):
                 yield name
 
     def _finish_upload(self, world: World) -> None:
-        """That of the last launch, if these nodes still hold all of its files."""
+        """Finishes the upload of the last launch, if these nodes still hold all of its files."""
         leads = world.local_rank == 0
         unsent = next(filter(None, world.each(lambda: self._unsent() if leads else None)), None)
         if unsent is None:
@@ -191,7 +191,7 @@ class StagedFolder(BucketFolder):
         return self.checkpoints / f"step-{step:08d}"
 
     def commit(self, step: int) -> None:
-        """Nothing: a staged checkpoint counts only after `upload`."""
+        """Does nothing: a staged checkpoint counts only after `upload`."""
 
     def _upload(self, step: int, mine: Sequence[str], world: World, first: int = 0) -> None:
         draft, leads = self.draft(step), world.rank == first

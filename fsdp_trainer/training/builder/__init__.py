@@ -1,4 +1,12 @@
-"""The only place that puts components together."""
+"""Puts the components together, which no other package does.
+
+To train, `start` finds a checkpoint (`checkpoints`), checks the config against it (`resume`), fills
+in every `auto` (`resolve`, `data`, `adapter_tokens`), builds the model on a backend (`assembly`)
+and writes the `run_folder`.
+
+To use a trained model, `loading` and `exporting` open it with `stored`, which finds the frozen
+weights under adapters with `base_model`. `source_files` finds what an export copies.
+"""
 
 from fsdp_trainer.training.builder.assembly import Parts, assemble, build_model
 from fsdp_trainer.training.builder.exporting import export

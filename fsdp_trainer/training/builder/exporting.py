@@ -7,9 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 
+from fsdp_trainer.config.load import load_recipe
+from fsdp_trainer.config.parse import parse_overrides, values_of
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import DTYPES, Export, Json, Tokenizer
 from fsdp_trainer.data.chat.special_tokens import stop_token_ids, template_token_ids
@@ -17,10 +21,18 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf.model import kept_in_fp32
 from fsdp_trainer.models.hf.tokenizer_files import write_tokenizer
 from fsdp_trainer.registry import MODELS
-from fsdp_trainer.storage.checkpoint.export import cast, new_folder, write_json, write_model
+from fsdp_trainer.storage.checkpoint.export import (
+    SIDECAR,
+    cast,
+    exported_recipe,
+    new_folder,
+    write_json,
+    write_model,
+)
 from fsdp_trainer.storage.tensor_files import write_tensors
 from fsdp_trainer.training.builder.loading import Opened, open_model
-from fsdp_trainer.training.builder.stored import open_base, stored_source, trusts
+from fsdp_trainer.training.builder.source_files import stored_source
+from fsdp_trainer.training.builder.stored import open_base, trusts
 from fsdp_trainer.transforms.adapters import for_peft
 
 logger = logging.getLogger(__name__)
@@ -41,7 +53,7 @@ def _contents(opened: Opened, packed: bool) -> Export:
 
 
 def _from_the_run(config: Json, opened: Opened) -> Json:
-    """For a config that no pretrained model gave: its EOS may be null, or a class's default."""
+    """Fills in a config that no pretrained model gave, whose EOS may be null, or a class's default."""
     known: Json = {}
     if config.get("max_position_embeddings", 0) is None:
         known["max_position_embeddings"] = opened.config.data.seq_len
@@ -63,14 +75,16 @@ def _recipe(config: Config) -> Json:
 
 
 def _write_generation_config(folder: Path, opened: Opened) -> None:
-    """That of a module that was passed to `train`, which has no files to copy."""
+    """Writes that of a module that was passed to `train`, which has no files to copy."""
     checkpoint = opened.stored.checkpoint
     if checkpoint and (settings := checkpoint.manifest.get("generation_config")):
         write_json(folder / "generation_config.json", settings)
 
 
 def _correct_stop_tokens(tokenizer: Tokenizer) -> None:
-    """Runs of version 2 noted the first token that closes a turn, which may not be the last."""
+    """Corrects a stored tokenizer that notes the first token that closes a turn, which may not be
+    the last.
+    """
     pretrained = vars(tokenizer).get("pretrained")
     if pretrained is not None and (noted := pretrained.init_kwargs.get("end_of_turn_ids")):
         stops = stop_token_ids(pretrained)
@@ -129,3 +143,24 @@ def export(
         if opened.tokenizer is not None:
             _correct_stop_tokens(opened.tokenizer)
             write_tokenizer(folder, opened.tokenizer, trusts(opened.config.model))
+
+
+def as_pretrained(
+    name: str, overrides: Sequence[str], dtype: torch.dtype | None
+) -> tuple[Any, Any]:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    with TemporaryDirectory() as temporary:
+        folder = Path(temporary, "fsdp_trainer_model")
+        export(name, folder, overrides, dtype=dtype)
+        section = load_recipe(exported_recipe(folder) or {}).model
+        if not (folder / SIDECAR).exists():
+            raise UserError(f"{name}: this {section.kind} model has no form in transformers.")
+        trusted = values_of(parse_overrides(overrides)).get("model.trust_remote_code") is True
+        # With no source, any code in the export has just been copied from the kind's package.
+        ours = not MODELS[section.kind].has_source
+        model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=trusted or ours)
+        tokenizer = None
+        if (folder / "tokenizer_config.json").exists():
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+    return model, tokenizer

@@ -19,16 +19,15 @@ from fsdp_trainer.registry import BACKENDS, MODELS, Ability
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.storage.checkpoint.format import TOKENIZER, Checkpoint
 from fsdp_trainer.training.builder import resolve
-from fsdp_trainer.training.builder.assembly import make_backend
+from fsdp_trainer.training.builder.assembly import device_settings, make_backend
+from fsdp_trainer.training.builder.base_model import relocated
 from fsdp_trainer.training.builder.data import validation_data
-from fsdp_trainer.training.builder.device import device_settings
+from fsdp_trainer.training.builder.source_files import stored_source
 from fsdp_trainer.training.builder.stored import (
     Stored,
     check_fit,
     from_checkpoint,
     open_stored,
-    relocated,
-    stored_source,
     trusts,
 )
 from fsdp_trainer.training.loop.inference import validate
@@ -65,8 +64,8 @@ def _with_overrides(stored: Stored, overrides: Sequence[str]) -> tuple[Stored, C
     if stored.checkpoint is None:
         return stored, apply_overrides(config, overrides)
     # For a run, `path` and `init_from` say where its base is now, and `config` holds changes.
-    blank: dict[str, object] = {"path": None, "config": {}}
-    cleared = {key: value for key, value in blank.items() if hasattr(config.model, key)}
+    empty: dict[str, object] = {"path": None, "config": {}}
+    cleared = {key: value for key, value in empty.items() if hasattr(config.model, key)}
     config = apply_overrides(config.changed({"model": config.model.changed(**cleared)}), overrides)
     if moved := relocated(stored.checkpoint.config.model, dict(config.model)):
         stored = from_checkpoint(stored.checkpoint, moved)
@@ -79,7 +78,7 @@ def _with_overrides(stored: Stored, overrides: Sequence[str]) -> tuple[Stored, C
 
 
 def _require_own_tokenizer(checkpoint: Checkpoint, config: Config, tokenizer: Tokenizer) -> None:
-    """For an old checkpoint, which finds its tokenizer by where it lies."""
+    """Checks a checkpoint that has no copy, and so finds its tokenizer by where it lies."""
     trained = checkpoint.manifest["data"].get("data.tokenizer")
     if not checkpoint.holds_its_parts and trained and trained != identity(tokenizer):
         raise UserError(
@@ -121,7 +120,7 @@ class Loaded:
     stored: Stored
 
     def losses(self) -> tuple[dict[str, float], int]:
-        """As an `eval` record names them, and the validation data's number of targets."""
+        """Returns the losses as an `eval` record names them, and the number of targets."""
         config = self.config
         validation = validation_data(config, self.backend.model, self.tokenizer)
         if not validation:
@@ -130,12 +129,12 @@ class Loaded:
             return validate(self.backend, self.world, validation, config, config.eval.tokens)
 
     def evaluate(self) -> tuple[float, int]:
-        """The mean loss on the validation data, and its number of targets."""
+        """Returns the mean loss on the validation data, and its number of targets."""
         losses, targets = self.losses()
         return losses["val_loss"], targets
 
     def _stop_ids(self) -> list[int]:
-        """Those of the source's generation config: an instruct model has several."""
+        """Returns those of the source's generation config: an instruct model has several."""
         with suppress(UserError, KeyError, ValueError):
             if source := stored_source(self.stored, trusts(self.config.model)):
                 file = source.others["generation_config.json"]

@@ -8,9 +8,10 @@ from fsdp_trainer.distributed.world import World
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.optim.schedule import Schedule
 from fsdp_trainer.runtime import hardware
+from fsdp_trainer.training.builder.checkpoints import find_previous_stage
 from fsdp_trainer.training.builder.data import training_data
 from fsdp_trainer.training.builder.resolve import resolve_model
-from fsdp_trainer.training.builder.resume import continued, find_previous_stage
+from fsdp_trainer.training.builder.resume import continued
 from fsdp_trainer.training.builder.stored import open_stored
 
 

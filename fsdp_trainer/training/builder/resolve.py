@@ -9,6 +9,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 
+import psutil
 import torch
 from pydantic import ValidationError
 from torch import nn
@@ -17,6 +18,7 @@ from fsdp_trainer.config import capabilities
 from fsdp_trainer.config.base import ModelSection
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import DataSource, Json, LanguageModel, Tokenizer
+from fsdp_trainer.costs import weight_bytes
 from fsdp_trainer.data import key_of, load_tokenizer, recorded_tokenizer, require_tokenizer
 from fsdp_trainer.data.formats.builtin import BUILT_IN
 from fsdp_trainer.data.stages import Reading, carried_cursor
@@ -30,17 +32,16 @@ from fsdp_trainer.registry import MODELS
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.storage.checkpoint.format import Checkpoint
 from fsdp_trainer.storage.remote import Place
-from fsdp_trainer.training.builder.adapter import resolve_adapter
-from fsdp_trainer.training.builder.base import base_places
+from fsdp_trainer.training.builder.adapter_tokens import resolve_adapter
+from fsdp_trainer.training.builder.base_model import base_locations, own_copies
 from fsdp_trainer.training.builder.data import (
     announce_passes,
     open_data,
     pin_revisions,
     require_enough,
 )
-from fsdp_trainer.training.builder.resume import continued, reading_on, same_run
-from fsdp_trainer.training.builder.room import require_room
-from fsdp_trainer.training.builder.stored import Stored, open_stored, own_copies
+from fsdp_trainer.training.builder.resume import continued, continuing_data, same_run
+from fsdp_trainer.training.builder.stored import Stored, open_stored
 from fsdp_trainer.training.loop.run import Validations
 
 logger = logging.getLogger(__name__)
@@ -51,6 +52,9 @@ _PATHS = (
 )
 # A rank's work at which compiling, about a minute, is repaid: several minutes of training.
 _COMPILE_FLOPS_ON_CPU, _COMPILE_FLOPS_ON_GPU = 1e14, 1e16
+
+_FROZEN_BYTES = 0.5
+"""The least that a weight under an adapter takes."""
 
 
 @dataclass(frozen=True)
@@ -95,13 +99,13 @@ def resolve(
         stored = open_stored(config.model.init_from)
     places = own_copies(config, resumed) if resumed else {}
     if earlier := resumed or previous:
-        places |= base_places(config, earlier)
+        places |= base_locations(config, earlier)
     names = {key: config.at(key) for key in places}
     config = resolve_engine(config.changed(places), world.size, world.device)
     capabilities.warn_of_unused_settings(config)
     config, tokenizer = resolve_model(config, stored.config if stored else None)
     plain = plain_model(config, module)
-    require_room(config, plain, world)
+    require_memory(config, plain, world)
     check_model(plain, config)
 
     can_sample = tokenizer is not None and tokenizer.vocab_size <= plain.vocab_size
@@ -120,7 +124,7 @@ def resolve(
     announce_passes(data, tokens, world)
     data_from = resumed.manifest.get("data_from") if resumed else None
     if previous and (cursor := _carried_cursor(previous, config, data)):
-        stated, config = config.data, reading_on(config, previous.config)
+        stated, config = config.data, continuing_data(config, previous.config)
         if config.data != stated:
             data, validation = open_data(config, plain, tokenizer, world)
         data_from = str(previous.folder)
@@ -152,7 +156,7 @@ def _carried_cursor(previous: Checkpoint, config: Config, data: DataSource) -> J
 
 
 def _absolute_paths(config: Config) -> Config:
-    """So that the run's own config works from any folder."""
+    """Makes paths absolute, so that the run's own config works from any folder."""
     changes = {}
     paths = {}
     for section, _, leaf in (key.rpartition(".") for key in _PATHS):
@@ -170,7 +174,9 @@ def _absolute_paths(config: Config) -> Config:
 
 
 def resolve_engine(config: Config, world_size: int, device: torch.device) -> Config:
-    """Precision and backend, checked against the rest of the run and against the device."""
+    """Chooses the precision and the backend, and checks them against the rest of the run and
+    against the device.
+    """
     if config.optim.in_backward == "auto":
         with suppress(UserError):
             return resolve_engine(config.changed({"optim.in_backward": True}), world_size, device)
@@ -192,7 +198,7 @@ def resolve_engine(config: Config, world_size: int, device: torch.device) -> Con
 
 
 def resolve_compile(config: Config, device: torch.device, flops_per_rank: float) -> Config:
-    """By the whole run's work, not by what is left, so that a resume decides the same."""
+    """Decides by the whole run's work, not by what is left, so that a resume decides the same."""
     if config.compile != "auto":
         return config
     enough = _COMPILE_FLOPS_ON_GPU if hardware.gpu(device) else _COMPILE_FLOPS_ON_CPU
@@ -202,7 +208,10 @@ def resolve_compile(config: Config, device: torch.device, flops_per_rank: float)
 
 
 def resolve_model(config: Config, source: Config | None = None) -> tuple[Config, Tokenizer | None]:
-    """The model's sizes, and the tokenizer. `source` is the config of `model.init_from`."""
+    """Fills in the model's sizes, and loads the tokenizer.
+
+    `source` is the config of `model.init_from`.
+    """
     kind, name = MODELS[config.model.kind], config.data.tokenizer
     homes = [kind.tokenizer(config.model)]
     if source is not None:
@@ -244,7 +253,7 @@ def _inherited(config: Config, source: Config) -> Config:
 
 
 def compare_meaning(trained: ModelSection, now: ModelSection) -> None:
-    """These keys keep every shape, but not what the weights mean."""
+    """Checks the keys that keep every shape, but not what the weights mean."""
     if not (isinstance(trained, LlamaShape) and isinstance(now, LlamaShape)):
         return
     if trained.d_model == now.d_model and trained.n_heads != now.n_heads:
@@ -257,8 +266,28 @@ def compare_meaning(trained: ModelSection, now: ModelSection) -> None:
             logger.info("model.%s changes from %g to %g.", key, before, after)
 
 
+def require_memory(config: Config, model: LanguageModel, world: World) -> None:
+    """Refuses a model whose weights and AdamW moments exceed all memory of all ranks.
+
+    Linux would grant more memory than it has, and then kill the process without a word.
+    """
+    copies = 3 if config.optim.name == "adamw" else 1
+    each = copies * weight_bytes(config) if config.adapter.kind == "none" else _FROZEN_BYTES
+    params = list(model.parameters())
+    needed = sum(p.numel() * (each if p.requires_grad else _FROZEN_BYTES) for p in params)
+    card = hardware.gpu(world.device)
+    host = psutil.virtual_memory().total + psutil.swap_memory().total
+    memory = sum(world.gather(host / world.local_size + (card.memory if card else 0)))
+    if needed > memory:
+        raise UserError(
+            f"model: its {sum(p.numel() for p in params):,} parameters take at least "
+            f"{needed / 2**30:,.0f} GiB to train, and this run's devices and hosts have "
+            f"{memory / 2**30:,.0f} GiB in all. Check the model's sizes, or ask `plan`."
+        ) from MemoryError()
+
+
 def check_model(model: LanguageModel, config: Config) -> None:
-    """What only the built model can refuse."""
+    """Refuses the settings that only the built model can judge."""
     if config.backend.expert_parallel > 1:
         check_experts(model, config.backend.expert_parallel)
     if config.backend.context_parallel > 1:

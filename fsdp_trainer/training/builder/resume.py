@@ -1,49 +1,30 @@
-"""Which folder and checkpoint a run carries on from, and whether it is still the same run."""
+"""Decides whether a config may resume a checkpoint, or begin a new stage from it."""
 
 from __future__ import annotations
 
-import logging
-import os
-import re
-import time
 from collections.abc import Iterator
-from functools import partial
-from itertools import count
 from pathlib import Path
 
 from fsdp_trainer.config.migrations import upgrade_for_resume
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.data import key_of
-from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.storage import remote
-from fsdp_trainer.storage.checkpoint.bucket import run_folder
-from fsdp_trainer.storage.checkpoint.folder import RunFolder, is_checkpoint, writing
-from fsdp_trainer.storage.checkpoint.format import Checkpoint, run_of
-from fsdp_trainer.storage.remote import Place
-from fsdp_trainer.training.builder.base import PLACES
-from fsdp_trainer.training.builder.stored import (
+from fsdp_trainer.storage.checkpoint.format import Checkpoint
+from fsdp_trainer.training.builder.base_model import (
+    LOCATION_KEYS,
     changed_keys,
     own_copies,
-    refuse_missing_checkpoint,
-    refuse_script_checkpoint,
     relocated,
 )
 
-logger = logging.getLogger(__name__)
-
-Resume = bool | str | Path | None
-"""True for the newest checkpoint in `out`; or a run folder, or one checkpoint."""
-
-RUNS = Path("runs")
 # The saved state has no meaning under another value of these.
-_OF_THE_STATE = (
+_STATE_KEYS = (
     *("adapter.kind", "adapter.base", "adapter.rank", "adapter.alpha", "adapter.targets"),
     "optim.name",
 )
-_FIXED = ("seed", *_OF_THE_STATE, "train.global_batch", "train.length_growth")
-_FREE_MODEL_KEYS = (*PLACES, "fused_loss", "trust_remote_code")
+_FIXED = ("seed", *_STATE_KEYS, "train.global_batch", "train.length_growth")
+_FREE_MODEL_KEYS = (*LOCATION_KEYS, "fused_loss", "trust_remote_code")
 # Every other key of `data` is fixed. These change no batch that was read:
 _FREE_DATA_KEYS = ("bad_records", "max_left_out", "repeat", "val", "val_split")
 # And these may name the same thing in another way, so the fingerprint judges them.
@@ -54,89 +35,8 @@ _FINGERPRINTED = (
 _REMEDY = "Restore that, or start a new run from these weights with model.init_from."
 
 
-def _given(resume: str | Path, key: str = "--resume") -> tuple[RunFolder, Place | None]:
-    """The run that a path belongs to, and the checkpoint if it names one."""
-    path = remote.place(resume)
-    if isinstance(path, Path):
-        path = Path(os.path.abspath(path))  # Links stay, since `checkpoints` may be one.
-    refuse_script_checkpoint(path)
-    if is_checkpoint(path):
-        return run_folder(run_of(path) or path), path
-    refuse_missing_checkpoint(path)
-    if not path.exists():
-        raise UserError(f"{key}: there is no run folder or checkpoint at {resume}.")
-    if path.is_file() or (path / "config.json").exists():
-        raise UserError(
-            f"{key}: {resume} is neither a run folder nor a checkpoint. To start from its "
-            "weights, use model.init_from."
-        )
-    return run_folder(path.parent if path.name == "checkpoints" else path), None
-
-
-def choose_folder(config: Config, resume: Resume, name: str) -> Place:
-    """Without `out`: the resumed run's, else a new one that is named after the recipe."""
-    if config.out:
-        out = remote.destination(config.out, "out")
-        return out.absolute() if isinstance(out, Path) else out
-    if isinstance(resume, str | Path):
-        folder, checkpoint = _given(resume)
-        if folder.place != checkpoint:
-            return folder.place
-    elif resume:
-        pattern = re.compile(re.escape(name) + r"-\d{8}-\d{6}(-\d+)?")
-        started = (recipe.parent for recipe in RUNS.glob("*/config.yaml"))  # Not a refused one.
-        if earlier := sorted(p for p in started if pattern.fullmatch(p.name)):
-            return earlier[-1].absolute()
-    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    with writing(RUNS):
-        RUNS.mkdir(exist_ok=True)
-        for path in (RUNS / (f"{stem}-{n}" if n else stem) for n in count()):
-            try:
-                path.mkdir()
-                break
-            except FileExistsError:
-                continue
-    return path.absolute()
-
-
-def _verified(path: Place, world: World) -> Checkpoint:
-    """The ranks share the work."""
-    checkpoint = world.first(lambda: Checkpoint.open(path))
-    files = sorted(checkpoint.manifest["files"])
-    world.each(lambda: checkpoint.verify(files[world.rank :: world.size]))
-    return checkpoint
-
-
-def find_checkpoint(out: RunFolder, resume: Resume, world: World) -> Checkpoint | None:
-    """None means a fresh start."""
-    verified = partial(_verified, world=world)
-    source, path = _given(resume) if isinstance(resume, str | Path) else (out, None)
-    elsewhere = source.place.resolve() != out.place.resolve()
-    if (elsewhere or not resume) and world.first(out.holds_a_run):
-        raise UserError(
-            f"out: {out.place} already holds a run. Carry it on with a plain --resume, or choose "
-            "another folder."
-        )
-    if path is not None:
-        return verified(path)
-    if resume and (elsewhere or world.first(source.has_ever_saved)):
-        return source.newest_whole(verified)
-    if resume:
-        logger.info("%s has no checkpoint yet, so the run starts afresh.", out.place)
-    return None
-
-
-def find_previous_stage(config: Config, world: World | None = None) -> Checkpoint | None:
-    """With no `world`, only the manifest is read."""
-    if config.train.continue_from is None:
-        return None
-    folder, path = _given(config.train.continue_from, "train.continue_from")
-    opened = Checkpoint.open if world is None else partial(_verified, world=world)
-    return opened(path) if path else folder.newest_whole(opened)
-
-
-def _unstated(config: Config, saved: Config) -> Config:
-    """With the saved run's adapters, optimizer, tokenizer and template, unless they are stated."""
+def _with_saved_defaults(config: Config, saved: Config) -> Config:
+    """Takes the saved run's adapters, optimizer, tokenizer and template, unless they are stated."""
     stated = config.adapter.model_dump(exclude_unset=True)
     changes: Json = {"adapter": dict(saved.adapter) | {"tokens": "auto"} | stated}
     if "name" not in config.optim.model_fields_set:
@@ -149,9 +49,11 @@ def _unstated(config: Config, saved: Config) -> Config:
 
 
 def _places(config: Config, checkpoint: Checkpoint) -> Json:
-    """The recipe's `model.path` and `model.init_from`, less those that the run has replaced."""
+    """Returns the recipe's `model.path` and `model.init_from`, less those that the run has
+    replaced.
+    """
     saved, asked = checkpoint.config.model, checkpoint.manifest["requested_model"]
-    places = {key: getattr(config.model, key, None) for key in PLACES}
+    places = {key: getattr(config.model, key, None) for key in LOCATION_KEYS}
     if "step" in checkpoint.base and places["init_from"] == asked["init_from"]:
         places["init_from"] = None
     if saved.init_from and places["path"] == asked.get("path"):
@@ -159,8 +61,8 @@ def _places(config: Config, checkpoint: Checkpoint) -> Json:
     return places
 
 
-def reading_on(config: Config, saved: Config) -> Config:
-    """For a stage that begins within its data. It has a whole pass all the same, by wrapping."""
+def continuing_data(config: Config, saved: Config) -> Config:
+    """Lets a stage that begins within its data wrap around, so that it has a whole pass."""
     changes: Json = {"data.bad_records": max(config.data.bad_records, saved.data.bad_records)}
     if config.data.repeat == "auto" and config.train.epochs is None:
         changes["data.repeat"] = True
@@ -168,11 +70,14 @@ def reading_on(config: Config, saved: Config) -> Config:
 
 
 def continued(config: Config, previous: Checkpoint) -> Config:
-    """The config of a new stage. What it leaves unstated of the model is the previous stage's."""
+    """Returns the config of a new stage.
+
+    What it leaves unstated of the model is the previous stage's.
+    """
     saved = previous.config
-    config = _unstated(config, saved)
+    config = _with_saved_defaults(config, saved)
     stated = config.model.model_dump(exclude_unset=True, exclude_none=True, exclude={"kind"})
-    keys = [*_OF_THE_STATE, *["model.kind"] * bool(stated)]
+    keys = (*_STATE_KEYS, "model.kind") if stated else _STATE_KEYS
     if changed := [f"{key}={saved.at(key)}" for key in keys if saved.at(key) != config.at(key)]:
         raise UserError(
             f"train.continue_from: {previous.folder} was trained with {' '.join(changed)}.\n"
@@ -181,7 +86,7 @@ def continued(config: Config, previous: Checkpoint) -> Config:
     places = _places(config, previous)
     if places["init_from"] not in (None, saved.model.init_from):
         raise UserError("train.continue_from and model.init_from each give the weights. Keep one.")
-    stated = {key: value for key, value in stated.items() if key not in PLACES}
+    stated = {key: value for key, value in stated.items() if key not in LOCATION_KEYS}
     if places["path"] and getattr(saved.model, "path", None):  # Else its config is all there is.
         stated["path"] = places["path"]
     if "config" in stated:
@@ -202,7 +107,10 @@ def _data_changes(config: Config, saved: Config) -> Iterator[tuple[str, object, 
 
 
 def validates_alike(config: Config, saved: Config) -> bool:
-    """Whether the two runs' validation losses compare. Files of the same name may have moved."""
+    """Returns whether the two runs' validation losses compare.
+
+    Files of the same name may have moved.
+    """
 
     def validation(run: Config) -> object:
         sources = {"": run.data, **run.data.sources()}.values()
@@ -231,13 +139,13 @@ def _changes(config: Config, checkpoint: Checkpoint) -> Iterator[tuple[str, obje
 
 
 def same_run(config: Config, checkpoint: Checkpoint) -> Config:
-    """The config with the checkpoint's model, unless it asks for another run."""
+    """Returns the config with the checkpoint's model, and refuses one that asks for another run."""
     saved = checkpoint.config
     config = upgrade_for_resume(config, checkpoint.manifest)
     if config.train.continue_from:
-        config = _unstated(config, saved)
+        config = _with_saved_defaults(config, saved)
         if checkpoint.manifest.get("data_from"):
-            config = reading_on(config, saved)
+            config = continuing_data(config, saved)
     if "alpha" not in config.adapter.model_fields_set:  # Its default has changed.
         config = config.changed({"adapter.alpha": saved.adapter.alpha})
     changed = dict.fromkeys(
@@ -247,7 +155,7 @@ def same_run(config: Config, checkpoint: Checkpoint) -> Config:
     )
     if changed:
         raise UserError(f"Cannot resume {checkpoint.folder}: {'; '.join(changed)}.\n{_REMEDY}")
-    free = {k: v for k, v in config.model if k in _FREE_MODEL_KEYS and k not in PLACES}
+    free = {k: v for k, v in config.model if k in _FREE_MODEL_KEYS and k not in LOCATION_KEYS}
     if hasattr(saved.model, "trust_remote_code"):  # A file never grants it.
         free.setdefault("trust_remote_code", False)
     changes: Json = {

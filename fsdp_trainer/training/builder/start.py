@@ -24,21 +24,22 @@ from fsdp_trainer.storage.checkpoint.format import TOKENIZER, Checkpoint
 from fsdp_trainer.storage.checkpoint.saver import Saver
 from fsdp_trainer.storage.checkpoint.staging import out_folder, saver_for
 from fsdp_trainer.tensors import fill, named_parameters
-from fsdp_trainer.training.builder.assembly import assemble, build_model
-from fsdp_trainer.training.builder.base import describe_base
-from fsdp_trainer.training.builder.device import device_settings
-from fsdp_trainer.training.builder.kept import write_run_folder
-from fsdp_trainer.training.builder.resolve import Resolved, resolve
-from fsdp_trainer.training.builder.resume import (
+from fsdp_trainer.training.builder.assembly import assemble, build_model, device_settings
+from fsdp_trainer.training.builder.base_model import describe_base
+from fsdp_trainer.training.builder.checkpoints import (
+    OwnCheckpoints,
     Resume,
     choose_folder,
     find_checkpoint,
     find_previous_stage,
+)
+from fsdp_trainer.training.builder.resolve import Resolved, resolve
+from fsdp_trainer.training.builder.resume import (
     require_same_data,
     require_same_model,
     validates_alike,
 )
-from fsdp_trainer.training.builder.rollback import OwnCheckpoints
+from fsdp_trainer.training.builder.run_folder import write_run_folder
 from fsdp_trainer.training.builder.stored import (
     check_fit,
     on_base,
@@ -76,7 +77,7 @@ def _saved_weights(resolved: Resolved, checkpoint: Checkpoint, world: World) -> 
 def _base(
     resolved: Resolved, earlier: Checkpoint | None, world: World
 ) -> tuple[Json, Checkpoint | None]:
-    """An adapter run's entry for the manifest, and its base if that is a checkpoint."""
+    """Returns an adapter run's entry for the manifest, and its base if that is a checkpoint."""
     config = resolved.config
     stored = open_base(config, earlier) if earlier else resolved.stored
     checkpoint = stored.checkpoint if stored else None
@@ -142,7 +143,7 @@ def _announce(run: Run, parameters: int) -> None:
 
 
 def _identity(resolved: Resolved, module: nn.Module | None, resumed: Checkpoint | None) -> Json:
-    """The part of a checkpoint's manifest that is the same at every step."""
+    """Returns the part of a checkpoint's manifest that is the same at every step."""
     generation = getattr(getattr(module, "generation_config", None), "to_json_string", None)
     return {
         "config": resolved.recorded.model_dump(mode="json"),

@@ -1,4 +1,4 @@
-"""Whatever a user may call a model: a run, a checkpoint, an export, a hub name, a .pt file."""
+"""Opens a stored model's config and weights: a run, a checkpoint, an export or a Hub name."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.models.common.vocabulary import grown
 from fsdp_trainer.models.hf.files import weight_files
-from fsdp_trainer.registry import MODELS, SourceFiles
+from fsdp_trainer.registry import MODELS
 from fsdp_trainer.storage import remote
 from fsdp_trainer.storage.checkpoint.bucket import run_folder
 from fsdp_trainer.storage.checkpoint.export import exported_recipe
@@ -26,13 +26,20 @@ from fsdp_trainer.storage.checkpoint.folder import is_checkpoint
 from fsdp_trainer.storage.checkpoint.format import SOURCE, TOKENIZER, Checkpoint
 from fsdp_trainer.storage.tensor_files import TensorFiles
 from fsdp_trainer.tensors import Layered, weight_shapes
-from fsdp_trainer.training.builder.base import (
+from fsdp_trainer.training.builder.base_model import (
     ALONE,
-    PLACES,
+    base_copy,
     base_digest,
-    base_places,
-    kept_base,
+    base_locations,
+    config_on_base,
+    is_gone,
+    require_same_base_config,
     sampled_digest,
+    wrong_base,
+)
+from fsdp_trainer.training.builder.checkpoints import (
+    refuse_missing_checkpoint,
+    refuse_script_checkpoint,
 )
 from fsdp_trainer.transforms import adapters, nf4
 
@@ -49,46 +56,13 @@ class Stored:
 
 
 def trusts(section: object) -> bool:
-    """Whether a `model` section lets the model's own code run."""
+    """Returns whether a `model` section lets the model's own code run."""
     return getattr(section, "trust_remote_code", False)
 
 
-def _with_trust(section: ModelSection, trusted: bool) -> ModelSection:
-    """For a section that was read from a run, since a file never grants trust."""
+def with_trust(section: ModelSection, trusted: bool) -> ModelSection:
+    """Sets the trust of a section that was read from a run, since a file never grants it."""
     return section.changed(trust_remote_code=trusted) if trusts(section) != trusted else section
-
-
-def refuse_script_checkpoint(path: remote.Place) -> None:
-    if path.name in ("ckpt_last.pt", "ckpt.pt"):
-        raise UserError(
-            f"{path}: is a checkpoint of the original fineweb_1b or bp_zbp script, whose model "
-            "code is not public, so its key names are unknown. docs/migrating.md shows how to "
-            "convert it to safetensors for model.init_from."
-        )
-
-
-def refuse_missing_checkpoint(path: remote.Place) -> None:
-    """For a path into a run at which there is nothing."""
-    inside = path.parent.name == "checkpoints"
-    if not (inside or path.name.startswith(("step-", "checkpoint-"))) or path.exists():
-        return
-    if saved := run_folder(path.parent.parent if inside else path.parent).saved():
-        names = ", ".join(checkpoint.name for checkpoint in saved)
-        raise UserError(f"{path}: there is no such checkpoint. {saved[0].parent} has {names}.")
-
-
-def best_checkpoint(name: str) -> str:
-    """Where the run's checkpoint with the lowest validation loss is."""
-    folder = run_folder(remote.place(name))
-    if not folder.saved():
-        raise UserError(f"--best: {name} is not a run folder with checkpoints. Name one.")
-    folder.fetch()
-    if (best := folder.best()) is None:
-        raise UserError(
-            f"--best: {name} has no checkpoint of a step that was validated. Leave the flag out "
-            "to take the newest, or name a checkpoint."
-        )
-    return str(best[0])
 
 
 def open_stored(name: str) -> Stored:
@@ -105,7 +79,7 @@ def open_stored(name: str) -> Stored:
 
 
 def _portable(config: Config) -> Config:
-    """With URLs in place of their local copies, since a run may resume on another machine."""
+    """Puts URLs in place of their local copies, since a run may resume on another machine."""
     names = {
         "model.path": getattr(config.model, "path", None),
         "data.tokenizer": config.data.tokenizer,
@@ -147,37 +121,6 @@ def _open_model(path: remote.Place) -> Checkpoint:
     return checkpoint
 
 
-def relocated(saved: ModelSection, given: Json) -> Json:
-    """Of the `model` keys that are given, those that tell a stored run where its base is now."""
-    old = {key: getattr(saved, key, None) for key in PLACES}
-    new = {key: given[key] for key in old if given.get(key) not in (None, old[key])}
-    if len(new) == 1 and old["init_from"] and old["path"] in (None, old["init_from"]):
-        # The run has one base, so either key may name its new place.
-        return {key: next(iter(new.values())) for key in old if old[key]}
-    return new
-
-
-def _is_gone(name: str | None) -> bool:
-    is_path = name is not None and (remote.is_url(name) or Path(name).is_absolute())
-    return is_path and not remote.place(str(name)).exists()
-
-
-def own_copies(config: Config, checkpoint: Checkpoint) -> Json:
-    """The changes that put the checkpoint's parts in place of originals that are gone."""
-    path = getattr(config.model, "path", None)
-    changes: dict[str, Path | None] = {}
-    if _is_gone(config.data.tokenizer or path):
-        changes["data.tokenizer"] = checkpoint.part(TOKENIZER)
-    if _is_gone(path):
-        changes["model.path"] = (kept_base(checkpoint) or checkpoint).part(SOURCE)
-    return {key: remote.origin(str(part)) for key, part in changes.items() if part}
-
-
-def _on_its_base(checkpoint: Checkpoint) -> Config:
-    config = checkpoint.config
-    return config.changed(own_copies(config, checkpoint) | base_places(config, checkpoint))
-
-
 def _own_tokenizer(checkpoint: Checkpoint) -> Json:
     if part := checkpoint.part(TOKENIZER):
         return {"data.tokenizer": str(part.absolute())}
@@ -190,7 +133,7 @@ def _own_tokenizer(checkpoint: Checkpoint) -> Json:
 
 
 def from_checkpoint(checkpoint: Checkpoint, moved: Json | None = None) -> Stored:
-    """`moved` is what `relocated` gave."""
+    """Opens a checkpoint's model. `moved` is what `relocated` gave."""
     manifest = checkpoint.manifest
     if moved:
         stated = manifest["config"] | {"model": manifest["config"]["model"] | moved}
@@ -199,18 +142,18 @@ def from_checkpoint(checkpoint: Checkpoint, moved: Json | None = None) -> Stored
     kind, progress = MODELS[run.model.kind], (checkpoint.step - 1) / manifest["total_steps"]
     section = kind.at_progress(run.model, progress).changed(init_from=None)
     if described is not None:
-        kept = (kept_base(checkpoint) or checkpoint).part(SOURCE)
+        kept = (base_copy(checkpoint) or checkpoint).part(SOURCE)
         section = kind.from_description(section, described, kept and kept.absolute())
     changes: Json = {"model": section, "adapter": {}, "train.continue_from": None}
 
     def weights(model: LanguageModel, merge: bool = True) -> TensorSource:
         saved: TensorSource = checkpoint.section("weights")
         if manifest["base"] is not None:
-            config, base = _on_its_base(checkpoint), model
+            config, base = config_on_base(checkpoint), model
             if described is not None:
                 trusted = trusts(getattr(model, "config", None))
-                base = plain_model(config.changed({"model": _with_trust(config.model, trusted)}))
-                _require_same_base_config(checkpoint, kind.describe(base))
+                base = plain_model(config.changed({"model": with_trust(config.model, trusted)}))
+                require_same_base_config(checkpoint, kind.describe(base))
             saved = on_base(checkpoint, config, base)
             saved = nf4.dequantised(base, saved) if merge else saved
         return adapters.merged(model, run.adapter, saved) if merge else saved
@@ -220,66 +163,18 @@ def from_checkpoint(checkpoint: Checkpoint, moved: Json | None = None) -> Stored
     return Stored(config, weights, checkpoint, unmerged)
 
 
-def stored_source(stored: Stored, trusted: bool) -> SourceFiles | None:
-    if stored.checkpoint is not None:
-        return run_source(stored.checkpoint, trusted)
-    return None if stored.config is None else new_source(stored.config, trusted)
-
-
-def new_source(config: Config, trusted: bool, stored: Stored | None = None) -> SourceFiles | None:
-    """That of the model which gives a run its first weights."""
-    section, kind = config.model, MODELS[config.model.kind]
-    if not kind.has_source:
-        return None
-    if section.init_from:
-        stored = stored or open_stored(section.init_from)
-        if source := stored_source(stored, trusted):
-            return source
-    return kind.open_source(_with_trust(section, trusted))
-
-
-def run_source(checkpoint: Checkpoint, trusted: bool) -> SourceFiles | None:
-    """The checkpoint's own copy. Adapter runs and some old ones have none, so read the original."""
-    section = checkpoint.config.model
-    if MODELS[section.kind].has_source and (kept := checkpoint.part(SOURCE)):
-        return MODELS[section.kind].open_source(_with_trust(section, trusted), kept)
-    if checkpoint.holds_its_parts and checkpoint.manifest["base"] is None:
-        return None
-    return new_source(_on_its_base(checkpoint), trusted)
-
-
-def changed_keys(old: Json | None, new: Json | None) -> list[str]:
-    """Those that both have, since a later release may add or drop some. `auto_map` is a path."""
-    old, new = old or {}, new or {}
-    return [key for key in old if key != "auto_map" and old[key] != new.get(key, old[key])]
-
-
-def _other_base(checkpoint: Checkpoint, what: str) -> UserError:
-    model = checkpoint.config.model
-    key = "init_from" if model.init_from else "path"
-    return UserError(
-        f"model.{key}: {getattr(model, key, None)} no longer holds {what} that the adapters in "
-        f"{checkpoint.folder} were trained on. Give the place of that model with model.{key}=PATH."
-    )
-
-
-def _require_same_base_config(checkpoint: Checkpoint, described: Json | None) -> None:
-    if checkpoint.base and (changed := changed_keys(checkpoint.manifest["hf_config"], described)):
-        raise _other_base(checkpoint, f"the config ({', '.join(changed)})")
-
-
 def open_base(config: Config, checkpoint: Checkpoint) -> Stored | None:
-    """The `model.init_from` of a run that carries on this checkpoint's adapters."""
-    config = config.changed(base_places(config, checkpoint))
-    if _is_gone(config.model.init_from):
-        raise _other_base(checkpoint, "the weights")
+    """Opens the `model.init_from` of a run that carries on this checkpoint's adapters."""
+    config = config.changed(base_locations(config, checkpoint))
+    if is_gone(config.model.init_from):
+        raise wrong_base(checkpoint, "the weights")
     return open_stored(config.model.init_from) if config.model.init_from else None
 
 
 def on_base(
     checkpoint: Checkpoint, config: Config, plain: LanguageModel, world: World = ALONE
 ) -> TensorSource:
-    """An adapter run's weights: its checkpoint holds only the adapters."""
+    """Returns an adapter run's weights: the checkpoint's adapters over the base."""
     saved, stored = checkpoint.section("weights"), open_base(config, checkpoint)
     weights = starting_weights(config, plain, stored)
     frozen = nf4.quantised(plain, config.adapter, weights)
@@ -290,7 +185,7 @@ def on_base(
         names = frozen.shapes.keys() - saved.shapes.keys()
         same = checkpoint.manifest["base_sample"] == sampled_digest(frozen, names)
     if not same:
-        raise _other_base(checkpoint, "the weights")
+        raise wrong_base(checkpoint, "the weights")
     return Layered(saved, frozen)
 
 
@@ -309,7 +204,7 @@ def check_fit(model: nn.Module, weights: TensorSource, where: str) -> TensorSour
 def starting_weights(
     config: Config, model: LanguageModel, stored: Stored | None = None
 ) -> TensorSource:
-    """What a new run's plain model starts from. `stored` spares opening `init_from` again."""
+    """Returns a new run's first weights. `stored` spares opening `init_from` again."""
     if config.model.init_from is None:
         return model.initial_weights(config.seed)
     stored = stored or open_stored(config.model.init_from)

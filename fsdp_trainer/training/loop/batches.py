@@ -74,7 +74,8 @@ def fetch(
     skips: Mapping[int, int],
     lock: AbstractContextManager,
 ) -> Iterator[tuple[StepPlan, Batch, Json, Json]]:
-    """Each stage with its batch, and the cursor and metrics after it, until either runs out.
+    """Yields each step's plan with its batch, and the cursor and metrics after it, until either
+    runs out.
 
     `skips` says how many batches to drop before a step's own.
     """

@@ -21,7 +21,7 @@ SAMPLE = 8192
 
 
 def _labels(model: LanguageModel) -> dict[str, str]:
-    """The part of the model that each trainable weight belongs to."""
+    """Returns the part of the model that each trainable weight belongs to."""
     labels = {m.weight: "embedding" for m in model.modules() if isinstance(m, nn.Embedding)}
     for index, block in reversed(list(enumerate(model.blocks()))):
         labels |= dict.fromkeys(block.parameters(), f"block_{index}")
@@ -31,12 +31,14 @@ def _labels(model: LanguageModel) -> dict[str, str]:
 
 @cache
 def _stride(size: int) -> int:
-    """With no factor in common with the shape, so that the sample favours no row or column."""
+    """Returns a stride with no factor in common with the shape, so that the sample favours no row
+    or column.
+    """
     return next(n for n in count(max(1, -(-size // SAMPLE))) if math.gcd(n, size) == 1)
 
 
 def _sample(shard: Shard) -> Tensor:
-    """A view of the shard's part of a sample that depends on the whole shape alone."""
+    """Returns a view of the shard's part of a sample that depends on the whole shape alone."""
     stride = _stride(math.prod(shard.shape))
     return shard.data.view(-1)[-shard.start % stride :: stride]
 
@@ -62,7 +64,7 @@ class BlockNorms:
         self._before = {name: sample.clone() for name, sample in samples if len(sample)}
 
     def _moves(self) -> dict[str, float]:
-        """Each shard's estimated norm of change since `before_step`."""
+        """Returns each shard's estimated norm of change since `before_step`."""
         before, self._before = self._before, {}
         shards = {shard.name: shard for shard in self._shards() if shard.name in before}
         moves = [before[name].sub_(_sample(shard)) for name, shard in shards.items()]
@@ -74,7 +76,7 @@ class BlockNorms:
         }
 
     def _by_block(self, norms: Mapping[str, float]) -> dict[str, float]:
-        """Whole blocks' norms from those of each rank's shards."""
+        """Computes whole blocks' norms from those of each rank's shards."""
         mine: dict[str, float] = defaultdict(float)
         for name, norm in norms.items():
             mine[self._labels[name]] += norm * norm / self._replicas.get(name, 1)
@@ -83,7 +85,7 @@ class BlockNorms:
         return {label: math.sqrt(sum(rank[label] for rank in ranks)) for label in labels}
 
     def after_step(self, update: Update) -> dict[str, float]:
-        """For the record of the step that followed `before_step`."""
+        """Returns the values for the record of the step that followed `before_step`."""
         moves, norm = self._moves(), float(update.grad_norm)
         if not math.isfinite(norm):
             return {}

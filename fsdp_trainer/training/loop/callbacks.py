@@ -42,10 +42,12 @@ class Callback:
         """No more steps follow, and the last is whole. It may be called twice."""
 
     def after_completion(self) -> None:
-        """Then, if the run reached its end or its data's, and was not just paused."""
+        """Follows `after_training` if the run reached its end or its data's, and was not just
+        paused.
+        """
 
     def close(self) -> None:
-        """Last, even after an error."""
+        """Is called last, even after an error."""
 
 
 class Logging(Callback):

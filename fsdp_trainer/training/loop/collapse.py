@@ -6,7 +6,10 @@ from fsdp_trainer.contracts import Json
 
 
 def collapse(values: Json, tokens: int) -> str | None:
-    """What shows it, for a step of that many tokens. Too few would miss experts by chance."""
+    """Returns the evidence of a collapse, if any, in a step of that many tokens.
+
+    Too few would miss experts by chance.
+    """
     experts = len(values.get("expert_histogram", ()))
     if not experts or tokens < 2 * experts or not {"experts_used", "expert_entropy"} <= set(values):
         return None

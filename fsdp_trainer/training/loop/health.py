@@ -66,7 +66,7 @@ class Health:
         self._latest = _Seen(plan, batch)
 
     def check(self) -> bool:
-        """Whether the latest step was good. Raises `Diverged`."""
+        """Returns whether the latest step was good. Raises `Diverged`."""
         run, progress, trend = self._run, self._run.progress, self._run.progress.trend
         if not self._count:
             return trend.onset is None
@@ -103,7 +103,8 @@ class Health:
         self._run.progress.trend.start_over()
 
     def _tried(self) -> float:
-        """The present weights' loss on the reference batch, or on the latest if there is none.
+        """Returns the present weights' loss on the reference batch, or on the latest if there is
+        none.
 
         After a good step only a blow-up is looked for, which one micro-batch on each rank shows.
         """
@@ -126,7 +127,7 @@ class Health:
         return self._trial[1]
 
     def _harm(self) -> float:
-        """By how much that loss has risen. Infinite if the forward pass overflows."""
+        """Returns how much that loss has risen, which is infinite if the forward pass overflows."""
         before = self._reference.loss if self._reference else self._run.progress.trend.best
         loss, guessing = self._tried(), math.log(self._run.backend.model.vocab_size)
         if before is None:
@@ -176,7 +177,7 @@ class Health:
         return self._trial[0][0] == self._run.progress.step
 
     def may_save(self) -> bool:
-        """For a checkpoint that can wait for a better step."""
+        """Returns whether to save now a checkpoint that could wait for a better step."""
         if not self.check():
             return False
         if damage := self._damage():
@@ -192,7 +193,10 @@ class Health:
             raise self._diverged(Finding(Symptom.WEIGHTS, onset, text))
 
     def require_sound(self, complete: bool, hurried: bool) -> None:
-        """For the last state. `hurried` trusts a good step, since a launcher may not wait long."""
+        """Raises if the last state has diverged.
+
+        `hurried` trusts a good step, since a launcher may not wait long.
+        """
         good, step, trend = self.check(), self._run.progress.step, self._run.progress.trend
         if complete and 2 * trend.deficit > step:
             raise self._diverged(trend.mostly_skipped(step))

@@ -47,7 +47,7 @@ def evaluate(
     micro_rows: int,
     stopping: Callable[[], bool] = lambda: False,
 ) -> tuple[float, int]:
-    """The mean loss over all ranks, and the number of targets."""
+    """Returns the mean loss over all ranks, and the number of targets."""
     total, targets = torch.zeros((), dtype=torch.float64, device=world.device), 0
     carry, rows = None, 0
     with evaluating(backend.model), reading_ahead(batches, world, stopping) as ready:
@@ -72,7 +72,7 @@ def validate(
     max_tokens: int | None,
     stopping: Callable[[], bool] = lambda: False,
 ) -> tuple[dict[str, float], int]:
-    """`val_loss` over all sources and `val_loss/NAME` for each, and the number of targets."""
+    """Returns `val_loss` over all sources and `val_loss/NAME` for each, and the number of targets."""
     results = {}
     for name, source in sources.items():
         batches = source.batches(config.train.global_batch, config.data.seq_len, max_tokens)

@@ -65,7 +65,7 @@ class Meter:
             began = perf_counter()
 
     def begin_step(self, plan: StepPlan) -> bool:
-        """Whether the step's record will have each block's norms."""
+        """Returns whether the step's record will have each block's norms."""
         measured = False
         if self._norms is not None and (measured := self.is_due(plan.step)):
             self._norms.before_step()

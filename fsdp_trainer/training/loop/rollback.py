@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def skipped_batches(rollbacks: Sequence[Json]) -> Counter[int]:
-    """By step, how many batches are dropped before that step's own."""
+    """Returns, by step, how many batches are dropped before that step's own."""
     skips: Counter[int] = Counter()
     for rollback in rollbacks:
         at, batches = rollback["skip_at"], rollback["batches"]
@@ -29,8 +29,11 @@ def skipped_batches(rollbacks: Sequence[Json]) -> Counter[int]:
     return skips
 
 
-def _reach(run: Run, finding: Finding) -> int:
-    """Steps to skip on each side of the onset. It doubles if the last stretch was too short."""
+def _skip_margin(run: Run, finding: Finding) -> int:
+    """Returns the steps to skip on each side of the onset.
+
+    It doubles if the last stretch was too short.
+    """
     train, done = run.config.train, run.progress.rollbacks
     if done and finding.onset < done[-1]["skip_at"] + done[-1]["batches"]:
         return int(2 * done[-1]["reach"])
@@ -39,7 +42,7 @@ def _reach(run: Run, finding: Finding) -> int:
 
 
 def _roll_back(run: Run, finding: Finding, good: Sequence[int]) -> None:
-    lookback, before = _reach(run, finding), run.progress
+    lookback, before = _skip_margin(run, finding), run.progress
     assert run.checkpoints is not None
     early = [step for step in good if step < finding.onset - lookback]
     # The cause may precede the symptom, so the later checkpoints are the last resort.

@@ -40,7 +40,7 @@ Validations = Mapping[str, Validation]
 
 class CheckpointWriter(Protocol):
     def save(self, progress: Json, sections: Mapping[str, Sequence[Shard]], keep: int) -> None:
-        """Then prune."""
+        """Saves a checkpoint, and then prunes."""
 
     def prune(self, keep: int) -> None:
         """Delete all but the newest `keep` and the best, unless `keep` is 0."""
@@ -53,13 +53,13 @@ class CheckpointWriter(Protocol):
 
 
 class Checkpoints(Protocol):
-    """The run's own. Every rank makes the same calls."""
+    """The run's own checkpoints. Every rank makes the same calls."""
 
     def steps(self) -> list[int]:
-        """Oldest first."""
+        """Returns the checkpoints' steps, oldest first."""
 
     def best(self) -> tuple[str, float] | None:
-        """The one with the lowest validation loss, and that loss."""
+        """Returns the checkpoint with the lowest validation loss, and that loss."""
 
     def restore(self, steps: Sequence[int]) -> None:
         """Load the first of these that is intact into the run, and set later ones aside."""
@@ -67,7 +67,10 @@ class Checkpoints(Protocol):
 
 @dataclass
 class Progress:
-    """As of the last whole step. Random state needs no place here: it is derived from the step."""
+    """The run's progress as of the last whole step.
+
+    Random state needs no place here: it is derived from the step.
+    """
 
     cursor: Json
     step: int = 0

@@ -18,7 +18,7 @@ from fsdp_trainer.training.loop.inference import evaluating, zero_carry
 
 
 def _with_template(tokenizer: Tokenizer) -> Any:
-    """transformers' tokenizer, if one is loaded and has a chat template."""
+    """Returns transformers' tokenizer, if one is loaded and has a chat template."""
     pretrained = vars(tokenizer).get("pretrained")
     return pretrained if getattr(pretrained, "chat_template", None) else None
 
@@ -59,8 +59,11 @@ def sample(
     stop_ids: Collection[int] = (),
     stopping: Callable[[], bool] = lambda: False,
 ) -> str:
-    """The prompt's continuation, or with `chat` its answer. By default `chat` is whether the
-    tokenizer was trained on conversations. A recurrent model carries what has left the window."""
+    """Returns the prompt's continuation, or with `chat` its answer.
+
+    By default `chat` is whether the tokenizer was trained on conversations. A recurrent model
+    carries what has left the window.
+    """
     model, templated = backend.model, _with_template(tokenizer)
     turn_ends = templated.init_kwargs.get("end_of_turn_ids", ()) if templated is not None else ()
     if chat or (chat is None and turn_ends):

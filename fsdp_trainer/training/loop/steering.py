@@ -39,7 +39,7 @@ class Steering:
         pass
 
     def requests(self) -> set[str]:
-        """Those of all ranks since the last call. It is collective."""
+        """Returns the requests of all ranks since the last call. It is collective."""
         mine, self._requests = self._requests, set()
         if not self._world.any(bool(mine)):
             return set()
@@ -48,7 +48,7 @@ class Steering:
         return agreed
 
     def raise_error(self) -> None:
-        """On every rank, if a callback raised on any. It is collective."""
+        """Raises on every rank if a callback raised on any. It is collective."""
         causes = self._world.gather(
             self._error and "".join(traceback.format_exception(self._error))
         )

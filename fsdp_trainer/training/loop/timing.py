@@ -36,7 +36,7 @@ class Laps:
         self._seconds[name] += start.elapsed_time(end) / 1000
 
     def take(self, steps: int) -> dict[str, float]:
-        """Seconds a step since the last call. The device must have caught up."""
+        """Returns the seconds per step since the last call. The device must have caught up."""
         while len(self._marks) > 1:
             self._settle_oldest()
         seconds = {name: self._seconds[name] for name in (DATA, COMPUTE, OPTIMIZER)}

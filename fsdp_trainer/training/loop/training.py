@@ -59,9 +59,12 @@ def _ending(run: Run) -> str:
     if step < schedule.total_steps:
         return f"Stopped after step {step}, as train.stop_after says."
     skipped, rollbacks = run.progress.skipped, len(run.progress.rollbacks)
-    notes = [f", {skipped} of them skipped"] * bool(skipped)
-    notes += [f", after {rollbacks} rollback(s)"] * bool(rollbacks)
-    return f"Finished all {schedule.total_steps} steps{''.join(notes)}."
+    message = f"Finished all {schedule.total_steps} steps"
+    if skipped:
+        message += f", {skipped} of them skipped"
+    if rollbacks:
+        message += f", after {rollbacks} rollback(s)"
+    return f"{message}."
 
 
 def _attempt(run: Run, meter: Meter) -> str:

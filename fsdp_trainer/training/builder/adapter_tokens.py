@@ -37,7 +37,7 @@ _ALIKE = 0.3
 
 
 def _sample(config: Config, data: DataSource, steps: int) -> set[int]:
-    """The ids in the run's first batches."""
+    """Returns the ids in the run's first batches."""
     rows, length = config.train.global_batch, config.data.seq_len
     cursor, found = data.cursor(), set[int]()
     for _ in range(min(steps, math.ceil(_SAMPLE_TOKENS / (rows * length)))):
@@ -58,7 +58,9 @@ def _pieces(weights: TensorSource, name: str) -> Iterator[tuple[int, Tensor]]:
 
 
 def _untrained(weights: TensorSource, name: str, ids: Sequence[int]) -> set[int]:
-    """Those whose rows are hardly different from another row, from the mean row or from zero."""
+    """Returns the ids whose rows are hardly different from another row, from the mean row or from
+    zero.
+    """
     own, index = read_rows(weights, name, ids).float(), torch.tensor(ids)[:, None]
     nearest, total, squares = own.norm(dim=1), torch.zeros_like(own[0]), 0.0
     for first, piece in _pieces(weights, name):
@@ -73,7 +75,9 @@ def _untrained(weights: TensorSource, name: str, ids: Sequence[int]) -> set[int]
 
 
 def _new_to_the_base(config: Config, tokenizer: Any, stored: Stored | None) -> set[int]:
-    """Added or renamed tokens, by the tokenizer that the base model came with."""
+    """Returns the tokens that are added or renamed, judged by the tokenizer that the base model
+    came with.
+    """
     name = stored.config.data.tokenizer if stored and stored.config else None
     name = name or MODELS[config.model.kind].tokenizer(config.model)
     if name and config.data.tokenizer not in (None, name):
@@ -119,7 +123,7 @@ def resolve_adapter(
     resumed: Checkpoint | None,
     previous: Checkpoint | None,
 ) -> Config:
-    """With ids for `adapter.tokens`. The last three are as in `resolve`."""
+    """Fills in `adapter.tokens`. The last three arguments are as in `resolve`."""
     adapter, earlier = config.adapter, resumed or previous
     if adapter.kind == "none":
         return config

@@ -11,9 +11,11 @@ import json
 import math
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 
+from fsdp_trainer.config.base import ModelSection
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json, TensorSource
 from fsdp_trainer.distributed.world import World
@@ -21,11 +23,11 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf import commits
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.storage import remote
-from fsdp_trainer.storage.checkpoint.format import BASE, Checkpoint
+from fsdp_trainer.storage.checkpoint.format import BASE, SOURCE, TOKENIZER, Checkpoint
 from fsdp_trainer.tensors import PIECE
 
 ALONE = World(hardware.CPU)
-PLACES = ("init_from", "path")
+LOCATION_KEYS = ("init_from", "path")
 """The `model` keys that say where weights are. The first that is set gives them."""
 
 
@@ -34,7 +36,7 @@ def _digest(value: object) -> str:
 
 
 def _checkpoint_digest(checkpoint: Checkpoint) -> str:
-    """Of its files, since weights that are merged from adapters vary with the machine."""
+    """Hashes its files, since weights that are merged from adapters vary with the machine."""
     files = checkpoint.manifest["files"]
     return _digest([files[name] for name in checkpoint.section("weights").files])
 
@@ -48,7 +50,7 @@ def _tensor_digest(weights: TensorSource, name: str) -> str:
 
 
 def base_digest(weights: TensorSource, checkpoint: Checkpoint | None, world: World) -> str:
-    """Of every byte of the weights, which are those of `checkpoint` if there is one."""
+    """Hashes every byte of the weights, which are those of `checkpoint` if there is one."""
     if checkpoint is not None:
         return _checkpoint_digest(checkpoint)
     own = sorted(weights.shapes)[world.rank :: world.size]
@@ -68,7 +70,7 @@ def sampled_digest(weights: TensorSource, names: Iterable[str]) -> str:
 def describe_base(
     config: Config, weights: TensorSource, checkpoint: Checkpoint | None, world: World
 ) -> Json:
-    """The manifest's `base`."""
+    """Returns the manifest's `base`."""
     base: Json = {"sha256": base_digest(weights, checkpoint, world)}
     if checkpoint is not None:
         return base | {"step": checkpoint.step}
@@ -77,8 +79,11 @@ def describe_base(
     return base | world.first(lambda: commits.pin(section.init_from or path))
 
 
-def kept_base(checkpoint: Checkpoint) -> Checkpoint | None:
-    """The run's copy of a base that is a checkpoint. Its digest tells it from a stranger's."""
+def base_copy(checkpoint: Checkpoint) -> Checkpoint | None:
+    """Returns the run's copy of a base that is a checkpoint.
+
+    Its digest tells it from a stranger's.
+    """
     if "step" not in checkpoint.base:
         return None
     homes = (checkpoint.folder, checkpoint.run, remote.place(checkpoint.config.out or ""))
@@ -90,10 +95,66 @@ def kept_base(checkpoint: Checkpoint) -> Checkpoint | None:
     return None
 
 
-def base_places(config: Config, checkpoint: Checkpoint) -> Json:
-    """The changes to `config` with which it reads the very base that the checkpoint had."""
-    if copy := kept_base(checkpoint):
+def base_locations(config: Config, checkpoint: Checkpoint) -> Json:
+    """Returns the changes to `config` with which it reads the very base that the checkpoint had."""
+    if copy := base_copy(checkpoint):
         return {"model.init_from": str(copy.folder)}
     base = checkpoint.base
-    named = [key for key in PLACES if getattr(config.model, key, None) == base.get("name", "")]
+    named = [
+        key for key in LOCATION_KEYS if getattr(config.model, key, None) == base.get("name", "")
+    ]
     return {f"model.{key}": str(commits.snapshot(base)) for key in named}
+
+
+def relocated(saved: ModelSection, given: Json) -> Json:
+    """Returns those of the given `model` keys that tell a stored run where its base is now."""
+    old = {key: getattr(saved, key, None) for key in LOCATION_KEYS}
+    new = {key: given[key] for key in old if given.get(key) not in (None, old[key])}
+    if len(new) == 1 and old["init_from"] and old["path"] in (None, old["init_from"]):
+        # The run has one base, so either key may name its new place.
+        return {key: next(iter(new.values())) for key in old if old[key]}
+    return new
+
+
+def is_gone(name: str | None) -> bool:
+    is_path = name is not None and (remote.is_url(name) or Path(name).is_absolute())
+    return is_path and not remote.place(str(name)).exists()
+
+
+def own_copies(config: Config, checkpoint: Checkpoint) -> Json:
+    """Returns the changes that put the checkpoint's parts in place of originals that are gone."""
+    path = getattr(config.model, "path", None)
+    changes: dict[str, Path | None] = {}
+    if is_gone(config.data.tokenizer or path):
+        changes["data.tokenizer"] = checkpoint.part(TOKENIZER)
+    if is_gone(path):
+        changes["model.path"] = (base_copy(checkpoint) or checkpoint).part(SOURCE)
+    return {key: remote.origin(str(part)) for key, part in changes.items() if part}
+
+
+def config_on_base(checkpoint: Checkpoint) -> Config:
+    config = checkpoint.config
+    return config.changed(own_copies(config, checkpoint) | base_locations(config, checkpoint))
+
+
+def changed_keys(old: Json | None, new: Json | None) -> list[str]:
+    """Compares the keys that both have, since a later release may add or drop some.
+
+    `auto_map` is a path.
+    """
+    old, new = old or {}, new or {}
+    return [key for key in old if key != "auto_map" and old[key] != new.get(key, old[key])]
+
+
+def wrong_base(checkpoint: Checkpoint, what: str) -> UserError:
+    model = checkpoint.config.model
+    key = "init_from" if model.init_from else "path"
+    return UserError(
+        f"model.{key}: {getattr(model, key, None)} no longer holds {what} that the adapters in "
+        f"{checkpoint.folder} were trained on. Give the place of that model with model.{key}=PATH."
+    )
+
+
+def require_same_base_config(checkpoint: Checkpoint, described: Json | None) -> None:
+    if checkpoint.base and (changed := changed_keys(checkpoint.manifest["hf_config"], described)):
+        raise wrong_base(checkpoint, f"the config ({', '.join(changed)})")

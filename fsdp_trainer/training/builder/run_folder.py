@@ -22,16 +22,17 @@ from fsdp_trainer.storage.checkpoint.format import (
     manifest_text,
     receipts,
 )
-from fsdp_trainer.training.builder.base import kept_base
+from fsdp_trainer.training.builder.base_model import base_copy
 from fsdp_trainer.training.builder.resolve import Resolved
-from fsdp_trainer.training.builder.stored import new_source, run_source, trusts
+from fsdp_trainer.training.builder.source_files import new_source, run_source
+from fsdp_trainer.training.builder.stored import trusts
 
 logger = logging.getLogger(__name__)
 
 
 @contextmanager
 def _new_folder(path: Path) -> Iterator[Path]:
-    """It appears whole or not at all."""
+    """Yields a draft, so that the folder appears whole or not at all."""
     draft = path.with_name(f".{path.name}.tmp")
     shutil.rmtree(draft, ignore_errors=True)
     yield draft
@@ -53,15 +54,17 @@ def write_run_folder(
             _take_over(folder, resumed)
         folder.rewind(resumed.step if resumed else 0)
         write_file(folder.recipe, dump_recipe(resolved.recorded))
-        _keep_tokenizer(folder, resolved)
-        _keep_source(folder, resolved, resumed or previous)
+        _copy_tokenizer(folder, resolved)
+        _copy_source(folder, resolved, resumed or previous)
         if base is not None and not (folder.place / BASE / MANIFEST).exists():
             with _new_folder(folder.path / BASE) as draft:
                 _copy_model(base, draft)
 
 
 def _clear(folder: RunFolder, resolved: Resolved) -> None:
-    """What is there may be the user's own, or come from an attempt with other settings."""
+    """Sets aside what is there, which may be the user's own or come from an attempt with other
+    settings.
+    """
     config = resolved.config
     if not folder.holds_a_run():
         folder.set_aside(folder.recipe)
@@ -86,7 +89,7 @@ def _take_over(folder: RunFolder, resumed: Checkpoint) -> None:
                 folder.set_aside(folder.path / name)
 
 
-def _keep_tokenizer(folder: RunFolder, resolved: Resolved) -> None:
+def _copy_tokenizer(folder: RunFolder, resolved: Resolved) -> None:
     data = resolved.config.data
     built_in = data.tokenizer == "bytes" and not data.chat_template
     if resolved.tokenizer and not built_in and not folder.tokenizer.exists():
@@ -95,7 +98,7 @@ def _keep_tokenizer(folder: RunFolder, resolved: Resolved) -> None:
             resolved.tokenizer.save(str(draft))
 
 
-def _keep_source(folder: RunFolder, resolved: Resolved, earlier: Checkpoint | None) -> None:
+def _copy_source(folder: RunFolder, resolved: Resolved, earlier: Checkpoint | None) -> None:
     """Copy what an export needs of the source. An adapter run needs all of it, so keeps none."""
     config, trusted = resolved.config, trusts(resolved.config.model)
     if config.adapter.kind != "none" or folder.source.exists():
@@ -115,7 +118,10 @@ def _keep_source(folder: RunFolder, resolved: Resolved, earlier: Checkpoint | No
 
 
 def _copy_model(checkpoint: Checkpoint, target: Path) -> None:
-    """The checkpoint without its optimizer. On one file system, its weights take no more space."""
+    """Copies the checkpoint without its optimizer.
+
+    On one file system, its weights take no more space.
+    """
     target.mkdir()
     files = {}
     for name in checkpoint.section("weights").files:
@@ -128,7 +134,7 @@ def _copy_model(checkpoint: Checkpoint, target: Path) -> None:
     for name in PARTS:
         if part := checkpoint.part(name):
             shutil.copytree(part, target / name)
-    if own_base := kept_base(checkpoint):
+    if own_base := base_copy(checkpoint):
         _copy_model(own_base, target / BASE)
     tensors = {"weights": checkpoint.manifest["tensors"]["weights"]}
     contents = {"tensors": tensors, "files": files | receipts(target, PARTS)}
