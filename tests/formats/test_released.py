@@ -16,12 +16,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
 import fsdp_trainer
 from fsdp_trainer.cli.main import main
 from fsdp_trainer.config.keys import keys_of
+from fsdp_trainer.config.migrations import upgrade_manifest
 from fsdp_trainer.contracts import IGNORE, LanguageModel, Output
+from fsdp_trainer.storage.checkpoint.format import Checkpoint
 from tests import runs
 from tests.formats import store
 
@@ -90,6 +93,45 @@ def test_a_run_resumes_from_a_recipe_that_has_no_version(home, name):
     fsdp_trainer.train(recipe, ["train.stop_after=null"], resume=True)
     expected = numbers(home / f"runs/{name}.jsonl")
     np.testing.assert_allclose(numbers(home / "runs" / name / "metrics.jsonl"), expected, 2e-4)
+
+
+@pytest.mark.parametrize("release", ["v1_runs"])
+@pytest.mark.parametrize("name", ["folder", "fractus", "mamba", "mixtral"])
+def test_a_run_resumes_from_a_recipe_that_lacks_the_upgraded_keys(home, name):
+    recipe = yaml.safe_load((home / "runs" / name / "config.yaml").read_text())
+    del recipe["version"]
+    for stop in ("3", "null"):
+        fsdp_trainer.train(recipe, [f"train.stop_after={stop}"], resume=True)
+    expected = numbers(home / f"runs/{name}.jsonl")
+    np.testing.assert_allclose(numbers(home / "runs" / name / "metrics.jsonl"), expected, 2e-4)
+
+
+def test_a_norm_that_moves_from_muon_to_adamw_keeps_its_momentum():
+    (folder,) = (HERE / "v1_runs/runs/cohere/checkpoints").iterdir()
+    name, state = (
+        "model.layers.0.self_attn.q_norm.weight",
+        Checkpoint.open(folder).optimizer_state(),
+    )
+    momentum = load_file(folder / "optimizer-00000.safetensors")[
+        f"{name}/momentum_buffer"
+    ].flatten()
+    assert momentum.any()
+    assert torch.equal(state.read(f"{name}/exp_avg", 0, len(momentum)), momentum)
+    assert torch.equal(state.read(f"{name}/exp_avg_sq", 0, len(momentum)), momentum**2)
+    assert state.read(f"{name}/step", 0, 1) == 2
+
+
+def test_upgrading_a_manifest_again_changes_nothing():
+    paths = list(HERE.glob("*/runs/*/checkpoints/*/manifest.json"))
+    assert paths
+    for path in paths:
+        manifest = Checkpoint.open(path.parent).manifest
+        assert upgrade_manifest(manifest) == manifest, path
+
+
+def test_a_new_run_cannot_ask_for_an_earlier_versions_rules():
+    with pytest.raises(fsdp_trainer.UserError, match="version cannot be 1"):
+        fsdp_trainer.load_recipe("demo", ["version=1"])
 
 
 @pytest.mark.parametrize("release", ["v2_runs"])

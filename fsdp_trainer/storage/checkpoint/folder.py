@@ -158,7 +158,7 @@ class RunFolder:
         )
 
     def best(self) -> tuple[Place, float] | None:
-        """Returns the checkpoint with the lowest loss on the latest validation data, and that loss."""
+        """Returns the best checkpoint on the latest validation data, and its loss."""
         return next(reversed(self._bests()), None)
 
     def _bests(self) -> list[tuple[Place, float]]:

@@ -53,7 +53,7 @@ def _contents(opened: Opened, packed: bool) -> Export:
 
 
 def _from_the_run(config: Json, opened: Opened) -> Json:
-    """Fills in a config that no pretrained model gave, whose EOS may be null, or a class's default."""
+    """Completes a config that no pretrained model gave, whose EOS may be null or a default."""
     known: Json = {}
     if config.get("max_position_embeddings", 0) is None:
         known["max_position_embeddings"] = opened.config.data.seq_len

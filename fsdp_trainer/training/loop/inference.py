@@ -72,7 +72,7 @@ def validate(
     max_tokens: int | None,
     stopping: Callable[[], bool] = lambda: False,
 ) -> tuple[dict[str, float], int]:
-    """Returns `val_loss` over all sources and `val_loss/NAME` for each, and the number of targets."""
+    """Returns `val_loss`, each source's `val_loss/NAME`, and the number of targets."""
     results = {}
     for name, source in sources.items():
         batches = source.batches(config.train.global_batch, config.data.seq_len, max_tokens)
