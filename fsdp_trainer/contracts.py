@@ -150,13 +150,82 @@ class LoadBalancer(Protocol):
         """Move the routers' biases, given the step's `Output.stats` summed over all ranks."""
 
 
-class LanguageModel(nn.Module):
+class WeightRoles:
+    """Tells optimizers and adapters about weights whose shapes would mislead them."""
+
+    def is_matrix(self, name: str, shape: Shape) -> bool:
+        """Whether a weight is a matrix or a stack of them, which is what decay and Muon take."""
+        return len(shape) >= 2
+
+    def elementwise_weights(self) -> Collection[str]:
+        """Weights that have a matrix's shape but not its role, such as norms for each head."""
+        return ()
+
+    def bypassed_layers(self) -> Collection[str]:
+        """Linear layers that the forward pass never calls, so that an adapter would not train."""
+        return ()
+
+
+class CarriesState:
+    """Lets a model keep state from one forward pass to the next. By default it keeps none."""
+
+    def initial_carry(self, rows: int) -> Carry | None:
+        """A recurrent model's zero state, on the CPU. Each row then continues the last step's."""
+        return None
+
+    def kv_cached_decoding(self) -> AbstractContextManager[bool]:
+        """Gives True if the model has a key-value cache. Inside the context, each forward pass
+        then continues the previous one, and takes only the new tokens."""
+        return nullcontext(False)
+
+
+class SplitsRows:
+    """Lets a row be cut into documents, or over ranks. By default both are refused."""
+
+    def check_isolation(self, length: int = 0) -> None:
+        """Raise UserError unless `Batch.positions` keeps documents apart in such rows.
+
+        Conversations share a row only in a model that overrides this.
+        """
+        raise UserError(f"{type(self).__name__} does not say that it keeps documents apart.")
+
+    def check_sequence_split(self, ranks: int, length: int) -> None:
+        """Raise UserError unless it computes the same with each row split over these ranks.
+
+        Such a model passes its attention through `distributed.sequences.active_split`.
+        """
+        raise UserError(
+            f"backend.context_parallel: {type(self).__name__} cannot split a sequence, because "
+            "nothing says that its tokens meet only in attention. Set it to 1."
+        )
+
+
+class HasExperts:
+    """Lets a mixture's experts be split over ranks and balanced. By default there are none."""
+
+    def expert_layers(self) -> Sequence[nn.Module]:
+        """Modules whose parameters are all stacked by expert, and may be cut to some experts.
+
+        Each is called as `layer(x, chosen, gates)`, with x [tokens, width] and the others
+        [tokens, top_k], and returns the gated sum of the chosen experts' outputs.
+        """
+        return ()
+
+    def load_balancer(self) -> LoadBalancer | None:
+        """For a mixture of experts whose balancing is not a plain sum over rows."""
+        return None
+
+
+class LanguageModel(nn.Module, WeightRoles, CarriesState, SplitsRows, HasExperts):
     """A model as the trainer sees it. It is built on the meta device and filled after sharding.
 
     It must work with fp32 parameters under autocast, and with 16-bit parameters without. A
     parameter is used only while the module that owns it, or its block, is being called, because
     FSDP2 and ZeRO-3 gather it for that call alone. Every trainable parameter takes part in every
     forward pass.
+
+    A subclass writes `forward`, `blocks`, `initial_weights` and `flops_per_token`. What only some
+    models have is in the four bases above, where each method has a default and stands alone.
     """
 
     vocab_size: int
@@ -183,61 +252,11 @@ class LanguageModel(nn.Module):
         """For forward and backward, without recomputation. Called before sharding."""
         raise NotImplementedError
 
-    def is_matrix(self, name: str, shape: Shape) -> bool:
-        """Whether a weight is a matrix or a stack of them, which is what decay and Muon take."""
-        return len(shape) >= 2
-
-    def elementwise_weights(self) -> Collection[str]:
-        """Weights that have a matrix's shape but not its role, such as norms for each head."""
-        return ()
-
-    def bypassed_layers(self) -> Collection[str]:
-        """Linear layers that the forward pass never calls, so that an adapter would not train."""
-        return ()
-
-    def kv_cached_decoding(self) -> AbstractContextManager[bool]:
-        """Gives True if the model has a key-value cache. Inside the context, each forward pass
-        then continues the previous one, and takes only the new tokens."""
-        return nullcontext(False)
-
-    def initial_carry(self, rows: int) -> Carry | None:
-        """A recurrent model's zero state, on the CPU. Each row then continues the last step's."""
-        return None
-
-    def check_isolation(self, length: int = 0) -> None:
-        """Raise UserError unless `Batch.positions` keeps documents apart in such rows.
-
-        Conversations share a row only in a model that overrides this.
-        """
-        raise UserError(f"{type(self).__name__} does not say that it keeps documents apart.")
-
-    def check_sequence_split(self, ranks: int, length: int) -> None:
-        """Raise UserError unless it computes the same with each row split over these ranks.
-
-        Such a model passes its attention through `distributed.sequences.active_split`.
-        """
-        raise UserError(
-            f"backend.context_parallel: {type(self).__name__} cannot split a sequence, because "
-            "nothing says that its tokens meet only in attention. Set it to 1."
-        )
-
     def begin_step(self, plan: StepPlan) -> None:
         """Follow the schedule. The setting also holds for evaluation after that step."""
 
     def weights_changed(self) -> None:
         """Drop whatever was derived from the weights."""
-
-    def expert_layers(self) -> Sequence[nn.Module]:
-        """Modules whose parameters are all stacked by expert, and may be cut to some experts.
-
-        Each is called as `layer(x, chosen, gates)`, with x [tokens, width] and the others
-        [tokens, top_k], and returns the gated sum of the chosen experts' outputs.
-        """
-        return ()
-
-    def load_balancer(self) -> LoadBalancer | None:
-        """For a mixture of experts whose balancing is not a plain sum over rows."""
-        return None
 
     def summarise(self, stats: Mapping[str, Tensor]) -> Json:
         """Turn a step's summed `Output.stats` into metrics: numbers, or lists of them."""

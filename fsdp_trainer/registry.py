@@ -1,18 +1,19 @@
-"""The kinds of model and the backends. Each is one folder with one entry, in its `__init__.py`.
+"""The backends, gradient methods and kinds of model.
 
-Reading a recipe reads the entries, so they import torch only inside their methods. Another
-package adds an entry with `register`, from a module that it names as an entry point of the group
-`fsdp_trainer` if the command line is to know it too.
+Each is one folder with one entry, in its `__init__.py`. Reading a recipe reads the entries, so they
+import torch only inside their methods. Another package adds a backend or a model with `register`,
+from a module that it names as an entry point of the group `fsdp_trainer` if the command line is to
+know it too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from functools import cache
 from importlib import import_module, metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from fsdp_trainer.costs import Phases, Sizes, StandIn, Traffic, Usage
 
@@ -22,7 +23,15 @@ if TYPE_CHECKING:
     from fsdp_trainer.backends.setup import Setup
     from fsdp_trainer.config.base import ModelSection
     from fsdp_trainer.config.schema import Config
-    from fsdp_trainer.contracts import Backend, Export, Json, LanguageModel, TensorSource
+    from fsdp_trainer.contracts import (
+        Backend,
+        Export,
+        GradientMethod,
+        Json,
+        LanguageModel,
+        ParamGroup,
+        TensorSource,
+    )
 
 
 class Ability(Enum):
@@ -54,14 +63,14 @@ class BackendKind:
     """Whether it heeds `backend.reshard`."""
 
     def make(self, model: LanguageModel, setup: Setup) -> Backend:
-        """Give the meta model empty storage. The weights are loaded afterwards."""
+        """Gives the meta model empty storage. The weights are loaded afterwards."""
         raise NotImplementedError
 
     def can(self, ability: Ability, world_size: int) -> bool:
         return ability in self.abilities
 
     def layouts(self, world_size: int) -> dict[str, Json]:
-        """Its modes by label, as `backend` sections. `check` compares each with plain PyTorch."""
+        """Returns its modes by label, as `backend` sections, for `check` to compare."""
         offloads = [mode for mode, ability in OFFLOADS.items() if self.can(ability, world_size)]
         return {self.name: {"name": self.name}} | {
             f"{self.name}, offload {mode}": {"name": self.name, "offload": mode}
@@ -69,18 +78,106 @@ class BackendKind:
         }
 
     def stand_in(self, config: Config, ranks: int) -> StandIn:
-        """What `plan` runs on fake tensors. By default the backend itself, among fake ranks."""
+        """Returns what `plan` traces: by default the backend itself, among fake ranks."""
         return StandIn(ranks)
 
     def memory(
         self, config: Config, model: LanguageModel, ranks: int, on_gpu: bool, traced: Phases
     ) -> tuple[Phases, Phases]:
-        """A rank's memory on its device and on the host, given that of the stand-in."""
+        """Returns a rank's memory on its device and on the host, given that of the stand-in."""
         return traced, {phase: Usage() for phase in traced}
 
     def traffic(self, config: Config, sizes: Sizes, ranks: int) -> Traffic:
-        """`--fit` orders settings by it, and it completes a stand-in of one rank."""
+        """Returns the bytes that a rank moves, which order `--fit` and complete a stand-in."""
         return Traffic()
+
+
+class MethodKind:
+    """A way to get from a step's micro-batches to its update, named by `gradient.mode`."""
+
+    name: str
+    needs: Ability | None = None
+    """What a backend must be able to do for it."""
+    needs_optimizer: bool = True
+    """False if it moves the weights itself, so that no gradient is stored or sent."""
+    compiles: bool = True
+    """Whether `compile=auto` may compile the model."""
+    finite_differences: bool = False
+    """Whether it measures small differences between outputs, which fp8 rounds away."""
+
+    def make(
+        self, config: Config, model: LanguageModel, groups: Sequence[ParamGroup]
+    ) -> GradientMethod:
+        """Returns the method for one run. It is called before a backend takes the model."""
+        raise NotImplementedError
+
+    def refusals(self, config: Config) -> Iterable[str]:
+        """Yields each reason why it cannot run with these settings, with a remedy."""
+        return ()
+
+
+class ModelKind:
+    """A kind of model, named by `model.kind`. A new one needs only `section` and `build`.
+
+    Methods take the kind's own `model` section, unless they say `config`. What only some kinds
+    can do is in the protocols below, which such a kind lists among its bases.
+    """
+
+    section: type[ModelSection]
+    """Its keys. The default of `kind` is its name."""
+    has_linear_layers: bool = True
+    """Whether it has layers that adapters and fp8 can replace."""
+    fixed_vocabulary: bool = False
+    """Whether a packaged recipe's `model.vocab_size` stays when a tokenizer is named."""
+    training_keys: tuple[str, ...] = ("dropout",)
+    """The keys that say how it is trained, and so do not come with `model.init_from`."""
+
+    @property
+    def name(self) -> str:
+        return str(self.section.model_fields["kind"].default)
+
+    def build(self, section: Any, module: nn.Module | None) -> LanguageModel:
+        """Returns the model on the meta device. `module` is what the caller gave to `train`."""
+        raise NotImplementedError
+
+    def refusals(self, config: Config) -> Iterable[str]:
+        """Yields each reason why it cannot run with these settings, with a remedy."""
+        return ()
+
+    def inherit(self, old: Any, new: Any) -> Any:
+        """Returns the section of a run whose `model.init_from` is `old`, of the same kind."""
+        unstated = type(new).model_fields.keys() - new.model_fields_set - set(self.training_keys)
+        return new.changed(**old.model_dump(include=unstated - {"init_from", "trust_remote_code"}))
+
+    def convert(self, source: Config) -> ModelSection | None:
+        """Returns the section that computes what a model of another kind does, if there is one."""
+        return None
+
+    def grow(self, old: Any, weights: TensorSource, new: Any, seed: int) -> TensorSource:
+        """Returns the first weights of a run that starts from the `weights` of the model `old`."""
+        return weights
+
+    def export(
+        self, model: Any, weights: TensorSource, config: Config, source: Callable[[], Any]
+    ) -> Export:
+        """Returns what `export` writes. `source` opens the run's `SourceFiles`, or gives None."""
+        made: Export = model.export(weights)
+        return made
+
+    def peft_refusal(self, section: Any, model: Any, source: Callable[[], Any]) -> str | None:
+        """Says why peft, given the run's adapters and its saved base, would not compute `model`."""
+        return f"peft cannot adapt a {self.name} model"
+
+
+@runtime_checkable
+class Described(Protocol):
+    """A kind whose recipe alone does not define the model, so checkpoints describe it."""
+
+    def describe(self, model: Any) -> Json | None:
+        """Returns transformers' config for the model, if it has one."""
+
+    def from_description(self, section: Any, described: Json, kept: Path | None) -> ModelSection:
+        """Returns a section that builds what `describe` gave. `kept` holds the `SourceFiles`."""
 
 
 class SourceFiles(Protocol):
@@ -88,122 +185,75 @@ class SourceFiles(Protocol):
 
     @property
     def others(self) -> Mapping[str, Path]:
-        """Its small files, by name."""
+        """Maps the names of its small files to their places."""
 
     def keep(self, folder: Path) -> None:
-        """Write a copy that `ModelKind.open_source` reads."""
+        """Writes a copy that `HasSource.open_source` reads."""
 
 
-class ModelKind:
-    """Methods take the kind's own `model` section, unless they say `config`."""
+@runtime_checkable
+class HasSource(Protocol):
+    """A kind that starts from a pretrained folder, and rebuilds its exports on that folder."""
 
-    section: type[ModelSection]
-    """Its keys. The default of `kind` is its name."""
-    methods: tuple[str, ...] = ("bp", "mezo")
-    """The values of `gradient.mode` that are defined for it."""
-    has_linear_layers: bool = True
-    """Which adapters and fp8 replace."""
-    fixed_vocabulary: bool = False
-    """Whether a packaged recipe's `model.vocab_size` stays when a tokenizer is named."""
-    training_keys: tuple[str, ...] = ("dropout",)
-    """Those that say how it is trained, and so do not come with `model.init_from`."""
-    has_source: bool = False
-    """Whether its exports are rebuilt on the model that the run started from."""
-
-    @property
-    def name(self) -> str:
-        return str(self.section.model_fields["kind"].default)
-
-    def build(self, section: Any, module: nn.Module | None) -> LanguageModel:
-        """With its parameters on the meta device. `module` is what the caller gave to `train`."""
-        raise NotImplementedError
-
-    def refusals(self, config: Config) -> Iterable[str]:
-        """Why it cannot run with these settings, each with a remedy."""
-        return ()
-
-    def describe(self, model: Any) -> Json | None:
-        """transformers' config, for a model that the recipe alone does not define."""
-        return None
-
-    def from_description(self, section: Any, described: Json, kept: Path | None) -> ModelSection:
-        """A section that builds what `describe` gave. `kept` holds the run's `SourceFiles`."""
-        raise NotImplementedError
-
-    def tokenizer(self, section: Any) -> str | None:
-        """Where its own tokenizer may be."""
-        return None
-
-    def inherit(self, old: Any, new: Any) -> Any:
-        """The section of a run whose `model.init_from` is the model `old`, of the same kind."""
-        unstated = type(new).model_fields.keys() - new.model_fields_set - set(self.training_keys)
-        return new.changed(**old.model_dump(include=unstated - {"init_from", "trust_remote_code"}))
-
-    def convert(self, source: Config) -> ModelSection | None:
-        """The section that computes what a model of another kind does, if it can be told."""
-        return None
-
-    def grow(self, old: Any, weights: TensorSource, new: Any, seed: int) -> TensorSource:
-        """That run's first weights."""
-        return weights
-
-    def open_file(self, path: Path) -> tuple[ModelSection, TensorSource] | None:
-        """A model that another program saved as one file, if this kind reads such files."""
-        return None
-
-    def open_pretrained(self, name: str) -> ModelSection | None:
-        """The section for another program's folder, or a hub name, if this kind reads those."""
-        return None
+    def open_pretrained(self, name: str) -> ModelSection:
+        """Returns the section for another program's folder, or a hub name."""
 
     def from_export(self, section: Any, folder: Path) -> ModelSection:
-        """The section that builds an export, given the one that it records."""
-        recorded: ModelSection = section
-        return recorded
+        """Returns the section that builds an export, given the one that the export records."""
 
     def read_folder(self, model: LanguageModel, folder: str) -> TensorSource:
-        """The weights of an export, or of what `open_pretrained` took."""
-        from fsdp_trainer.storage.tensor_files import folder_tensors
+        """Returns the weights of an export, or of what `open_pretrained` took."""
 
-        return folder_tensors(Path(folder))
+    def tokenizer(self, section: Any) -> str | None:
+        """Returns the place where the model's own tokenizer may be."""
 
     def open_source(self, section: Any, kept: Path | None = None) -> SourceFiles | None:
-        """The copy in `kept`, or else the original that the section names."""
-        return None
+        """Opens the copy in `kept`, or else the original that the section names."""
 
-    def export(
-        self, model: Any, weights: TensorSource, config: Config, source: Callable[[], Any]
-    ) -> Export:
-        """`source` opens the run's `SourceFiles`, or gives None."""
-        made: Export = model.export(weights)
-        return made
 
-    def export_packed(self, model: Any, weights: TensorSource, config: Config) -> Export | None:
-        """For `export --packed`, if it has such a form."""
-        return None
+@runtime_checkable
+class OpensFiles(Protocol):
+    """A kind that reads a model which another program saved as one file."""
 
-    def peft_refusal(self, section: Any, model: Any, source: Callable[[], Any]) -> str | None:
-        """Why peft, given the run's adapters and its base as saved, would not compute `model`."""
-        return f"peft cannot adapt a {self.name} model"
+    def open_file(self, path: Path) -> tuple[ModelSection, TensorSource]: ...
+
+
+@runtime_checkable
+class Packs(Protocol):
+    """A kind that has a smaller form, for `export --packed`."""
+
+    def export_packed(self, model: Any, weights: TensorSource, config: Config) -> Export: ...
+
+    def unpack(self, weights: TensorSource) -> TensorSource:
+        """Returns an export's weights in full, whether or not they were packed."""
+
+
+@runtime_checkable
+class Scheduled(Protocol):
+    """A kind whose model changes during its run."""
 
     def at_progress(self, section: Any, progress: float) -> Any:
-        """The section that stands for the model after this share of its run."""
-        return section
+        """Returns the section that stands for the model after this share of its run."""
 
     def costliest(self, section: Any) -> Any:
-        """The section that `plan` takes for a model that changes during its run."""
-        return section
+        """Returns the section that `plan` predicts."""
+
+
+@runtime_checkable
+class HasDepth(Protocol):
+    """A kind that `plan` can trace with few blocks. It traces any other model whole."""
 
     def at_depth(self, section: Any, depth: int) -> Any:
-        """With that many blocks. `plan` traces the whole model if this does not change it."""
-        return section.changed(n_layers=depth) if hasattr(section, "n_layers") else section
+        """Returns the section with that many blocks."""
+        return section.changed(n_layers=depth)
 
     def shallow(self, section: Any, depth: int, few: int) -> list[tuple[int, Any]]:
-        """Models of about `few` blocks, whose costs sum to the whole one's under these factors."""
+        """Returns sections of about `few` blocks, with factors that sum them to the whole model."""
         small, larger = self.at_depth(section, few), self.at_depth(section, few + 1)
         return [(few + 1 - depth, small), (depth - few, larger)]
 
 
-Entry = TypeVar("Entry", BackendKind, ModelKind)
+Entry = TypeVar("Entry", BackendKind, MethodKind, ModelKind)
 
 
 class Registry(Mapping[str, Entry]):
@@ -228,11 +278,13 @@ class Registry(Mapping[str, Entry]):
 
 
 BACKENDS = Registry[BackendKind]()
+METHODS = Registry[MethodKind]()
 MODELS = Registry[ModelKind]()
 
 
 @cache
 def _import_entries() -> None:
+    import_module("fsdp_trainer.gradients")
     for package in ("backends", "models", "research"):
         for file in Path(__file__).with_name(package).glob("*/__init__.py"):
             import_module(f"fsdp_trainer.{package}.{file.parent.name}")

@@ -198,7 +198,7 @@ class Comparison:
 
     def allows(self, backend: Json, case: Variant) -> bool:
         config = self._config(backend, case, ())
-        used = (feature for feature in capabilities.FEATURES if feature.used_by(config))
+        used = (feature for feature in capabilities.features() if feature.used_by(config))
         return all(capabilities.allows(backend["name"], f, self._world.size) for f in used)
 
     def error(self, backend: Json, case: Variant, overrides: Sequence[str] = ()) -> float:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.registry import BACKENDS, MODELS, Ability
+from fsdp_trainer.registry import BACKENDS, METHODS, MODELS, Ability
 from fsdp_trainer.runtime.cards import Card
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Feature:
         return bool(self.is_on(config)) if self.is_on else config.at(self.key) == self.value
 
 
-FEATURES = (
+_FEATURES = (
     Feature("precision", "bf16"),
     Feature("precision", "fp16"),
     Feature("precision", "bf16_pure", Ability.OWN_STEP, "precision=bf16"),
@@ -76,8 +76,6 @@ FEATURES = (
     Feature("optim.layer_decay", 0.9),
     Feature("optim.unfreeze_stages", 4),
     Feature("train.length_growth", True),
-    Feature("gradient.mode", "zbp"),
-    Feature("gradient.mode", "mezo", Ability.OWN_STEP),
     Feature("adapter.kind", "lora"),
     Feature("adapter.kind", "dora"),
     Feature("adapter.base", "nf4", Ability.PACKED),
@@ -86,6 +84,12 @@ FEATURES = (
     Feature("recompute", "offload"),
     Feature("compile", True),
 )
+
+
+def features() -> list[Feature]:
+    """Returns those above, and one for each gradient method but the default."""
+    methods = [method for method in METHODS.values() if method.name != "bp"]
+    return [*_FEATURES, *(Feature("gradient.mode", m.name, m.needs) for m in methods)]
 
 
 def allows(backend: str, feature: Feature, world_size: int) -> bool:
@@ -100,13 +104,13 @@ def automatic_backends(config: Config, world_size: int, on_gpu: bool) -> list[st
         names.sort(
             key=lambda n: not (BACKENDS[n].shards_weights and BACKENDS[n].library == "torch")
         )
-    used = [feature for feature in FEATURES if feature.used_by(config)]
+    used = [feature for feature in features() if feature.used_by(config)]
     return [n for n in names if all(allows(n, f, world_size) for f in used)] or names
 
 
 def _backend_refusals(config: Config, world_size: int) -> Iterator[str]:
     name = config.backend.name
-    for feature in FEATURES:
+    for feature in features():
         if feature.needs and feature.used_by(config) and not allows(name, feature, world_size):
             others = [f"backend.name={b}" for b in BACKENDS if allows(b, feature, world_size)]
             remedies = " or ".join(filter(None, [feature.instead, *others]))
@@ -117,17 +121,8 @@ def _backend_refusals(config: Config, world_size: int) -> Iterator[str]:
 
 
 def _method_refusals(config: Config, world_size: int) -> Iterator[str]:
-    optim, mode = config.optim, config.gradient.mode
-    if mode == "zbp" and config.compile is True:
-        yield "gradient.mode=zbp cannot be compiled: it probes live modules. Set compile=false."
-    if mode == "mezo":
-        if config.base_precision == "bf16_pure":
-            yield "gradient.mode=mezo moves weights by less than bf16 holds. Set precision=bf16."
-        if optim.name != "sgd" or optim.momentum or optim.grokfast or optim.in_backward:
-            yield (
-                "gradient.mode=mezo stores no gradient, so its step is plain SGD. Set "
-                "optim.name=sgd, with no optim.momentum, optim.grokfast or optim.in_backward."
-            )
+    optim = config.optim
+    yield from METHODS[config.gradient.mode].refusals(config)
     if optim.in_backward:
         prefix = "optim.in_backward updates each weight before the whole gradient is known, so"
         if optim.clip:
@@ -145,10 +140,7 @@ def _method_refusals(config: Config, world_size: int) -> Iterator[str]:
 
 
 def _model_refusals(config: Config) -> Iterator[str]:
-    kind, mode = MODELS[config.model.kind], config.gradient.mode
-    if mode not in kind.methods:
-        kinds = " or ".join(f"model.kind={k}" for k in MODELS if mode in MODELS[k].methods)
-        yield f"gradient.mode={mode} is defined for {kinds} only, not {kind.name}."
+    kind = MODELS[config.model.kind]
     if config.adapter.kind != "none" and not kind.has_linear_layers:
         yield f"adapter.kind={config.adapter.kind} needs linear layers; {kind.name} has none."
     yield from kind.refusals(config)
@@ -160,7 +152,7 @@ def _fp8_refusals(config: Config) -> Iterator[str]:
         yield f"{setting} needs linear layers; {config.model.kind} has none. {remedy}"
     if config.adapter.kind != "none":
         yield f"{setting} takes every weight's gradient, which adapters exist to avoid. {remedy}"
-    if config.gradient.mode in ("zbp", "mezo"):
+    if METHODS[config.gradient.mode].finite_differences:
         mode = f"gradient.mode={config.gradient.mode}"
         yield f"{setting} rounds away the small differences that {mode} measures. {remedy}"
 
@@ -183,11 +175,14 @@ def _split_refusals(config: Config, world_size: int) -> Iterator[str]:
     if config.data.seq_len % backend.context_parallel:
         yield f"{CONTEXT}={backend.context_parallel} must divide data.seq_len."
     untested = [(key, good) for key, bad, good in _NOT_WITH_SPLITS if config.at(key) in bad]
-    untested += [("gradient.mode", "bp")] * (config.gradient.mode != "bp")
-    untested += [("backend.shard_size", "null")] * (backend.shard_size is not None)
-    if axis == EXPERTS:
-        untested += [(CONTEXT, "1")] * (backend.context_parallel > 1)
-        untested += [("adapter.kind", "none")] * (config.adapter.kind != "none")
+    if config.gradient.mode != "bp":
+        untested.append(("gradient.mode", "bp"))
+    if backend.shard_size is not None:
+        untested.append(("backend.shard_size", "null"))
+    if axis == EXPERTS and backend.context_parallel > 1:
+        untested.append((CONTEXT, "1"))
+    if axis == EXPERTS and config.adapter.kind != "none":
+        untested.append(("adapter.kind", "none"))
     for key, good in untested:
         yield f"{setting} is not tested with {key}={str(config.at(key)).lower()}. Set {key}={good}."
 
@@ -241,5 +236,5 @@ def table() -> str:
         return "one process" if allows(backend, feature, 1) else "refused"
 
     rows = [["Setting", *BACKENDS], ["---"] * (1 + len(BACKENDS))]
-    rows += [[f"`{f.setting}`", *(cell(backend, f) for backend in BACKENDS)] for f in FEATURES]
+    rows += [[f"`{f.setting}`", *(cell(backend, f) for backend in BACKENDS)] for f in features()]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

@@ -23,10 +23,6 @@ class GradientConfig(Section):
     log_cosine: bool = False
     """Log the cosine between ZBP's estimate and the true gradient, for each block."""
 
-    @property
-    def effective_eps(self) -> float:
-        return self.eps or (1e-3 if self.mode == "mezo" else 0.1)
-
     @model_validator(mode="after")
     def _control_needs_zbp(self) -> Self:
         if self.zero_estimate and self.mode != "zbp":

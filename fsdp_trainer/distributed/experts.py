@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fsdp_trainer.contracts import LanguageModel
+from fsdp_trainer.contracts import HasExperts
 from fsdp_trainer.distributed.exchange import exchange
 from fsdp_trainer.distributed.mesh import EXPERT, Mesh
 from fsdp_trainer.errors import UserError
@@ -17,7 +17,7 @@ from fsdp_trainer.runtime.private.torch import is_faking
 from fsdp_trainer.tensors import replace_parameters
 
 
-def check_experts(model: LanguageModel, ranks: int) -> None:
+def check_experts(model: HasExperts, ranks: int) -> None:
     setting = f"backend.expert_parallel={ranks}"
     counts = {len(p) for layer in model.expert_layers() for p in layer.parameters()}
     if not counts:
@@ -29,7 +29,7 @@ def check_experts(model: LanguageModel, ranks: int) -> None:
         raise UserError(f"{setting} must divide the model's {uneven[0]} experts.")
 
 
-def split_experts(model: LanguageModel, mesh: Mesh) -> list[nn.Module]:
+def split_experts(model: HasExperts, mesh: Mesh) -> list[nn.Module]:
     """Cut a meta model's expert layers to this rank's experts, and return those that were cut."""
     if (group := mesh.group(EXPERT)) is None:
         return []

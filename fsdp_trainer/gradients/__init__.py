@@ -1,20 +1,41 @@
-"""Ways to get from a step's micro-batches to its update."""
+"""Backpropagation, the default way from a step's micro-batches to its update."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from fsdp_trainer.config.gradient import GradientConfig
-from fsdp_trainer.contracts import GradientMethod, LanguageModel, ParamGroup
-from fsdp_trainer.gradients.backprop import Backprop
-from fsdp_trainer.research.mezo import MeZO
-from fsdp_trainer.research.zbp import ZBP
+from fsdp_trainer.registry import METHODS, MethodKind
+
+if TYPE_CHECKING:
+    from fsdp_trainer.config.schema import Config
+    from fsdp_trainer.contracts import (
+        Accumulate,
+        Backend,
+        GradientMethod,
+        LanguageModel,
+        ParamGroup,
+        StepPlan,
+        Totals,
+        Update,
+    )
 
 
-def make_method(
-    config: GradientConfig, model: LanguageModel, groups: Sequence[ParamGroup], seed: int
-) -> GradientMethod:
-    """Call it before a backend takes the model."""
-    if config.mode == "zbp":
-        return ZBP(config, model, seed)
-    if config.mode == "mezo":
-        return MeZO(config, model, groups, seed)
-    return Backprop()
+class Backprop:
+    def step(
+        self, backend: Backend, plan: StepPlan, accumulate: Accumulate
+    ) -> tuple[Totals, Update]:
+        totals = accumulate(lambda micro: backend.backward(micro, plan))
+        return totals, backend.update(plan)
+
+
+class BackpropKind(MethodKind):
+    name = "bp"
+
+    def make(
+        self, config: Config, model: LanguageModel, groups: Sequence[ParamGroup]
+    ) -> GradientMethod:
+        return Backprop()
+
+
+METHODS.register(BackpropKind())

@@ -19,7 +19,7 @@ from fsdp_trainer.models import plain_model
 from fsdp_trainer.planner.timing import Work
 from fsdp_trainer.planner.tracing import Trace, trace
 from fsdp_trainer.planner.usage import Target
-from fsdp_trainer.registry import BACKENDS, MODELS
+from fsdp_trainer.registry import BACKENDS, MODELS, HasDepth
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def blend(config: Config, few: int) -> list[tuple[int, Config]]:
     shape, kind = _shape(config), MODELS[config.model.kind]
     depth, (lead, period) = len(shape.blocks), _pattern(shape.blocks)
     least = lead + few * period + (depth - lead) % period
-    if depth <= 2 * least + period:
+    if depth <= 2 * least + period or not isinstance(kind, HasDepth):
         return [(1, config)]
     if period == 1:
         sections = kind.shallow(config.model, depth, least)

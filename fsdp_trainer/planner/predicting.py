@@ -31,7 +31,7 @@ from fsdp_trainer.planner.depth import extrapolate
 from fsdp_trainer.planner.timing import FIRST, micro_rows, own_rows, step_speed
 from fsdp_trainer.planner.tracing import MICRO_BATCHES, Trace, on_device
 from fsdp_trainer.planner.usage import MIB, Plan, Target
-from fsdp_trainer.registry import BACKENDS, MODELS
+from fsdp_trainer.registry import BACKENDS, MODELS, Scheduled
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.runtime.host_memory import cache_bytes
 from fsdp_trainer.storage.remote import place
@@ -66,7 +66,9 @@ def with_model(config: Config) -> Config:
     elif model.init_from or getattr(model, "vocab_size", 0) is None:
         source = open_stored(model.init_from).config if model.init_from else None
         config = resolve_model(config, source)[0]
-    return config.changed({"model": MODELS[config.model.kind].costliest(config.model)})
+    if isinstance(kind := MODELS[config.model.kind], Scheduled):
+        return config.changed({"model": kind.costliest(config.model)})
+    return config
 
 
 @cache

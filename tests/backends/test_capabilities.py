@@ -11,7 +11,7 @@ from tests import runs
 REFUSED = [
     (backend, feature)
     for backend in capabilities.BACKENDS
-    for feature in capabilities.FEATURES
+    for feature in capabilities.features()
     if not capabilities.allows(backend, feature, 2)
 ]
 

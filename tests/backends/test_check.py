@@ -132,7 +132,7 @@ def test_every_backend_matches_plain_pytorch_on_the_fused_kernels():
 
 def test_the_matrix_has_every_offload_mode_that_is_allowed():
     covered = {(layout["name"], layout.get("offload", "none")) for layout in layouts(2).values()}
-    modes = [feature for feature in capabilities.FEATURES if feature.key == "backend.offload"]
+    modes = [feature for feature in capabilities.features() if feature.key == "backend.offload"]
     allowed = {
         (b, f.value) for b in capabilities.BACKENDS for f in modes if capabilities.allows(b, f, 2)
     }

@@ -119,8 +119,8 @@ def interface():
     contracts = import_module("fsdp_trainer.contracts")
     names = {name: getattr(fsdp_trainer, name) for name in ("train", "load_recipe", "Result")}
     names |= {f"contracts.{name}": getattr(contracts, name) for name in ("Batch", "Output")}
-    for name, method in vars(contracts.LanguageModel).items():
-        if inspect.isfunction(method):
+    for name, method in inspect.getmembers(contracts.LanguageModel, inspect.isfunction):
+        if method.__module__ == contracts.__name__:
             names[f"contracts.LanguageModel.{name}"] = method
     return {
         "home": os.getcwd(),

@@ -9,7 +9,7 @@ from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.contracts import Interrupted
 from fsdp_trainer.kernels.base import COSTS
 from fsdp_trainer.optim import make_groups
-from fsdp_trainer.research.mezo import MeZO, mezo_move, mezo_update
+from fsdp_trainer.research.mezo.method import MeZO, mezo_move, mezo_update
 from fsdp_trainer.research.noise import Noise, normal_table, sign_table, splitmix64
 from tests.kernels.counting import count_plain
 from tests.methods.harness import PlainBackend, build, flat, stage, sweep_over, tokens, true_grads

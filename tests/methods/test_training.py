@@ -73,7 +73,7 @@ TOLERANCES = {"adamw8bit": 1e-3, "muon": 1e-3, "ternary": 2e-3}
 TOLERANCES |= dict.fromkeys(["mezo", "mezo-recurrent", "muon-experts", "muon-bf16_pure"], 1e-2)
 FEATURES = [
     feature
-    for feature in capabilities.FEATURES
+    for feature in capabilities.features()
     if feature.key.startswith(("optim.", "gradient.", "train."))
     and feature.key != "optim.in_backward"
 ]
@@ -87,7 +87,7 @@ def uses(case, feature):
 
 
 def is_allowed(case, backend):
-    return all(capabilities.allows(backend, f, 2) for f in capabilities.FEATURES if uses(case, f))
+    return all(capabilities.allows(backend, f, 2) for f in capabilities.features() if uses(case, f))
 
 
 PAIRS = [(case, backend) for case in CASES for backend in capabilities.BACKENDS]

@@ -5,7 +5,7 @@ import torch
 from pydantic import ValidationError
 
 from fsdp_trainer.config.gradient import GradientConfig
-from fsdp_trainer.research.zbp import ZBP
+from fsdp_trainer.research.zbp.method import ZBP
 from tests.methods.harness import (
     PlainBackend,
     build,

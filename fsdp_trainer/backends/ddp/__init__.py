@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from fsdp_trainer.costs import Sizes, StandIn, Traffic, ring, weight_bytes
-from fsdp_trainer.registry import BACKENDS, Ability, BackendKind
+from fsdp_trainer.registry import BACKENDS, METHODS, Ability, BackendKind
 
 if TYPE_CHECKING:
     from fsdp_trainer.backends.setup import Setup
@@ -33,8 +33,9 @@ class DDPKind(BackendKind):
         return StandIn(1, gradients="kept" if only_buckets else "made")
 
     def traffic(self, config: Config, sizes: Sizes, ranks: int) -> Traffic:
-        reduced = 0 if config.gradient.mode == "mezo" else sizes.trainable * weight_bytes(config)
-        return Traffic(once=2 * ring(reduced, ranks))
+        if not METHODS[config.gradient.mode].needs_optimizer:
+            return Traffic()
+        return Traffic(once=2 * ring(sizes.trainable * weight_bytes(config), ranks))
 
 
 BACKENDS.register(DDPKind())

@@ -48,7 +48,7 @@ class RMSNorm(nn.Module):
 
 
 class Attend(nn.Module):
-    """Attention without its projections, as a module so that ZBP can take its place."""
+    """Computes attention without its projections. It is a module so that it can be hooked."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, lookback: Tensor | None) -> Tensor:
         if split := active_split(self):

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models import plain_model
+from fsdp_trainer.models import describe, plain_model
 from fsdp_trainer.models.common.config import LlamaShape
-from fsdp_trainer.registry import MODELS
 
 _NAMES = {
     "vocab_size": "vocab_size",
@@ -37,7 +36,7 @@ def llama_shape(source: Config) -> LlamaShape | None:
         return source.model
     if source.model.kind != "hf":
         return None
-    described = MODELS["hf"].describe(plain_model(source)) or {}
+    described = describe(source, plain_model(source)) or {}
     values = described | (described.get("rope_parameters") or {})
     for key, allowed in _COMPUTED.items():
         if values.get(key) not in allowed:

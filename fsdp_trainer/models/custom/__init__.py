@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.custom.config import CustomConfig
 from fsdp_trainer.models.hf.config import HFConfig
-from fsdp_trainer.registry import MODELS, ModelKind
+from fsdp_trainer.registry import MODELS, Described, ModelKind
 
 if TYPE_CHECKING:
     from torch import nn
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fsdp_trainer.contracts import Json, LanguageModel
 
 
-class CustomKind(ModelKind):
+class CustomKind(ModelKind, Described):
     section = CustomConfig
 
     def build(self, section: CustomConfig, module: nn.Module | None) -> LanguageModel:
@@ -42,11 +42,13 @@ class CustomKind(ModelKind):
 
         return model.describe() if isinstance(model, HFModel) else None
 
-    def from_description(self, section: CustomConfig, described: Json, kept: Path) -> HFConfig:
+    def from_description(
+        self, section: CustomConfig, described: Json, kept: Path | None
+    ) -> HFConfig:
         return HFConfig(config=described, pretrained=False, fused_loss=section.fused_loss)
 
     def peft_refusal(self, section: CustomConfig, model: Any, source: Callable[[], Any]) -> None:
-        """The base is the module that the user passed."""
+        """Refuses nothing, since the base is the module that the user passed."""
 
 
 MODELS.register(CustomKind())

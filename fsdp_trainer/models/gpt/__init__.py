@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from fsdp_trainer.models.gpt.config import GPTConfig
-from fsdp_trainer.registry import MODELS, ModelKind
+from fsdp_trainer.registry import MODELS, HasDepth, ModelKind
 
 if TYPE_CHECKING:
     from torch import nn
@@ -16,9 +16,8 @@ if TYPE_CHECKING:
     from fsdp_trainer.models.common.config import LlamaShape
 
 
-class GPTKind(ModelKind):
+class GPTKind(ModelKind, HasDepth):
     section = GPTConfig
-    methods = (*ModelKind.methods, "zbp")
 
     def build(self, section: GPTConfig, module: nn.Module | None) -> LanguageModel:
         import torch

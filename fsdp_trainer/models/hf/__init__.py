@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fsdp_trainer.models.hf.config import HFConfig
-from fsdp_trainer.registry import MODELS, ModelKind
+from fsdp_trainer.registry import MODELS, Described, HasDepth, HasSource, ModelKind
 
 if TYPE_CHECKING:
     from torch import nn
@@ -18,9 +18,8 @@ if TYPE_CHECKING:
     from fsdp_trainer.models.hf.source import Source
 
 
-class HFKind(ModelKind):
+class HFKind(ModelKind, Described, HasSource, HasDepth):
     section = HFConfig
-    has_source = True
 
     def build(self, section: HFConfig, module: nn.Module | None) -> LanguageModel:
         from fsdp_trainer.models.hf.model import HFModel

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fsdp_trainer.registry import MODELS, ModelKind
+from fsdp_trainer.registry import MODELS, HasDepth, ModelKind, OpensFiles
 from fsdp_trainer.research.fractus.config import FractusConfig
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fsdp_trainer.contracts import LanguageModel, TensorSource
 
 
-class FractusKind(ModelKind):
+class FractusKind(ModelKind, OpensFiles, HasDepth):
     section = FractusConfig
     has_linear_layers = False
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from fsdp_trainer.registry import BACKENDS, MODELS, ModelKind
+from fsdp_trainer.registry import BACKENDS, MODELS, HasDepth, ModelKind, Packs, Scheduled
 from fsdp_trainer.research.ternary.config import TernaryConfig
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def _export(model: Ternary, weights: TensorSource, config: Config, *, packed: bo
     return model.export(weights, packed=packed, dtype=DTYPES.get(config.precision, DTYPES["fp32"]))
 
 
-class TernaryKind(ModelKind):
+class TernaryKind(ModelKind, Packs, Scheduled, HasDepth):
     section = TernaryConfig
     has_linear_layers = False
     fixed_vocabulary = True
@@ -50,10 +50,10 @@ class TernaryKind(ModelKind):
 
         return llama_shape(source)
 
-    def read_folder(self, model: LanguageModel, folder: str) -> TensorSource:
+    def unpack(self, weights: TensorSource) -> TensorSource:
         from fsdp_trainer.research.ternary.packing import unpack
 
-        return unpack(super().read_folder(model, folder))
+        return unpack(weights)
 
     def export(
         self, model: Ternary, weights: TensorSource, config: Config, source: Callable[[], Any]

@@ -21,7 +21,7 @@ from fsdp_trainer.data import load_tokenizer
 from fsdp_trainer.data.chat.special_tokens import template_token_ids
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.registry import MODELS
+from fsdp_trainer.models import own_tokenizer
 from fsdp_trainer.storage.checkpoint.format import Checkpoint
 from fsdp_trainer.tensors import PIECE
 from fsdp_trainer.training.builder.stored import Stored, starting_weights, trusts
@@ -79,7 +79,7 @@ def _new_to_the_base(config: Config, tokenizer: Any, stored: Stored | None) -> s
     came with.
     """
     name = stored.config.data.tokenizer if stored and stored.config else None
-    name = name or MODELS[config.model.kind].tokenizer(config.model)
+    name = name or own_tokenizer(config)
     if name and config.data.tokenizer not in (None, name):
         with suppress(UserError):  # The base may have none.
             base: Any = load_tokenizer(name, trusts(config.model))

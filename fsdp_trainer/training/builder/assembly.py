@@ -25,7 +25,6 @@ from fsdp_trainer.contracts import (
 from fsdp_trainer.distributed.mesh import REPLICATE, WEIGHTS, Mesh
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.gradients import make_method
 from fsdp_trainer.gradients.balance import Balanced
 from fsdp_trainer.kernels import transfer
 from fsdp_trainer.kernels.cpu.products import fp32_products
@@ -33,7 +32,7 @@ from fsdp_trainer.kernels.embedding import fp32_embedding_sums
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.optim import make_filter, make_groups, make_optimizer
 from fsdp_trainer.optim.schedule import Schedule
-from fsdp_trainer.registry import BACKENDS
+from fsdp_trainer.registry import BACKENDS, METHODS
 from fsdp_trainer.runtime import device_spec, hardware, host_memory
 from fsdp_trainer.transforms import transform
 
@@ -61,7 +60,8 @@ def assemble(config: Config, model: LanguageModel, world: World, total_steps: in
     groups = make_groups(model, config.optim)
     schedule = Schedule(config, total_steps, groups, len(model.blocks()))
     check_run(config, world.size, total_steps, schedule.warmup_steps)
-    method = make_method(config.gradient, model, groups, config.seed)
+    method_kind = METHODS[config.gradient.mode]
+    method = method_kind.make(config, model, groups)
     if balancer := model.load_balancer():
         method = Balanced(method, balancer, world)
 
@@ -75,7 +75,7 @@ def assemble(config: Config, model: LanguageModel, world: World, total_steps: in
         )
         return made, make_filter(config.optim, shards, device)
 
-    make = None if config.gradient.mode == "mezo" else optimizer
+    make = optimizer if method_kind.needs_optimizer else None
     setup = Setup(config, world, groups, make, total_steps, schedule.warmup_steps)
     return Parts(make_backend(model, setup), method, schedule)
 

@@ -20,7 +20,7 @@ from fsdp_trainer.data.chat.special_tokens import stop_token_ids, template_token
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf.model import kept_in_fp32
 from fsdp_trainer.models.hf.tokenizer_files import write_tokenizer
-from fsdp_trainer.registry import MODELS
+from fsdp_trainer.registry import MODELS, HasSource, Packs
 from fsdp_trainer.storage.checkpoint.export import (
     SIDECAR,
     cast,
@@ -43,8 +43,8 @@ def _contents(opened: Opened, packed: bool) -> Export:
     source = partial(stored_source, opened.stored, trusts(config.model))
     if not packed:
         made = kind.export(opened.model, opened.weights, config, source)
-    elif packed_form := kind.export_packed(opened.model, opened.weights, config):
-        made = packed_form
+    elif isinstance(kind, Packs):
+        made = kind.export_packed(opened.model, opened.weights, config)
     else:
         raise UserError(f"--packed: {kind.name} models have no packed form.")
     if made.config is None or made.layout:
@@ -158,7 +158,7 @@ def as_pretrained(
             raise UserError(f"{name}: this {section.kind} model has no form in transformers.")
         trusted = values_of(parse_overrides(overrides)).get("model.trust_remote_code") is True
         # With no source, any code in the export has just been copied from the kind's package.
-        ours = not MODELS[section.kind].has_source
+        ours = not isinstance(MODELS[section.kind], HasSource)
         model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=trusted or ours)
         tokenizer = None
         if (folder / "tokenizer_config.json").exists():

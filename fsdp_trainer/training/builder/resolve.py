@@ -26,9 +26,9 @@ from fsdp_trainer.data.tokenizer import BYTES
 from fsdp_trainer.distributed.experts import check_experts
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models import plain_model
+from fsdp_trainer.models import own_tokenizer, plain_model
 from fsdp_trainer.models.common.config import LlamaShape
-from fsdp_trainer.registry import MODELS
+from fsdp_trainer.registry import METHODS, MODELS
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.storage.checkpoint.format import Checkpoint
 from fsdp_trainer.storage.remote import Place
@@ -202,7 +202,7 @@ def resolve_compile(config: Config, device: torch.device, flops_per_rank: float)
     if config.compile != "auto":
         return config
     enough = _COMPILE_FLOPS_ON_GPU if hardware.gpu(device) else _COMPILE_FLOPS_ON_CPU
-    allowed = config.gradient.mode != "zbp" and not config.backend.splits
+    allowed = METHODS[config.gradient.mode].compiles and not config.backend.splits
     wanted = allowed and flops_per_rank >= enough
     return config.changed({"compile": wanted and hardware.can_compile(device)})
 
@@ -212,11 +212,11 @@ def resolve_model(config: Config, source: Config | None = None) -> tuple[Config,
 
     `source` is the config of `model.init_from`.
     """
-    kind, name = MODELS[config.model.kind], config.data.tokenizer
-    homes = [kind.tokenizer(config.model)]
+    name = config.data.tokenizer
+    homes = [own_tokenizer(config)]
     if source is not None:
         name = name or source.data.tokenizer
-        homes.insert(0, MODELS[source.model.kind].tokenizer(source.model))
+        homes.insert(0, own_tokenizer(source))
         config = _inherited(config, source)
     trusted, tokenizer = getattr(config.model, "trust_remote_code", False), None
     for home in () if name else filter(None, dict.fromkeys(homes)):
@@ -225,7 +225,7 @@ def resolve_model(config: Config, source: Config | None = None) -> tuple[Config,
         except UserError as error:  # Token files need none.
             logger.info("Going on without its tokenizer. %s", str(error).partition("\n")[0])
             continue
-        if home != kind.tokenizer(config.model):
+        if home != own_tokenizer(config):
             config = config.changed({"data.tokenizer": home})
         break
     if tokenizer is None and (name := name or recorded_tokenizer(config.data)):

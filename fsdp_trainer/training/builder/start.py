@@ -17,7 +17,7 @@ from fsdp_trainer.data.tokenizer import apply_chat_settings, chat_settings, load
 from fsdp_trainer.data.tokenizer import identity as tokenizer_identity
 from fsdp_trainer.distributed.world import World, connect
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.registry import MODELS
+from fsdp_trainer.models import describe
 from fsdp_trainer.reporting import open_sinks
 from fsdp_trainer.reporting.tensorboard_sink import require_tensorboard
 from fsdp_trainer.storage.checkpoint.format import TOKENIZER, Checkpoint
@@ -149,7 +149,7 @@ def _identity(resolved: Resolved, module: nn.Module | None, resumed: Checkpoint 
         "config": resolved.recorded.model_dump(mode="json"),
         "requested_model": resolved.requested_model,
         "upgraded_keys": resumed.manifest["upgraded_keys"] if resumed else {},
-        "hf_config": MODELS[resolved.config.model.kind].describe(resolved.plain),
+        "hf_config": describe(resolved.config, resolved.plain),
         "generation_config": json.loads(generation()) if generation else None,
         "data": json.loads(json.dumps(resolved.data.fingerprint())),
         "tokenizer": resolved.tokenizer and tokenizer_identity(resolved.tokenizer),

@@ -15,16 +15,16 @@ from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json, LanguageModel, TensorSource
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.models import plain_model
+from fsdp_trainer.models import describe, plain_model
 from fsdp_trainer.models.common.vocabulary import grown
 from fsdp_trainer.models.hf.files import weight_files
-from fsdp_trainer.registry import MODELS
+from fsdp_trainer.registry import MODELS, Described, HasSource, OpensFiles, Packs, Scheduled
 from fsdp_trainer.storage import remote
 from fsdp_trainer.storage.checkpoint.bucket import run_folder
 from fsdp_trainer.storage.checkpoint.export import exported_recipe
 from fsdp_trainer.storage.checkpoint.folder import is_checkpoint
 from fsdp_trainer.storage.checkpoint.format import SOURCE, TOKENIZER, Checkpoint
-from fsdp_trainer.storage.tensor_files import TensorFiles
+from fsdp_trainer.storage.tensor_files import TensorFiles, folder_tensors
 from fsdp_trainer.tensors import Layered, weight_shapes
 from fsdp_trainer.training.builder.base_model import (
     ALONE,
@@ -92,26 +92,36 @@ def _open_files(name: str, path: Path) -> Stored:
     if path.suffix == ".safetensors":
         return Stored(None, lambda _: TensorFiles([path]))
     if path.is_file() or path.suffix in (".pt", ".pth"):
-        section, weights = next(filter(None, (kind.open_file(path) for kind in MODELS.values())))
+        reader = next(kind for kind in MODELS.values() if isinstance(kind, OpensFiles))
+        section, weights = reader.open_file(path)
         return Stored(Config(model=section), lambda _: weights)
     if path.is_dir() and (recipe := exported_recipe(path)) is not None:
         return _from_export(path, load_recipe(recipe))
     where = str(path) if path.exists() else name
-    section = next(filter(None, (kind.open_pretrained(where) for kind in MODELS.values())))
-    stored = _from_folder(where, Config(model=section))
+    pretrained = next(kind for kind in MODELS.values() if isinstance(kind, HasSource))
+    stored = _from_folder(where, Config(model=pretrained.open_pretrained(where)))
     is_bare = path.is_dir() and not (path / "config.json").exists() and weight_files(where)
     return replace(stored, config=None) if is_bare else stored
 
 
 def _from_folder(where: str, config: Config) -> Stored:
-    return Stored(config, lambda model: MODELS[config.model.kind].read_folder(model, where))
+    kind = MODELS[config.model.kind]
+
+    def weights(model: LanguageModel) -> TensorSource:
+        if isinstance(kind, HasSource):
+            return kind.read_folder(model, where)
+        tensors = folder_tensors(Path(where))
+        return kind.unpack(tensors) if isinstance(kind, Packs) else tensors
+
+    return Stored(config, weights)
 
 
 def _from_export(path: Path, config: Config) -> Stored:
     changes: Json = {}
     if config.data.tokenizer != "bytes":
         changes["data.tokenizer"] = str(path) if (path / "tokenizer_config.json").exists() else None
-    changes["model"] = MODELS[config.model.kind].from_export(config.model, path)
+    if isinstance(kind := MODELS[config.model.kind], HasSource):
+        changes["model"] = kind.from_export(config.model, path)
     return _from_folder(str(path), config.changed(changes))
 
 
@@ -140,8 +150,10 @@ def from_checkpoint(checkpoint: Checkpoint, moved: Json | None = None) -> Stored
         checkpoint = replace(checkpoint, manifest=manifest | {"config": stated})
     run, described = checkpoint.config, manifest["hf_config"]
     kind, progress = MODELS[run.model.kind], (checkpoint.step - 1) / manifest["total_steps"]
-    section = kind.at_progress(run.model, progress).changed(init_from=None)
-    if described is not None:
+    section = run.model.changed(init_from=None)
+    if isinstance(kind, Scheduled):
+        section = kind.at_progress(section, progress)
+    if described is not None and isinstance(kind, Described):
         kept = (base_copy(checkpoint) or checkpoint).part(SOURCE)
         section = kind.from_description(section, described, kept and kept.absolute())
     changes: Json = {"model": section, "adapter": {}, "train.continue_from": None}
@@ -153,7 +165,7 @@ def from_checkpoint(checkpoint: Checkpoint, moved: Json | None = None) -> Stored
             if described is not None:
                 trusted = trusts(getattr(model, "config", None))
                 base = plain_model(config.changed({"model": with_trust(config.model, trusted)}))
-                require_same_base_config(checkpoint, kind.describe(base))
+                require_same_base_config(checkpoint, describe(config, base))
             saved = on_base(checkpoint, config, base)
             saved = nf4.dequantised(base, saved) if merge else saved
         return adapters.merged(model, run.adapter, saved) if merge else saved

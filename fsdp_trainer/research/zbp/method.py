@@ -33,6 +33,8 @@ from fsdp_trainer.kernels.attention import visible
 from fsdp_trainer.research.noise import Noise, normal_table, sign_table
 from fsdp_trainer.tensors import derive_seed
 
+_DEFAULT_EPS = 0.1
+
 Function = Callable[..., Tensor]
 """A branch in fp32. Its inputs are [probes, rows, ...], and so is its output."""
 
@@ -74,8 +76,8 @@ class _Attention(_Branch):
 
         def attend(*qkv: Tensor) -> Tensor:
             probes, rows = qkv[0].shape[:2]
-            reaches = None if lookback is None else lookback.repeat(probes, 1)
-            out: Tensor = self.module.forward(*(x.flatten(0, 1) for x in qkv), reaches)
+            lookbacks = None if lookback is None else lookback.repeat(probes, 1)
+            out: Tensor = self.module.forward(*(x.flatten(0, 1) for x in qkv), lookbacks)
             return out.unflatten(0, (probes, rows))
 
         yield attend
@@ -170,7 +172,7 @@ class ZBP:
     def _estimate(
         self, step: _Step, branch: _Branch, context: Sequence[Any], inputs: list[Tensor], v: Tensor
     ) -> list[Tensor]:
-        config, eps = self._config, self._config.effective_eps
+        config, eps = self._config, self._config.eps or _DEFAULT_EPS
         count = 0 if config.zero_estimate else config.n_probes
         sums = [torch.zeros_like(x) for x in inputs]
         with branch.in_fp32(*context) as f:

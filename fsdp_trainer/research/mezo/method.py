@@ -31,6 +31,7 @@ from fsdp_trainer.research.noise import Noise, normal_table
 from fsdp_trainer.runtime.device_spec import spec
 from fsdp_trainer.tensors import derive_seed
 
+_DEFAULT_EPS = 1e-3
 # Drawing the noise for one piece: its launches, and the bytes moved and held for each element.
 _DRAW = Cost(18, 90, scratch=16)
 
@@ -107,10 +108,10 @@ class MeZO:
     def __init__(
         self, config: GradientConfig, model: LanguageModel, groups: Sequence[ParamGroup], seed: int
     ) -> None:
-        """`groups` are in the order of `Stage.rates`."""
+        """`groups` are in the order of `StepPlan.rates`."""
         self._model = model
         self._seed = seed
-        self._eps = config.effective_eps
+        self._eps = config.eps or _DEFAULT_EPS
         # At eps = 1e-3, fp32 adds multiples of this grid exactly to any weight below 16.
         grid = 2.0 ** (math.floor(math.log2(self._eps)) - 10)
         self._noise = Noise((normal_table() * (self._eps / grid)).round() * grid)
