@@ -83,7 +83,7 @@ class TensorSource(Protocol):
     def shapes(self) -> Mapping[str, Shape]: ...
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        """A 1-D CPU tensor of any type. The caller does not change it."""
+        """Returns a 1-D CPU tensor of any type. The caller does not change it."""
 
 
 @dataclass(frozen=True)
@@ -143,26 +143,31 @@ class LoadBalancer(Protocol):
     def in_step(
         self, rows: int, total: Callable[[Tensor], Tensor], only_counting: bool = False
     ) -> AbstractContextManager[None]:
-        """Inside, each forward pass hands its counts to `total` for those of the step's `rows`,
-        and `Output.aux` is its share of their loss. With `only_counting`, no output is used."""
+        """Makes each forward pass inside it hand its counts to `total` for those of the step's
+        `rows`, and `Output.aux` is its share of their loss.
+
+        With `only_counting`, no output is used.
+        """
 
     def update(self, stats: Mapping[str, Tensor], skipped: Tensor) -> None:
-        """Move the routers' biases, given the step's `Output.stats` summed over all ranks."""
+        """Moves the routers' biases, given the step's `Output.stats` summed over all ranks."""
 
 
 class WeightRoles:
     """Tells optimizers and adapters about weights whose shapes would mislead them."""
 
     def is_matrix(self, name: str, shape: Shape) -> bool:
-        """Whether a weight is a matrix or a stack of them, which is what decay and Muon take."""
+        """Says whether a weight is a matrix or a stack of them, which is what decay and
+        Muon take."""
         return len(shape) >= 2
 
     def elementwise_weights(self) -> Collection[str]:
-        """Weights that have a matrix's shape but not its role, such as norms for each head."""
+        """Returns the weights that have a matrix's shape but not its role, such as norms for each
+        head."""
         return ()
 
     def bypassed_layers(self) -> Collection[str]:
-        """Linear layers that the forward pass never calls, so that an adapter would not train."""
+        """Returns the linear layers that are never called, on which an adapter would not train."""
         return ()
 
 
@@ -170,7 +175,10 @@ class CarriesState:
     """Lets a model keep state from one forward pass to the next. By default it keeps none."""
 
     def initial_carry(self, rows: int) -> Carry | None:
-        """A recurrent model's zero state, on the CPU. Each row then continues the last step's."""
+        """Returns a recurrent model's zero state, on the CPU.
+
+        Each row then continues the last step's.
+        """
         return None
 
     def kv_cached_decoding(self) -> AbstractContextManager[bool]:
@@ -183,14 +191,14 @@ class SplitsRows:
     """Lets a row be cut into documents, or over ranks. By default both are refused."""
 
     def check_isolation(self, length: int = 0) -> None:
-        """Raise UserError unless `Batch.positions` keeps documents apart in such rows.
+        """Raises UserError unless `Batch.positions` keeps documents apart in such rows.
 
         Conversations share a row only in a model that overrides this.
         """
         raise UserError(f"{type(self).__name__} does not say that it keeps documents apart.")
 
     def check_sequence_split(self, ranks: int, length: int) -> None:
-        """Raise UserError unless it computes the same with each row split over these ranks.
+        """Raises UserError unless it computes the same with each row split over these ranks.
 
         Such a model passes its attention through `distributed.sequences.active_split`.
         """
@@ -204,7 +212,8 @@ class HasExperts:
     """Lets a mixture's experts be split over ranks and balanced. By default there are none."""
 
     def expert_layers(self) -> Sequence[nn.Module]:
-        """Modules whose parameters are all stacked by expert, and may be cut to some experts.
+        """Returns the modules whose parameters are all stacked by expert, and may be cut to some
+        experts.
 
         Each is called as `layer(x, chosen, gates)`, with x [tokens, width] and the others
         [tokens, top_k], and returns the gated sum of the chosen experts' outputs.
@@ -212,7 +221,7 @@ class HasExperts:
         return ()
 
     def load_balancer(self) -> LoadBalancer | None:
-        """For a mixture of experts whose balancing is not a plain sum over rows."""
+        """Returns the balancer of a mixture whose balancing is not a plain sum over rows."""
         return None
 
 
@@ -241,25 +250,29 @@ class LanguageModel(nn.Module, WeightRoles, CarriesState, SplitsRows, HasExperts
         raise NotImplementedError
 
     def blocks(self) -> Sequence[nn.Module]:
-        """The repeated blocks, bottom first: units of sharding, checkpointing and compiling."""
+        """Returns the repeated blocks, bottom first: units of sharding, checkpointing and
+        compiling."""
         raise NotImplementedError
 
     def initial_weights(self, seed: int) -> TensorSource:
-        """The weights of a fresh run. They depend on the seed alone, never on the layout."""
+        """Returns the weights of a fresh run.
+
+        They depend on the seed alone, never on the layout.
+        """
         raise NotImplementedError
 
     def flops_per_token(self, length: int) -> float:
-        """For forward and backward, without recomputation. Called before sharding."""
+        """Counts forward and backward, without recomputation. It is called before sharding."""
         raise NotImplementedError
 
     def begin_step(self, plan: StepPlan) -> None:
-        """Follow the schedule. The setting also holds for evaluation after that step."""
+        """Follows the schedule. The setting also holds for evaluation after that step."""
 
     def weights_changed(self) -> None:
-        """Drop whatever was derived from the weights."""
+        """Drops whatever was derived from the weights."""
 
     def summarise(self, stats: Mapping[str, Tensor]) -> Json:
-        """Turn a step's summed `Output.stats` into metrics: numbers, or lists of them."""
+        """Turns a step's summed `Output.stats` into metrics: numbers, or lists of them."""
         return {}
 
     def export(self, weights: TensorSource) -> Export:
@@ -320,14 +333,16 @@ class Optimizer(Protocol):
     def update(
         self, grads: Mapping[str, Tensor], plan: StepPlan, divisor: Tensor, skip: Tensor
     ) -> None:
-        """Step the named parameters (maybe not all) on `grad / divisor`; may overwrite `grads`.
+        """Steps the named parameters (maybe not all) on `grad / divisor`, and may overwrite
+        `grads`.
 
         `divisor` (0-d fp32) undoes loss scaling and clips. If `skip` (0-d bool) is true, no weight
         or state changes, whatever the gradients hold.
         """
 
     def state(self) -> list[Shard]:
-        """All state, allocated from the start, named `<parameter>/<key>`; it is loaded in place.
+        """Returns all state, allocated from the start, named `<parameter>/<key>`; it is loaded in
+        place.
 
         Names, whole shapes and meanings do not depend on the layout. AdamW's keys are `exp_avg`,
         `exp_avg_sq` and `step` (shape ()), and SGD's is `momentum_buffer`, as under ZeRO.
@@ -338,7 +353,10 @@ class GradientFilter(Protocol):
     """Changes reduced gradients in place, before clipping."""
 
     def apply(self, grads: Mapping[str, Tensor], divisor: Tensor, skip: Tensor) -> None:
-        """`grads` carry the loss scale `divisor`, before and after. See `Optimizer.update`."""
+        """Changes `grads`, which carry the loss scale `divisor`, before and after.
+
+        See `Optimizer.update`.
+        """
 
     def state(self) -> list[Shard]: ...
 
@@ -349,21 +367,21 @@ class Backend(Protocol):
     model: LanguageModel
 
     def forward(self, micro: MicroBatch) -> Output:
-        """Without gradients, in whichever mode (train or eval) the model is."""
+        """Runs the model without gradients, in whichever mode (train or eval) the model is."""
 
     def backward(self, micro: MicroBatch, plan: StepPlan) -> Output:
-        """Forward, then add this micro-batch's gradient. All ranks call it equally often."""
+        """Runs forward, then adds this micro-batch's gradient. All ranks call it equally often."""
 
     def update(self, plan: StepPlan) -> Update:
-        """Apply the step's gradient, unless it or any rank's loss was not finite."""
+        """Applies the step's gradient, unless it or any rank's loss was not finite."""
 
     def weights(self) -> list[Shard]:
-        """This rank's part of the most precise copy of every weight."""
+        """Returns this rank's part of the most precise copy of every weight."""
 
     def load_weights(self, source: TensorSource) -> None: ...
 
     def optimizer_state(self) -> list[Shard]:
-        """Everything else that a resume needs from the backend, the loss scale included."""
+        """Returns everything else that a resume needs from the backend, the loss scale included."""
 
     def load_optimizer_state(self, source: TensorSource) -> None: ...
 
@@ -389,21 +407,24 @@ class DataSource(Protocol):
     """The run's global batches, in an order that mentions neither ranks nor micro-batches."""
 
     def read(self, rows: int, length: int) -> Batch | None:
-        """The next global batch, on the CPU, or None once the data has run out."""
+        """Returns the next global batch, on the CPU, or None once the data has run out."""
 
     def cursor(self) -> Json:
-        """A small, cheap snapshot of the position, which later reads do not change."""
+        """Returns a small, cheap snapshot of the position, which later reads do not change."""
 
     def seek(self, cursor: Json) -> None: ...
 
     def metrics(self) -> Json:
-        """Counts so far, such as `tokens/NAME`, for the step's `train` record."""
+        """Returns counts so far, such as `tokens/NAME`, for the step's `train` record."""
 
     def fingerprint(self) -> Json:
-        """What must be unchanged on resume, keyed by the setting that the error names."""
+        """Returns what must be unchanged on resume, keyed by the setting that the error names."""
 
     def tokens_per_epoch(self) -> int:
-        """Input positions in one pass. Slow for text, so it is asked only for `train.epochs`."""
+        """Counts the input positions in one pass.
+
+        That is slow for text: only `train.epochs` asks.
+        """
 
 
 class Tokenizer(Protocol):
@@ -414,12 +435,12 @@ class Tokenizer(Protocol):
     """Whether the tokenizer by default begins a text with `bos_id`."""
 
     def encode(self, texts: Sequence[str]) -> list[Any]:
-        """One 1-D integer numpy array for each text, with no special token added."""
+        """Returns one 1-D integer numpy array for each text, with no special token added."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def save(self, folder: str) -> None:
-        """Write files that transformers' AutoTokenizer loads."""
+        """Writes files that transformers' AutoTokenizer loads."""
 
 
 @dataclass(frozen=True)

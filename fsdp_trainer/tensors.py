@@ -19,13 +19,13 @@ PIECE = 1 << 20
 
 
 def derive_seed(*parts: object) -> int:
-    """An independent 63-bit seed for each distinct tuple of strings and integers."""
+    """Returns an independent 63-bit seed for each distinct tuple of strings and integers."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
-    """The type that autocast computes in if it is on, and else the tensor's own."""
+    """Returns the type that autocast computes in if it is on, and else the tensor's own."""
     device = tensor.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 
@@ -35,17 +35,17 @@ def to_autocast(x: Tensor) -> Tensor:
 
 
 def stored_name(path: str) -> str:
-    """A weight's name in checkpoints: its path without what wrappers and adapters add."""
+    """Returns a weight's name in checkpoints: its path without what wrappers and adapters add."""
     return path.removeprefix("wrapped.").replace(".base_layer.", ".")
 
 
 def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """By stored name; a tied weight appears once, under its first name."""
+    """Returns the parameters by stored name. A tied one appears once, under its first name."""
     return {stored_name(path): value for path, value in model.named_parameters()}
 
 
 def named_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """The buffers that belong in a checkpoint, by stored name."""
+    """Returns the buffers that belong in a checkpoint, by stored name."""
     return {
         stored_name(f"{path}.{key}".lstrip(".")): value
         for path, module in model.named_modules()
@@ -54,7 +54,7 @@ def named_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def self_contained(parts: Iterable[nn.Module], model: nn.Module) -> list[nn.Module]:
-    """The parts that share no weight with the rest of the model."""
+    """Returns the parts that share no weight with the rest of the model."""
 
     def uses(module: nn.Module) -> Counter[nn.Parameter]:
         return Counter(value for _, value in module.named_parameters(remove_duplicate=False))
@@ -64,7 +64,7 @@ def self_contained(parts: Iterable[nn.Module], model: nn.Module) -> list[nn.Modu
 
 
 def weight_shapes(model: nn.Module) -> dict[str, Shape]:
-    """The shapes of parameters and buffers. Call it before the model is sharded."""
+    """Returns the shapes of parameters and buffers. Call it before the model is sharded."""
     weights: dict[str, Tensor] = {**named_parameters(model), **named_buffers(model)}
     return {name: tuple(value.shape) for name, value in weights.items()}
 
@@ -80,7 +80,7 @@ def read_whole(source: TensorSource, name: str) -> Tensor:
 
 @torch.no_grad()
 def fill(shards: Iterable[Shard], source: TensorSource) -> None:
-    """Overwrite each shard with its range of the source's tensor of that name."""
+    """Overwrites each shard with its range of the source's tensor of that name."""
     for shard in shards:
         flat = shard.data.view(-1)
         for at in range(0, flat.numel(), 8 * PIECE):
@@ -164,7 +164,7 @@ class Seeded:
 
 @torch.no_grad()
 def replace_parameters(model: nn.Module, make: Callable[[nn.Parameter], Tensor]) -> None:
-    """Give every parameter new storage, one at a time, keeping ties and `requires_grad`."""
+    """Gives every parameter new storage, one at a time, keeping ties and `requires_grad`."""
     made: dict[nn.Parameter, nn.Parameter] = {}
     for module in model.modules():
         for key, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):

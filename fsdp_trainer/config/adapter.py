@@ -32,5 +32,5 @@ class AdapterConfig(Section):
 
     @property
     def token_ids(self) -> tuple[int, ...]:
-        """Empty until a run has resolved `auto`."""
+        """Returns the ids in order, or none until a run has resolved `auto`."""
         return () if self.tokens == "auto" else tuple(sorted(set(self.tokens)))

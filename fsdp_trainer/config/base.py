@@ -17,7 +17,7 @@ def _not_a_switch(value: Any) -> Any:
 
 
 def _count(value: Any) -> Any:
-    """Read `10B`, `2.5e9` and `10_000` as the integers they stand for."""
+    """Reads `10B`, `2.5e9` and `10_000` as the integers they stand for."""
     if isinstance(value, str) and (match := _COUNT.fullmatch(value.strip())):
         number = Decimal(match[1].replace("_", "")) * _SUFFIXES[match[2].lower()]
         return int(number) if number == int(number) else float(number)
@@ -47,5 +47,5 @@ class ModelSection(Section):
     """A run, checkpoint, export or original Fractus file whose weights start this run."""
 
     def changed(self, **changes: Any) -> Self:
-        """A validated copy with some keys replaced."""
+        """Returns a validated copy with some keys replaced."""
         return self.model_validate(self.model_dump(exclude_unset=True) | changes)

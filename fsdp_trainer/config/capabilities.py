@@ -97,7 +97,10 @@ def allows(backend: str, feature: Feature, world_size: int) -> bool:
 
 
 def automatic_backends(config: Config, world_size: int, on_gpu: bool) -> list[str]:
-    """What `backend.name=auto` may mean, the safest first. `plan` can tell which is fastest."""
+    """Returns what `backend.name=auto` may mean, the safest first.
+
+    `plan` can tell which is fastest.
+    """
     names = [name for name, backend in BACKENDS.items() if backend.automatic]
     if on_gpu and world_size > 1:
         # Sharded weights need least memory, and torch's own backends no other library.
@@ -203,7 +206,7 @@ def _card_refusals(config: Config, card: Card) -> Iterator[str]:
 
 
 def check(config: Config, world_size: int, card: Card | None = None) -> None:
-    """For a config whose backend and precision are no longer `auto`."""
+    """Raises UserError with every refusal. The backend and precision must no longer be `auto`."""
     refusals = [
         *_backend_refusals(config, world_size),
         *_model_refusals(config),
@@ -228,7 +231,7 @@ def warn_of_unused_settings(config: Config) -> None:
 
 
 def table() -> str:
-    """Markdown, for the docs."""
+    """Returns the support table in Markdown, for the docs."""
 
     def cell(backend: str, feature: Feature) -> str:
         if allows(backend, feature, 2):

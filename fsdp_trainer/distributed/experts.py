@@ -30,7 +30,7 @@ def check_experts(model: HasExperts, ranks: int) -> None:
 
 
 def split_experts(model: HasExperts, mesh: Mesh) -> list[nn.Module]:
-    """Cut a meta model's expert layers to this rank's experts, and return those that were cut."""
+    """Cuts a meta model's expert layers to this rank's experts, and returns those that were cut."""
     if (group := mesh.group(EXPERT)) is None:
         return []
     for layer in model.expert_layers():
@@ -47,7 +47,8 @@ class _Dispatch:
         layer.register_forward_hook(self._return)
 
     def _send(self, layer: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """The layer is called on the rows that arrive, each with its one expert and no gate."""
+        """Sends the rows off, and returns those that arrive, each with its one expert and
+        no gate."""
         x, chosen, gates = arguments
         ranks = self._group.size()
         owners, order = chosen.flatten().sort(stable=True)

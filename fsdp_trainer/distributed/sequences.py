@@ -42,7 +42,7 @@ def attach(model: nn.Module, split: object) -> None:
 
 
 def active_split(module: nn.Module) -> SequenceSplit | None:
-    """What any module of a model asks, to learn whether it is given only a stretch of each row."""
+    """Tells any module of a model whether it is given only a stretch of each row."""
     split: SequenceSplit | None = getattr(module, "sequence_split", None)
     return split if split is not None and split.active else None
 
@@ -62,7 +62,10 @@ class SequenceSplit:
         self.group, self.active = group, False
 
     def own_stretch(self, batch: Batch) -> Batch:
-        """Always with positions. Sampling is not split: every rank computes the whole row."""
+        """Returns this rank's stretch, always with positions.
+
+        Sampling is not split: every rank computes the whole row.
+        """
         self.active = batch.targets is not None
         if batch.targets is None:
             return batch

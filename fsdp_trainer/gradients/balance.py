@@ -47,7 +47,10 @@ class Balanced:
         accumulate: Accumulate,
         work: Callable[[MicroBatch], Output],
     ) -> Totals:
-        """A lone micro-batch sums its counts as it runs. Several are counted in a pass before."""
+        """Runs `work` with the whole step's counts.
+
+        A lone micro-batch sums its counts as it runs. Several are counted in a pass before.
+        """
         counted: list[Tensor] = []
 
         def first_pass(micro: MicroBatch) -> Output:

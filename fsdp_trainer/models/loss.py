@@ -20,7 +20,7 @@ class Head(nn.Module):
         targets: Tensor | None = None,
         extra: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        """The summed loss, or without targets the logits."""
+        """Returns the summed loss, or without targets the logits."""
         if targets is None:
             return nn.functional.linear(hidden.to(self.weight.dtype), self.weight).float()
         return head_loss(hidden, self.weight, targets, extra=extra)

@@ -41,25 +41,25 @@ class Noise:
         return self._copies[device]
 
     def words(self, seed: int, positions: Tensor) -> Tensor:
-        """fp32 [..., n * per_word] for the int64 word positions [..., n]."""
+        """Returns fp32 [..., n * per_word] for the int64 word positions [..., n]."""
         rows = splitmix64(seed, positions).flatten().view(torch.int16).int().add_(1 << 15)
         return self.table(positions.device).index_select(0, rows).view(*positions.shape[:-1], -1)
 
     def between(self, seed: int, start: int, stop: int, device: torch.device) -> Tensor:
-        """Elements `start` to `stop` of the seed's endless stream."""
+        """Returns elements `start` to `stop` of the seed's endless stream."""
         first, skip = divmod(start, self.per_word)
         positions = torch.arange(first, -(-stop // self.per_word), device=device)
         return self.words(seed, positions)[skip : skip + stop - start]
 
 
 def normal_table() -> Tensor:
-    """Evenly spaced quantiles of the standard normal distribution."""
+    """Returns evenly spaced quantiles of the standard normal distribution."""
     levels = torch.arange(1 << 16, dtype=torch.float64, device="cpu")
     quantiles: Tensor = torch.special.ndtri((levels + 0.5) / (1 << 16))
     return quantiles.float()
 
 
 def sign_table() -> Tensor:
-    """Every row of 16 signs."""
+    """Returns every row of 16 signs."""
     bits = torch.arange(1 << 16, device="cpu")[:, None] >> torch.arange(16, device="cpu")
     return (bits & 1).float() * 2 - 1

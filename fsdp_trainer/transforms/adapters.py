@@ -47,7 +47,7 @@ _STACKED = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": (
 
 
 def linear_layers(model: LanguageModel) -> dict[str, nn.Module]:
-    """Those in blocks, by path, whether or not the adapters are in yet."""
+    """Returns the blocks' linear layers by path, whether or not the adapters are in yet."""
     inside = {module for block in model.blocks() for module in block.modules()}
     return {
         path.removesuffix(".base_layer"): module
@@ -61,7 +61,10 @@ def linear_layers(model: LanguageModel) -> dict[str, nn.Module]:
 
 @cache
 def forward_code(module_class: Any) -> str:
-    """The source of its methods that have `forward` in their names."""
+    """Returns the source of its methods that have `forward` in their names.
+
+    A trial on the CPU cannot stand in for it: it would miss the branches that only a GPU takes.
+    """
     code = ""
     for name, method in inspect.getmembers(module_class, inspect.isfunction):
         with suppress(OSError, TypeError):
@@ -70,7 +73,7 @@ def forward_code(module_class: Any) -> str:
 
 
 def _is_read_directly(model: nn.Module, path: str) -> bool:
-    """Whether its owner passes the layer's weight around, as fused GPU kernels need."""
+    """Says whether its owner passes the layer's weight around, as fused GPU kernels need."""
     parent, _, name = path.rpartition(".")
     owner: Any = type(model.get_submodule(parent))
     read = r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape))"
@@ -102,7 +105,7 @@ def _targets(model: LanguageModel, config: AdapterConfig) -> dict[str, nn.Module
 
 
 def check_stacked_targets(model: LanguageModel, config: AdapterConfig) -> None:
-    """Refuse a target that names stacked experts, which have no adapters."""
+    """Refuses a target that names stacked experts, which have no adapters."""
     stacks = [
         path.rpartition(".")
         for path, value in model.named_parameters()
@@ -137,7 +140,7 @@ def _peft_config(config: AdapterConfig, layers: dict[str, nn.Module], **others: 
 
 
 def add_adapters(model: LanguageModel, config: AdapterConfig) -> None:
-    """In place, on the meta device. All else is frozen, but for the rows of some tokens."""
+    """Adds adapters to the meta model, and freezes all else but the rows of some tokens."""
     if config.kind == "none":
         return
     from peft import inject_adapter_in_model
@@ -163,13 +166,13 @@ def add_adapters(model: LanguageModel, config: AdapterConfig) -> None:
 
 
 def _matrix(weights: TensorSource, name: str, layer: nn.Module) -> Tensor:
-    """[outputs, inputs], in fp32."""
+    """Returns the layer's weight as [outputs, inputs], in fp32."""
     matrix = read_whole(weights, f"{name}.weight").float()
     return matrix.T if is_transposed(layer) else matrix
 
 
 def _adapted(model: LanguageModel, names: Container[str]) -> dict[str, nn.Module]:
-    """The layers, by stored name, that have an adapter among these weights' names."""
+    """Returns the layers, by stored name, that have an adapter among these weights' names."""
     layers = {stored_name(path): layer for path, layer in linear_layers(model).items()}
     return {name: layer for name, layer in layers.items() if name + A in names}
 
@@ -177,7 +180,7 @@ def _adapted(model: LanguageModel, names: Container[str]) -> dict[str, nn.Module
 def adapter_weights(
     model: LanguageModel, config: AdapterConfig, base: TensorSource, seed: int
 ) -> TensorSource:
-    """`base`, and weights for the model's adapters that leave its function unchanged."""
+    """Returns `base`, and weights for the model's adapters that leave its function unchanged."""
     if config.kind == "none":
         return base
     params = named_parameters(model)
@@ -201,7 +204,8 @@ def adapter_weights(
 
 
 def merged(model: LanguageModel, config: AdapterConfig, weights: TensorSource) -> TensorSource:
-    """The plain model's weights with the adapters folded in; those matrices come in fp32."""
+    """Returns the plain model's weights with the adapters folded in; those matrices come
+    in fp32."""
     if config.kind == "none":
         return weights
     layers = _adapted(model, weights.shapes)
@@ -243,7 +247,7 @@ def for_peft(
     whole: TensorSource,
     base: str | None,
 ) -> tuple[Json, dict[str, Tensor]]:
-    """The contents of adapter_config.json and of adapter_model.safetensors.
+    """Returns the contents of adapter_config.json and of adapter_model.safetensors.
 
     `weights` are the adapters', and `whole` those of the merged model.
     """

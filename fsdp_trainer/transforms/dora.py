@@ -14,7 +14,7 @@ from fsdp_trainer.contracts import LanguageModel
 
 
 def is_transposed(layer: nn.Module) -> bool:
-    """GPT-2's Conv1D holds [inputs, outputs]."""
+    """Says whether it holds [inputs, outputs], as GPT-2's Conv1D does."""
     return not isinstance(layer, nn.Linear)
 
 
@@ -24,8 +24,10 @@ def _matrix(layer: Any) -> Tensor:
 
 
 def _row_norms(base: nn.Module, lora_A: nn.Linear, lora_B: nn.Linear, scaling: float) -> Tensor:
-    """Of W + BA, in fp32 and without building that matrix. As in DoRA's paper, they are constants
-    to the backward pass."""
+    """Returns the row norms of W + BA, in fp32 and without building that matrix.
+
+    As in DoRA's paper, they are constants to the backward pass.
+    """
     matrix = _matrix(base)
     with torch.no_grad(), torch.autocast(matrix.device.type, enabled=False):
         a, b = lora_A.weight.float(), lora_B.weight.float() * scaling
@@ -98,7 +100,7 @@ class _NormCache:
 
 
 def install_dora(model: LanguageModel, layers: Iterable[Any]) -> None:
-    """`layers` are peft's, inside the model's blocks."""
+    """Installs our DoRA in `layers`, which are peft's, inside the model's blocks."""
     adapted = set(layers)
     for layer in adapted:
         magnitudes = layer.lora_magnitude_vector

@@ -13,7 +13,7 @@ ALIGNMENT = 16
 
 
 def _aligned(matrix: Tensor) -> Tensor:
-    """fp8 products need sizes that 16 divides. Zeros change neither a scale nor a sum."""
+    """Pads to sizes that 16 divides, for fp8. Zeros change neither a scale nor a sum."""
     rows, columns = (-size % ALIGNMENT for size in matrix.shape)
     return F.pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
 

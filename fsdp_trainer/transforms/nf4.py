@@ -36,7 +36,7 @@ _ROUTER = re.compile(r"(gate|router)(\.|$)")
 
 
 def _quantisable(model: LanguageModel) -> dict[str, tuple[nn.Module, str]]:
-    """Each weight's owner and key, by stored name. The same with and without adapters."""
+    """Returns each weight's owner and key, by stored name, alike with and without adapters."""
     places = {}
     for path, layer in linear_layers(model).items():
         parent, _, name = path.rpartition(".")
@@ -111,12 +111,12 @@ def _experts(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _recomputed_experts(*args: Any, **kwargs: Any) -> Any:
-    """Or every block's stacks would be kept for the backward pass."""
+    """Recomputes the experts, or every block's stacks would be kept for the backward pass."""
     return checkpoint(_experts, *args, use_reentrant=False, **kwargs)
 
 
 def quantise_base(model: LanguageModel, config: Config) -> None:
-    """In place, on the meta device, once the adapters are in."""
+    """Packs the meta model's frozen matrices, once the adapters are in."""
     if config.adapter.base == "full":
         return
     flops = model.flops_per_token
@@ -169,7 +169,10 @@ class _Converted:
 
 
 def quantised(plain: LanguageModel, config: AdapterConfig, weights: TensorSource) -> TensorSource:
-    """The weights as `quantise_base` makes that model hold them. Each range is made when read."""
+    """Returns the weights as `quantise_base` makes that model hold them.
+
+    Each range is made when read.
+    """
     if config.base == "full":
         return weights
     shapes, origins = dict(weights.shapes), {name + _PACKED: name for name in _quantisable(plain)}
@@ -183,7 +186,7 @@ def _in_fp32(packed: Tensor) -> Tensor:
 
 
 def dequantised(plain: LanguageModel, weights: TensorSource) -> TensorSource:
-    """What `quantised` gave, under that model's own names and shapes again."""
+    """Returns what `quantised` gave, under that model's own names and shapes again."""
     whole = weight_shapes(plain)
     origins = {name: name + _PACKED for name in whole if name + _PACKED in weights.shapes}
     if not origins:

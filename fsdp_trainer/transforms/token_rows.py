@@ -36,7 +36,8 @@ class _Offsets(nn.Module):
         self.register_buffer("ids", torch.tensor(tokens, device="cpu"), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        """For hidden states, the offsets of these tokens' logits. For ids, those of their rows."""
+        """Returns the offsets of these tokens' logits for hidden states, or of their rows
+        for ids."""
         if x.is_floating_point():
             return F.linear(x.to(self.weight.dtype), self.weight)
         return (x.unsqueeze(-1) == self.ids).to(self.weight.dtype) @ self.weight
@@ -53,14 +54,17 @@ class _OffsetEmbedding(nn.Embedding):
 
 @cache
 def _with_offsets(kind: type) -> type:
-    """Ours goes below a subclass, so that its scale or norm applies to the offsets too."""
+    """Returns the class with ours below it, so that its scale or norm covers the offsets too."""
     if kind is nn.Embedding:
         return _OffsetEmbedding
     return type(kind.__name__, (kind, _OffsetEmbedding), {})
 
 
 def _before_head(head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Given targets, a head computes the loss, and nothing else sees its logits."""
+    """Hands the offsets to the head.
+
+    Given targets, a head computes the loss, and nothing else sees its logits.
+    """
     if len(args) == 1:
         return None
     return args, {**kwargs, "extra": (head.lora_tokens.ids, head.lora_tokens(args[0]))}
@@ -73,8 +77,11 @@ def _after_head(head: Any, args: tuple[Any, ...], logits: Tensor) -> Tensor | No
 
 
 def token_tables(model: LanguageModel) -> dict[str, list[nn.Module]]:
-    """The layers that have a row for each token, under the stored name of the first that holds
-    each weight. A tied embedding and head are one entry."""
+    """Returns the layers that have a row for each token, under the stored name of the first that
+    holds each weight.
+
+    A tied embedding and head are one entry.
+    """
     inside = {module for block in model.blocks() for module in block.modules()}
     owners: dict[Tensor, list[tuple[str, nn.Module]]] = defaultdict(list)
     for path, module in model.named_modules():
@@ -94,7 +101,7 @@ def _takes_offsets(layer: nn.Module) -> bool:
 
 
 def add_token_rows(model: LanguageModel, tokens: Sequence[int]) -> None:
-    """In place, on the meta device."""
+    """Makes these tokens' rows of the meta model trainable."""
     if max(tokens) >= model.vocab_size:
         raise UserError(
             f"adapter.tokens: the model has no token {max(tokens)}. "

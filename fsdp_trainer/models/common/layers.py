@@ -24,7 +24,10 @@ def plain_linear(inputs: int, outputs: int) -> nn.Module:
 
 
 def rotary_angles(positions: Tensor, head_size: int, theta: float) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, [rows, length, 1, head_size / 2]. No buffer, which an engine may cast."""
+    """Returns cosines and sines, [rows, length, 1, head_size / 2].
+
+    They are no buffer, since an engine may cast those.
+    """
     exponents = torch.arange(0, head_size, 2, device=positions.device).float() / head_size
     angles = positions.float()[..., None, None] * (1.0 / theta**exponents)
     return angles.cos(), angles.sin()

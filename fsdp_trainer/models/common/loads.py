@@ -13,7 +13,7 @@ from fsdp_trainer.contracts import Json
 
 
 def summarise_loads(layers: Iterable[Tensor]) -> Json:
-    """From each layer's tokens per expert, on the CPU.
+    """Returns metrics from each layer's tokens per expert, on the CPU.
 
     Each number is the worst layer's, since one collapsed router would hide in a mean.
     """

@@ -13,8 +13,11 @@ from fsdp_trainer.contracts import Export, Json
 def with_code(
     name: str, config: Json, tensors: Iterator[tuple[str, Tensor]], folder: Path, *modules: str
 ) -> Export:
-    """`folder` has `modeling_<name>.py`, with `<Name>ExportConfig` and `<Name>ForCausalLM`, and
-    the other `modules` that this imports."""
+    """Returns an export that carries its own code.
+
+    `folder` has `modeling_<name>.py`, with `<Name>ExportConfig` and `<Name>ForCausalLM`, and the
+    other `modules` that this imports.
+    """
     entry, model = f"modeling_{name.lower()}", f"{name}ForCausalLM"
     classes = {"AutoConfig": f"{name}ExportConfig", "AutoModelForCausalLM": model}
     config = config | {

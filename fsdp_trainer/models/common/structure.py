@@ -16,7 +16,7 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The members of the largest list of layers, if there is one."""
+    """Returns the members of the largest list of layers, if there is one."""
     lists = [
         module
         for module in model.modules()
@@ -35,12 +35,13 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def matrix_flops(weights: Iterable[nn.Parameter]) -> float:
-    """A token's forward and backward products; a frozen matrix needs no gradient of its own."""
+    """Returns a token's forward and backward products; a frozen matrix needs no gradient of its
+    own."""
     return sum((6.0 if p.requires_grad else 4.0) * p.numel() for p in weights if p.ndim >= 2)
 
 
 def meta_copy(module: AnyModule) -> AnyModule:
-    """A deep copy with fp32 parameters on the meta device, and real buffers on the CPU."""
+    """Returns a deep copy with fp32 parameters on the meta device, and real buffers on the CPU."""
     memo: dict[int, Any] = {
         id(p): nn.Parameter(torch.empty(p.shape, device="meta"), p.requires_grad)
         for p in module.parameters()

@@ -59,12 +59,18 @@ class _Products(TorchDispatchMode):
 
 
 def _kind(path: str) -> str:
-    """One expert's layer stands for the others', since a few tokens do not reach them all."""
+    """Drops an expert's number from a name.
+
+    One expert's layer stands for the others', since a few tokens do not reach them all.
+    """
     return re.sub(r"(\.\d+\..*?)\.\d+\.", r"\1.*.", path)
 
 
 def trace(make_meta_model: Callable[[], nn.Module], run: Callable[[Any, Tensor], object]) -> Usage:
-    """`run` sends token ids through a spare meta copy. Its weights take no memory here."""
+    """Finds how weights are used as `run` sends token ids through a spare meta copy.
+
+    Its weights take no memory here.
+    """
     called: set[str] = set()
     with (
         real_tensors(),

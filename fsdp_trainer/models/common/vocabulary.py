@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def can_grow(saved: Shape, needed: Shape, vocab_size: int) -> bool:
-    """Whether the two differ only in that `saved` has rows for fewer tokens."""
+    """Says whether the two differ only in that `saved` has rows for fewer tokens."""
     return needed[:1] == (vocab_size,) and saved[1:] == needed[1:] and () < saved < needed
 
 
@@ -45,8 +45,11 @@ class _Grown:
 
 
 def grown(source: TensorSource, needed: Mapping[str, Shape], vocab_size: int) -> TensorSource:
-    """New rows are the mean of the old ones. A new token's logit is then the mean logit, so it
-    takes at most 1 / vocabulary of the probability and the model's predictions hardly change."""
+    """Adds the missing rows, each the mean of the old ones.
+
+    A new token's logit is then the mean logit, so it takes at most 1 / vocabulary of the
+    probability and the model's predictions hardly change.
+    """
     shapes = {n: s for n, s in needed.items() if can_grow(source.shapes.get(n, s), s, vocab_size)}
     for name in shapes:
         log.info("%s grows from %d to %d rows.", name, source.shapes[name][0], vocab_size)

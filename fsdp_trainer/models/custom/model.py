@@ -77,13 +77,13 @@ class LogitsModel(LanguageModel):
         return self._usage().bypassed
 
     def flops_per_token(self, length: int) -> float:
-        """Of its matrices alone, since nothing is known about its attention."""
+        """Counts its matrices alone, since nothing is known about its attention."""
         layers = (m for m in self.modules() if not isinstance(m, nn.Embedding))
         return matrix_flops(p for layer in layers for p in layer.parameters(recurse=False))
 
 
 def _weights(module: nn.Module) -> dict[str, Tensor]:
-    """By the stored names of `wrap(module)`."""
+    """Returns its tensors by the stored names of `wrap(module)`."""
     root = module if isinstance(module, LanguageModel) else nn.ModuleDict({"wrapped": module})
     return {**named_parameters(root), **named_buffers(root)}
 
@@ -94,7 +94,7 @@ def _is_transformers_model(module: nn.Module) -> bool:
 
 
 def wrap(module: nn.Module, **settings: Any) -> LanguageModel:
-    """A copy on the meta device, whose initial weights are the module's present ones.
+    """Returns a copy on the meta device, whose initial weights are the module's present ones.
 
     `settings` are those of `HFConfig`, for a transformers model.
     """
@@ -122,7 +122,7 @@ def wrap(module: nn.Module, **settings: Any) -> LanguageModel:
 
 @torch.no_grad()
 def copy_back(module: nn.Module, weights: TensorSource) -> None:
-    """Put trained weights into the module, on its own device and in its own types."""
+    """Puts trained weights into the module, on its own device and in its own types."""
     for name, value in _weights(module).items():
         value.copy_(read_whole(weights, name))
     if isinstance(module, LanguageModel):

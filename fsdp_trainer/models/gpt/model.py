@@ -71,7 +71,7 @@ class GPT(LanguageModel):
         return x
 
     def features(self, batch: Batch) -> Tensor:
-        """What the head reads, [rows, length, d_model]."""
+        """Returns what the head reads, [rows, length, d_model]."""
         positions = lookback = batch.positions
         if positions is None:
             positions = torch.arange(batch.inputs.shape[1], device=batch.inputs.device)[None]

@@ -33,7 +33,7 @@ def _stop(module: nn.Module, args: Any, output: Any) -> None:
 def _trial(
     meta_model: Any, ids: Tensor, watched: slice, positions: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The outputs at the watched positions, and their gradient for each token's embedding.
+    """Returns the outputs at the watched positions, and their gradient for each token's embedding.
 
     A masked token's gradient is exactly zero, so this needs no real weights. It spoils the model.
     """
@@ -81,7 +81,7 @@ def sees_ahead(make_meta_model: Callable[[], Any]) -> bool:
 
 
 def isolation_fault(make_meta_model: Callable[[], Any]) -> str | None:
-    """Why a packed document would not be treated as if it stood alone, if it would not."""
+    """Says why a packed document would not be treated as if it stood alone, if it would not."""
     second = slice(len(_FIRST), None)
     positions = torch.cat((torch.arange(len(_FIRST)), torch.arange(len(_SECOND))))[None]
     hidden, grad = _trial(make_meta_model(), torch.cat((_FIRST, _SECOND)), second, positions)
@@ -106,7 +106,7 @@ class _NoAttention:
 
 
 def split_fault(make_meta_model: Callable[[], Any]) -> str | None:
-    """Why a row's second stretch, given alone, would differ in more than its attention."""
+    """Says why a row's second stretch, given alone, would differ in more than its attention."""
     ids, second = torch.cat((_FIRST, _SECOND)), slice(len(_FIRST), None)
     positions = torch.arange(len(ids))[None]
 
@@ -126,7 +126,8 @@ def split_fault(make_meta_model: Callable[[], Any]) -> str | None:
 
 
 def isolation_limit(text: Any) -> tuple[int, str] | None:
-    """The row length past which documents affect each other in ways that a short trial misses."""
+    """Returns the row length past which documents affect each other in ways that a short trial
+    misses."""
     limits = []
     if "chunked_attention" in (getattr(text, "layer_types", None) or ()):
         limits.append((text.attention_chunk_size, "its attention chunks start with the row"))

@@ -11,7 +11,7 @@ from fsdp_trainer.storage import remote
 
 
 def pin(name: str | None) -> Json:
-    """The repository, its commit and the model's files. Nothing for a name that is a path."""
+    """Returns the repository, its commit and the model's files, or nothing for a path."""
     if not name or remote.is_url(name) or Path(name).expanduser().exists():
         return {}
     weights = files.weight_files(name)
@@ -22,7 +22,10 @@ def pin(name: str | None) -> Json:
 
 
 def snapshot(pinned: Json) -> Path:
-    """The folder of what `pin` gave. Only files that are not in the cache are downloaded."""
+    """Returns the folder of what `pin` gave.
+
+    Only files that are not in the cache are downloaded.
+    """
     from huggingface_hub import hf_hub_download
 
     name, commit = pinned["name"], pinned["commit"]

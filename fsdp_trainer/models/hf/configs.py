@@ -23,7 +23,7 @@ from fsdp_trainer.storage import remote
 
 
 def _with_class(values: Json, section: HFConfig) -> tuple[Json, Any]:
-    """The values as their config class takes them, and that class."""
+    """Returns the values as their config class takes them, and that class."""
     from transformers import CONFIG_MAPPING
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
@@ -61,7 +61,7 @@ def _with_class(values: Json, section: HFConfig) -> tuple[Json, Any]:
 
 
 def is_whole(values: Json) -> bool:
-    """A saved config rather than a few overrides. It may hold its authors' notes."""
+    """Tells a saved config, which may hold its authors' notes, from a few overrides."""
     return "architectures" in values or "transformers_version" in values
 
 
@@ -72,7 +72,10 @@ def overridden(saved: Json, changes: Json, section: HFConfig) -> Json:
 
 
 def parse_values(values: Json, section: HFConfig) -> Any:
-    """transformers' config object. `section` says where a model's own code is, if it is trusted."""
+    """Returns transformers' config object.
+
+    `section` says where a model's own code is, if it is trusted.
+    """
     values, config_class = _with_class(values, section)
     return parse(config_class, values)
 
@@ -117,8 +120,10 @@ def _construct(config: Any, trust_remote_code: bool) -> Any:
     )
 
 
-def blank_model(config: Any, trust_remote_code: bool, real_up_to: int = 0, seed: int = 0) -> Any:
-    """Parameters go to meta as they are registered; buffers keep the values they compute.
+def build_meta_model(
+    config: Any, trust_remote_code: bool, real_up_to: int = 0, seed: int = 0
+) -> Any:
+    """Builds the model with its parameters on the meta device and its buffers real.
 
     Parameters of at most `real_up_to` elements stay, and are initialised as usual.
     """
@@ -145,13 +150,16 @@ def blank_model(config: Any, trust_remote_code: bool, real_up_to: int = 0, seed:
 
 
 def decoder_of(model: Any) -> nn.Module:
-    """The trunk that text goes through. A few models give the name to their head instead."""
+    """Returns the trunk that text goes through.
+
+    A few models give the name to their head instead.
+    """
     decoder: nn.Module = model.get_decoder()
     return model if decoder is model.get_output_embeddings() else decoder
 
 
 def config_json(model: Any) -> Json:
-    """What defines the model, without what only says where or how it was loaded."""
+    """Returns what defines the model, without what only says where or how it was loaded."""
     incidental = ("_name_or_path", "transformers_version", "dtype", "torch_dtype")
     values: Json = json.loads(
         model.config.to_json_string(),

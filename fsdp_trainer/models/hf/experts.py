@@ -17,7 +17,7 @@ _NAME = "fsdp_trainer"
 def grouped_experts(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """For transformers' ExpertsInterface. The module may hold only some of the layer's experts."""
+    """Implements transformers' ExpertsInterface. The module may hold only some experts."""
     up = module.gate_up_proj if module.has_gate else module.up_proj
     transposed, routes = not module.is_transposed, Routes(top_k_index, len(up))
     dtype = work_dtype(up, top_k_index.numel())
@@ -36,7 +36,7 @@ def grouped_experts(
 
 
 def find_experts(model: nn.Module) -> list[Any]:
-    """The modules that transformers calls through its ExpertsInterface."""
+    """Returns the modules that transformers calls through its ExpertsInterface."""
     marks = ("has_gate", "has_bias", "is_transposed", "down_proj")
     return [module for module in model.modules() if all(hasattr(module, m) for m in marks)]
 
@@ -46,7 +46,7 @@ def runs_grouped(module: Any) -> bool:
 
 
 def use_grouped_experts(model: nn.Module) -> None:
-    """Experts that end in a norm of their own keep transformers' implementation."""
+    """Switches experts to `grouped_experts`, unless they end in a norm of their own."""
     modules = find_experts(model)
     if not any(getattr(module, "has_post_expert_norm", False) for module in modules):
         for module in modules:

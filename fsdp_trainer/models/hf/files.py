@@ -46,12 +46,12 @@ _LARGEST_FILE = 64 << 20
 
 
 def summary(error: BaseException) -> str:
-    """The start of a library's message, which may run to pages."""
+    """Returns the start of a library's message, which may run to pages."""
     return " ".join(" ".join(str(error).strip().splitlines()[:2]).split())[:300].rstrip(".")
 
 
 def read_config(where: str) -> Json:
-    """config.json as it was saved."""
+    """Returns config.json as it was saved."""
     file: Path | str | None = (path := Path(where).expanduser())
     try:
         if path.is_dir() or remote.is_url(where):
@@ -72,7 +72,7 @@ def read_config(where: str) -> Json:
 
 
 def locate(where: str, name: str) -> Path | None:
-    """A file of a folder, or of a repository, from which it is then downloaded."""
+    """Returns a file of a folder, or of a repository, from which it is then downloaded."""
     if remote.is_url(where) or Path(where).expanduser().is_dir():
         file = remote.local_if_there(remote.place(where) / name)
         return file if file.exists() else None
@@ -108,7 +108,8 @@ def _load_torch_file(path: Path) -> dict[str, Tensor]:
 
 
 def open_weights(paths: list[Path]) -> tuple[TensorSource, Layout]:
-    """The files' tensors, and their layout under the names that safetensors files would have."""
+    """Returns the files' tensors, and their layout under the names that safetensors files would
+    have."""
     if all(path.suffix == ".safetensors" for path in paths):
         files = TensorFiles(paths)
         return files, {path.name: tensors for path, tensors in files.layout.items()}
@@ -132,7 +133,7 @@ def _listing(where: str) -> list[str]:
 
 
 def _named_modules(settings: object) -> Iterator[str]:
-    """Those of every `auto_map`, whose entries are `module.Class` or lists of them."""
+    """Yields the modules of every `auto_map`, whose entries are `module.Class` or lists of them."""
     if isinstance(settings, dict):
         yield from re.findall(r'"([\w-]+)\.\w+"', json.dumps(settings.get("auto_map")))
         for part in settings.values():
@@ -140,7 +141,7 @@ def _named_modules(settings: object) -> Iterator[str]:
 
 
 def _own_code(where: str, names: Container[str], configs: Iterable[Path]) -> dict[str, Path]:
-    """The modules that the configs name, and those that they import."""
+    """Returns the modules that the configs name, and those that they import."""
     from transformers.dynamic_module_utils import get_relative_imports
 
     wanted: list[str] = []
@@ -157,7 +158,8 @@ def _own_code(where: str, names: Container[str], configs: Iterable[Path]) -> dic
 
 
 def other_files(where: str) -> dict[str, Path]:
-    """What stays true of a model when its weights change: tokenizer, licence, code and so on."""
+    """Returns what stays true of a model when its weights change: tokenizer, licence, code and so
+    on."""
     config = locate(where, "config.json")
     try:
         names = _listing(where)

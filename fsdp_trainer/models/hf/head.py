@@ -84,7 +84,7 @@ class FusedHead(nn.Linear):
         return head_loss(hidden, self.weight, targets, self.bias, shape, extra)
 
     def loss(self, run_model: Callable[[], Any], targets: Tensor) -> tuple[Tensor, Any]:
-        """The summed loss, and the model's output, whose logits are not real."""
+        """Returns the summed loss, and the model's output, whose logits are not real."""
         seen = self._seen = []
         try:
             output = run_model()

@@ -59,7 +59,7 @@ class _Watch(TorchDispatchMode):
 
 @torch.no_grad()
 def _initialise(meta_model: Any, name: str, value: Tensor, seed: int) -> Tensor | None:
-    """Apply the model's rules with `value` as that weight, while all others stay on meta."""
+    """Applies the model's rules with `value` as that weight, while all others stay on meta."""
     *path, key = name.split(".")
     # A parent may redraw its child's weight (GPT-2 does, by depth), so the rule is applied to each
     # ancestor too. The rule is that of the nearest enclosing transformers model.

@@ -37,7 +37,7 @@ from fsdp_trainer.models.hf.causality import (
 )
 from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.configs import (
-    blank_model,
+    build_meta_model,
     config_json,
     decoder_of,
     is_whole,
@@ -67,12 +67,13 @@ class HFModel(LanguageModel):
     third_party = True
 
     def __init__(self, config: HFConfig, meta_model: Callable[..., Any] | None = None) -> None:
-        """`meta_model` makes the model without weights, when it does not come from the config."""
+        """Takes a `meta_model` that makes the model without weights, when it does not come from the
+        config."""
         super().__init__()
         self.config, self.casts_early = config, not config.trust_remote_code
         # Loading, drawing and probing each take a spare copy, which no backend has changed.
         self.meta_model = meta_model or partial(
-            blank_model, load_config(config), config.trust_remote_code
+            build_meta_model, load_config(config), config.trust_remote_code
         )
         self.wrapped: Any = self.meta_model()
         self._text = self.wrapped.config.get_text_config(decoder=True)
@@ -111,13 +112,13 @@ class HFModel(LanguageModel):
         self.train()
 
     def _freeze_other_modalities(self, head: nn.Module) -> None:
-        """Text never reaches a vision or audio tower, so those weights get no gradient."""
+        """Freezes vision and audio towers, which get no gradient from text."""
         reached = {*decoder_of(self.wrapped).parameters(), *head.parameters()}
         for value in self.wrapped.parameters():
             value.requires_grad_(value.requires_grad and value in reached)
 
     def _check_causal(self) -> None:
-        """Encoders load as causal models too, and would learn to copy the next token."""
+        """Refuses an encoder, which loads as a causal model and would learn to copy tokens."""
         flags = [m.is_causal for m in self.wrapped.modules() if hasattr(m, "is_causal")]
         says_not = not getattr(self._text, "is_causal", True)
         if not says_not and (any(flags) or (not flags and getattr(self._text, "is_decoder", True))):
@@ -146,7 +147,7 @@ class HFModel(LanguageModel):
             return f"a trial on the CPU failed ({summary(error)})"
 
     def check_isolation(self, length: int = 0) -> None:
-        """Refuse a model in which `Batch.positions` would not keep documents apart."""
+        """Refuses a model in which `Batch.positions` would not keep documents apart."""
         if cause := self._isolation_fault(length):
             raise UserError(
                 f"{type(self.wrapped).__name__} cannot keep attention inside packed documents or "
@@ -164,7 +165,7 @@ class HFModel(LanguageModel):
             return f"a trial on the CPU failed ({summary(error)})"
 
     def check_sequence_split(self, ranks: int, length: int) -> None:
-        """A stretch always comes with its positions, so the model must isolate documents too."""
+        """Also requires isolated documents, since a stretch always comes with its positions."""
         if cause := self._split_fault or self._isolation_fault(length):
             raise cannot_split(self.wrapped, cause)
         self._isolates = True
@@ -199,7 +200,7 @@ class HFModel(LanguageModel):
         return output.logits[:, -1].float()
 
     def _loss(self, batch: Batch, targets: Tensor) -> tuple[Tensor, Any]:
-        """With the output of transformers, whose logits may not be real."""
+        """Returns the loss and the output of transformers, whose logits may not be real."""
         if self._routers.only_counting and "logits_to_keep" in self._accepts:
             return torch.zeros((), device=targets.device), self._run(batch, logits_to_keep=1)
         if self.config.fused_loss:
@@ -279,15 +280,15 @@ class HFModel(LanguageModel):
         return flops + (matrix_flops(head.parameters()) if head else 0.0)
 
     def describe(self) -> Json:
-        """`HFConfig(config=this, pretrained=False)` builds the same model, with no download."""
+        """Returns values from which `HFConfig(config=...)` builds this model with no download."""
         return config_json(self.wrapped)
 
     def export(self, weights: TensorSource) -> Export:
-        """With no source to follow. `Source.export` is for a model that has one."""
+        """Exports with no source to follow. `Source.export` is for a model that has one."""
 
         def describe(values: Json) -> Json:
             config = parse_values(values, self.config)
-            return config_json(blank_model(config, self.config.trust_remote_code))
+            return config_json(build_meta_model(config, self.config.trust_remote_code))
 
         return Export(
             config_alone(self.describe(), describe), saved_tensors(self.meta_model(), weights)
@@ -305,7 +306,7 @@ def kept_in_fp32(model: LanguageModel, dtype: torch.dtype | None) -> Callable[[s
 
 
 def read_folder(model: LanguageModel, folder: Path | str) -> TensorSource:
-    """A Hugging Face folder's or repository's weights, under this model's stored names.
+    """Returns a Hugging Face folder's or repository's weights, under this model's stored names.
 
     The first read fails unless every weight (adapters aside) is there with its shape.
     """

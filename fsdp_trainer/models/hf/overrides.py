@@ -45,7 +45,10 @@ def overlay(base: Json, changes: Json) -> Json:
 
 
 def _settings(config_class: Any) -> set[str]:
-    """Those that the class declares, and those that its model's code reads all the same."""
+    """Returns the keys that the class declares, and those that its model's code reads.
+
+    The source is searched because a trial would miss keys that only some inputs or devices read.
+    """
     known = {*inspect.signature(config_class.__init__).parameters, *config_class.attribute_map}
     if "rope_parameters" in known:
         known.update(ROPE_KEYS)
@@ -58,7 +61,7 @@ def _settings(config_class: Any) -> set[str]:
 
 
 def check_keys(changes: Json, config_class: Any, *, strict: bool) -> None:
-    """transformers stores any key in silence, so a mistyped size would give the default one."""
+    """Refuses unknown keys. transformers stores them in silence, and keeps its default."""
     known = _settings(config_class)
     for key in sorted(changes.keys() - known - {"torch_dtype", *(() if strict else ROPE_KEYS)}):
         problem = f"model.config.{key}: is not a setting of {config_class.__name__}."
@@ -93,7 +96,7 @@ def _change_rope(rope: Json, changes: Json) -> Json:
 
 
 def _rope_changes(changes: Json) -> Json:
-    """In any of its spellings. Null turns scaling off."""
+    """Returns the rotary changes, given in any of their spellings. Null turns scaling off."""
     rope: Json = {}
     for key in filter(changes.__contains__, ROPE_KEYS):
         if key not in ("rope_scaling", "rope_parameters"):
@@ -117,7 +120,7 @@ def _require_effect(wanted: Json, got: Json, prefix: str = "model.config.") -> N
 
 
 def _override_text(values: Json, changes: Json, config_class: Any) -> tuple[Json, Json]:
-    """A multimodal config with its text settings changed, and the changes that are left."""
+    """Returns a multimodal config with its text settings changed, and the changes that are left."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     text_class = type(parse(config_class, values).text_config)

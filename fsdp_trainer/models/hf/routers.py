@@ -43,19 +43,19 @@ def _note_logits(router: Any, args: Any, output: Any) -> None:
 
 
 def unpadded(targets: Tensor) -> Tensor:
-    """True up to each row's last target."""
+    """Returns a mask that is true up to each row's last target."""
     return (targets != IGNORE).flip(1).cumsum(1).flip(1) > 0
 
 
 def _count_top(logits: Tensor, real: Tensor, top_k: int) -> Tensor:
-    """[layers, experts], from [layers, tokens, experts]. `bincount` would wait for the GPU."""
+    """Counts each layer's choices of each expert. `bincount` would wait for the GPU."""
     chosen = logits.detach().topk(top_k, sorted=False).indices
     counts = chosen.new_zeros(len(logits), logits.shape[2])
     return counts.scatter_add_(1, chosen.flatten(1), real.expand_as(chosen).flatten(1))
 
 
 def _loss(logits: Tensor, real: Tensor, counts: Tensor, top_k: int, pooled: bool) -> Tensor:
-    """These tokens' share of the loss of all the tokens that were counted."""
+    """Returns these tokens' share of the loss of all the tokens that were counted."""
     mass = (logits.softmax(2, dtype=torch.float32) * real).sum(1)
     if pooled:
         mass, counts = mass.sum(0, keepdim=True), counts.sum(0, keepdim=True)
@@ -64,7 +64,7 @@ def _loss(logits: Tensor, real: Tensor, counts: Tensor, top_k: int, pooled: bool
 
 
 def _has_usual_loss(model: Any) -> bool:
-    """Decided by its results: a few families give the name to another function."""
+    """Compares its loss with ours, since a few families give the name to another function."""
     if (theirs := balance_loss(model)) is None:
         return False
     logits = torch.randn(2, 7, 4, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -83,7 +83,7 @@ def _loss_weight(model: Any) -> float | None:
 
 
 def _biases_to_buffers(decoder: nn.Module) -> None:
-    """Some families hold them as frozen parameters, which backends would shard and round."""
+    """Turns biases that are frozen parameters into buffers, or backends would round them."""
     for module in decoder.modules():
         for key, value in list(module.named_parameters(recurse=False)):
             if key in _BIASES:
@@ -92,7 +92,8 @@ def _biases_to_buffers(decoder: nn.Module) -> None:
 
 
 def _find_biases(decoder: nn.Module, layers: Sequence[nn.Module]) -> dict[int, tuple[Any, str]]:
-    """By layer, the buffer that shifts its router's choice: a module, and its name there."""
+    """Returns, by layer, the buffer that shifts its router's choice: a module, and its
+    name there."""
     parents = {child: module for module in decoder.modules() for child in module.children()}
     return {
         at: (module, key)
@@ -107,7 +108,7 @@ class Routers:
     """A `contracts.LoadBalancer`. Build it before the model's experts are sharded."""
 
     def __init__(self, model: Any, balance: str) -> None:
-        """`balance` is as in `HFConfig`."""
+        """Takes `balance` as in `HFConfig`."""
         decoder, text = decoder_of(model), model.config.get_text_config(decoder=True)
         self._layers = find_experts(decoder)
         self._sizes = [len(experts.down_proj) for experts in self._layers]
@@ -147,7 +148,7 @@ class Routers:
 
     @contextmanager
     def recording(self) -> Iterator[Seen]:
-        """Around a forward pass. Gives what each watched module was given, or gave."""
+        """Records what each watched module is given, or gives, during a forward pass."""
         seen: dict[nn.Module, list[Tensor]] = {module: [] for module in self._watched}
         for module, notes in seen.items():
             vars(module)["routing_log"] = notes
@@ -169,7 +170,10 @@ class Routers:
             self._step, self.only_counting = None, False
 
     def output(self, loss: Tensor, seen: Seen, real: Tensor) -> Output:
-        """`real` is `unpadded`. Outside a step, the auxiliary loss is that of these rows alone."""
+        """Adds the auxiliary loss and the loads. `real` is what `unpadded` gives.
+
+        Outside a step, the auxiliary loss is that of these rows alone.
+        """
         stats, aux, rows, real = None, None, len(real), real.long().reshape(-1, 1)
         if self._routers:
             logits = torch.stack([t.flatten(0, -2) for m in self._routers for t in seen[m]])
@@ -185,7 +189,7 @@ class Routers:
         return Output(loss, aux, stats=stats)
 
     def _loads(self, seen: Seen, real: Tensor) -> Tensor:
-        """[layers, experts]. A layer may have fewer experts than others, or run more than once."""
+        """Returns [layers, experts]. A layer may have fewer experts, or run more than once."""
         loads = real.new_zeros(len(self._layers), max(self._sizes))
         for load, layer in zip(loads, self._layers, strict=True):
             for chosen in seen[layer]:
@@ -199,7 +203,7 @@ class Routers:
 
     @property
     def has_bias(self) -> bool:
-        """Frozen experts keep theirs: a run with adapters neither saves nor exports it."""
+        """Says whether any bias moves. Frozen experts keep theirs, which adapters do not save."""
         return any(p.requires_grad for at in self._biases for p in self._layers[at].parameters())
 
     @torch.no_grad()

@@ -25,7 +25,8 @@ _ABSENT = object()
 
 
 def differences(before: Json, after: Json) -> Iterator[tuple[list[str], Any]]:
-    """The paths of the settings that change what the model computes, and their new values."""
+    """Yields the paths of the settings that change what the model computes, and their new
+    values."""
     for key in sorted((before.keys() | after.keys()) - _IGNORED):
         old, new = before.get(key, _ABSENT), after.get(key, _ABSENT)
         if key.endswith("_config") and isinstance(old, dict) and isinstance(new, dict):
@@ -35,7 +36,7 @@ def differences(before: Json, after: Json) -> Iterator[tuple[list[str], Any]]:
 
 
 def _older_rope(rope: Json) -> Json:
-    """`rope_parameters` as transformers 4 and most other readers spell them."""
+    """Returns `rope_parameters` as transformers 4 and most other readers spell them."""
     scaling = dict(rope.get("full_attention") or rope)
     older = {k: scaling.pop(k) for k in ("rope_theta", "partial_rotary_factor") if k in scaling}
     return {**older, "rope_scaling": None if scaling == {"rope_type": "default"} else scaling}
@@ -65,7 +66,8 @@ def _states(config: Json, path: list[str]) -> bool:
 
 
 def config_like(source: Json, trained: Json, describe: Describe) -> Json:
-    """`source`, in its own form and with its own keys, made to build the `trained` model."""
+    """Returns `source`, in its own form and with its own keys, made to build the `trained`
+    model."""
     before = describe(source)
     # Some multimodal models are trained as their text half alone.
     half = before["model_type"] != source.get("model_type") and "text_config" in source
@@ -91,7 +93,8 @@ def config_like(source: Json, trained: Json, describe: Describe) -> Json:
 
 
 def config_alone(trained: Json, describe: Describe) -> Json:
-    """For a model with no source. Rotary settings are in both spellings, if they can be."""
+    """Returns the config of a model with no source, with rotary settings in both spellings if they
+    can be."""
     config: Json = {key: _TRAINING_ONLY.get(key, value) for key, value in trained.items()}
     if isinstance(text := config.get("text_config"), dict):
         config["text_config"] = {key: _TRAINING_ONLY.get(key, value) for key, value in text.items()}

@@ -21,7 +21,7 @@ from fsdp_trainer.contracts import Export, Json, Shape, TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf import files
 from fsdp_trainer.models.hf.config import HFConfig
-from fsdp_trainer.models.hf.configs import blank_model, config_json, parse_values
+from fsdp_trainer.models.hf.configs import build_meta_model, config_json, parse_values
 from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.models.hf.saved_config import config_like, differences
 from fsdp_trainer.models.hf.weights import checked_links, linked_tensors, links, saved_tensors
@@ -45,10 +45,10 @@ class Source:
     """What the language model has no use for: a vision tower, multi-token prediction layers."""
 
     def meta_model(self, config: Json) -> Any:
-        return blank_model(parse_values(config, self.section), self.section.trust_remote_code)
+        return build_meta_model(parse_values(config, self.section), self.section.trust_remote_code)
 
     def keep(self, folder: Path) -> None:
-        """Write the copy that `open_source` reads."""
+        """Writes the copy that `open_source` reads."""
         (folder / _LAYOUT).parent.mkdir(parents=True)
         for name, path in self.others.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -64,12 +64,12 @@ class Source:
         write_layout({folder / _UNTRAINED: planned}, tensors)
 
     def changed_keys(self, model: Any) -> list[str]:
-        """The settings in which a model computes something else than the source does."""
+        """Returns the settings in which a model computes something else than the source does."""
         before = config_json(self.meta_model(self.config))
         return [".".join(path) for path, _ in differences(before, config_json(model))]
 
     def export(self, model: Any, vocab_size: int, weights: TensorSource) -> Export:
-        """`model` is a blank of the trained one. Raises UserError if it is not of this source."""
+        """Exports in this source's form, or raises UserError if the meta `model` is not of it."""
         config = config_like(
             self.config, config_json(model), lambda c: config_json(self.meta_model(c))
         )
@@ -102,7 +102,7 @@ class Source:
 def export_on_source(
     model: HFModel, weights: TensorSource, find: Callable[[], Source | None]
 ) -> Export:
-    """Or the language model alone, if it has no source or that cannot be read."""
+    """Exports in the source's form, or the language model alone if no source can be read."""
     try:
         if source := find():
             return source.export(model.meta_model(), model.vocab_size, weights)
@@ -137,7 +137,7 @@ def _read_layout(path: Path) -> files.Layout:
 
 
 def open_source(section: HFConfig) -> Source:
-    """From `section.path`: a repository, a folder, a config file or a run's copy."""
+    """Opens `section.path`: a repository, a folder, a config file or a run's copy."""
     assert section.path is not None
     config, folder = files.read_config(section.path), Path(section.path).expanduser()
     if folder.is_file() or not section.pretrained:

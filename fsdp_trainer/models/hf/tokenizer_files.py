@@ -36,7 +36,7 @@ def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
 
 
 def _meaning(folder: Path, trust_remote_code: bool) -> tuple[Any, Any]:
-    """How it splits text, and its other settings: the same however its files were saved."""
+    """Returns how it splits text, and its other settings: the same however its files were saved."""
     from transformers import AutoTokenizer
 
     try:
@@ -50,7 +50,10 @@ def _meaning(folder: Path, trust_remote_code: bool) -> tuple[Any, Any]:
 
 
 def _make_portable(path: Path) -> None:
-    """transformers 4 knows neither 5's name for the generic class nor its list of extra tokens."""
+    """Rewrites the tokenizer's config for older readers.
+
+    transformers 4 knows neither 5's name for the generic class nor its list of extra tokens.
+    """
     config = _read(path)
     if config.get("tokenizer_class") == "TokenizersBackend":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
@@ -72,7 +75,7 @@ def _add_stop_tokens(folder: Path, ids: list[int]) -> None:
 
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer, trust_remote_code: bool) -> None:
-    """`folder` has the source's files. They stay, as far as the run's tokenizer is the same."""
+    """Writes the run's tokenizer. The source's files in `folder` stay as far as it is the same."""
     with TemporaryDirectory(dir=folder.parent) as temporary:
         tokenizer.save(temporary)
         saved = Path(temporary)

@@ -43,7 +43,7 @@ class CannotSplit(NotImplementedError):
 
 
 def _is_plain_rms_norm(module: nn.Module) -> bool:
-    """Decided by its results: classes of that name also add one to the weight, gate or group."""
+    """Tries the module out, since some RMSNorms add one to the weight, gate or group."""
     eps = getattr(module, "variance_epsilon", None)
     weights = dict(module.named_parameters())
     if (
@@ -63,23 +63,29 @@ def _is_plain_rms_norm(module: nn.Module) -> bool:
 
 
 def _narrow_angles(module: nn.Module, args: Any, output: Any) -> Any:
-    """Under autocast, fp32 cosines would turn every query and key into fp32 and back."""
+    """Casts the angles, or autocast would turn every query and key into fp32 and back."""
     if isinstance(output, tuple) and all(t.dtype == torch.float32 for t in output):
         return tuple(to_autocast(t) for t in output)
     return output
 
 
 def _skip_hub_kernel_routing(module: nn.Module) -> None:
-    """If the `kernels` package is installed, it wraps attention in code that sets a global, and
-    torch.compile then gives up on a recomputed block. We load no kernel for it to route to."""
+    """Unwraps the module's `forward`.
+
+    If the `kernels` package is installed, it wraps attention in code that sets a global, and
+    torch.compile then gives up on a recomputed block. We load no kernel for it to route to.
+    """
     forward: Any = type(module).forward
     if getattr(forward, "__globals__", {}).get("__name__", "").startswith("kernels."):
         module.forward = MethodType(getattr(forward, "__wrapped__", forward), module)
 
 
 def _mask(**arguments: Any) -> Tensor | None:
-    """For transformers' AttentionMaskInterface. Inside `call` it gives None for causal attention,
-    each token's reach for documents and sliding windows, and a dense mask for any other pattern."""
+    """Implements transformers' AttentionMaskInterface.
+
+    Inside `call` it gives None for causal attention, each token's lookback for documents and
+    sliding windows, and a dense mask for any other pattern.
+    """
     from transformers.masking_utils import sdpa_mask
 
     current = _current.get()
@@ -114,7 +120,10 @@ def _attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """For transformers' AttentionInterface. Whatever `attend` cannot do goes to its "sdpa"."""
+    """Implements transformers' AttentionInterface.
+
+    Whatever `attend` cannot do goes to its "sdpa".
+    """
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     mask, causal = attention_mask, options.get("is_causal")
@@ -136,7 +145,7 @@ def _attention(
 
 
 def _use_our_attention(model: Any) -> None:
-    """Soft caps and sinks need transformers' eager attention, and such models keep it."""
+    """Replaces sdpa. Models with soft caps or sinks keep transformers' eager attention."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     config = model.config.get_text_config(decoder=True)
@@ -161,7 +170,7 @@ def tune(model: nn.Module) -> None:
 
 
 def call(model: Any, inputs: Tensor, positions: Tensor | None, **options: Any) -> Any:
-    """Run a tuned model. If `positions` are given, attention stays inside documents."""
+    """Runs a tuned model. If `positions` are given, attention stays inside documents."""
     options = {"use_cache": False, "return_dict": True, **options}
     if positions is not None:
         options["position_ids"] = positions

@@ -73,7 +73,7 @@ def links(model: nn.Module, saved: Mapping[str, Shape]) -> Iterator[Link]:
 
 
 def checked_links(model: nn.Module, saved: Mapping[str, Shape], vocab_size: int) -> list[Link]:
-    """They give every weight in its shape, but weights may lack rows up to `vocab_size`."""
+    """Returns links that give every weight its shape, but for rows up to `vocab_size`."""
     needed = {name: s for name, s in weight_shapes(model).items() if ".lora_" not in name}
     found = list(links(model, saved))
     for link in found:
@@ -128,7 +128,7 @@ class Pretrained:
     """The weights that `model` needs. Nothing is opened or downloaded before the first read."""
 
     def __init__(self, model: nn.Module, where: str, vocab_size: int = 0) -> None:
-        """Saved embeddings that are shorter than `vocab_size` are grown to it."""
+        """Grows saved embeddings that are shorter than `vocab_size` to it."""
         self._model, self._where, self._vocab_size = model, where, vocab_size
         self.shapes = {name: s for name, s in weight_shapes(model).items() if ".lora_" not in name}
 
@@ -157,7 +157,7 @@ class Pretrained:
 
 
 def linked_tensors(model: Any, link: Link, weights: TensorSource) -> Iterator[tuple[str, Tensor]]:
-    """The link's saved tensors, made from the model's weights."""
+    """Yields the link's saved tensors, made from the model's weights."""
     tensors = {name: read_whole(weights, name) for name in link.shapes}
     if link.convert:
         tensors = as_saved(model, tensors)
@@ -167,7 +167,7 @@ def linked_tensors(model: Any, link: Link, weights: TensorSource) -> Iterator[tu
 
 
 def saved_tensors(model: Any, weights: TensorSource) -> Iterator[tuple[str, Tensor]]:
-    """As `save_pretrained` names them, with at most one block in memory."""
+    """Yields the tensors as `save_pretrained` names them, with at most one block in memory."""
     groups = defaultdict(list)
     for name in weight_shapes(model):
         # A conversion may join several of a block's weights, so those go together.

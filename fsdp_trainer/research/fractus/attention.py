@@ -18,7 +18,7 @@ def level_offsets(levels: int, device: torch.device) -> Tensor:
 def linear_attention(
     q: Tensor, k: Tensor, v: Tensor, s: Tensor, z: Tensor, shares: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The levels' mixed output, shaped like `v`, and the mean of their last states.
+    """Returns the levels' mixed output, shaped like `v`, and the mean of their last states.
 
     `q` and `k` are [heads, length, levels, size], `v` is [heads, length, size], and all levels
     start from `s` [heads, size, size] and `z` [heads, size]. With each level's share and divisor
@@ -51,7 +51,8 @@ class LinearAttention(nn.Module):
         self.level_logits = nn.Parameter(torch.empty(levels))
 
     def forward(self, x: Tensor, s: Tensor, z: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
-        """The output for x [rows, length, width], and the next `s` and `z` [rows, heads, ...]."""
+        """Returns the output for x [rows, length, width], and the next `s` and `z` [rows, heads,
+        ...]."""
         (rows, heads, size), length, device = z.shape, x.shape[1], x.device.type
         mixed = torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if mixed else self.w_qkv.dtype

@@ -33,17 +33,18 @@ class Experts(nn.Module):
         return self.b1.dtype
 
     def product(self, x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> Tensor:
-        """Rows `ends[e - 1]` to `ends[e]` of `x` times `stack[e]` or its transpose."""
+        """Multiplies rows `ends[e - 1]` to `ends[e]` of `x` by `stack[e]` or its transpose."""
         groups = zip(x.tensor_split(ends.tolist()[:-1]), stack, strict=True)
         return torch.cat([rows @ (matrix.T if transposed else matrix) for rows, matrix in groups])
 
     def lookup(self, rows: Tensor, owners: Tensor, ends: Tensor) -> Callable[[Tensor], Tensor]:
-        """A function that gives each row its own expert's part of a stack of biases or scales."""
+        """Returns a function that gives each row its own expert's part of a stack of biases or
+        scales."""
         # In fp32, so that the gradient's sum over an expert's tokens is fp32 too.
         return lambda stack: F.embedding(owners, stack.flatten(1).float()).to(rows.dtype)
 
     def forward(self, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
-        """The gated sum for x [tokens, width] and choices [tokens, top_k]."""
+        """Returns the gated sum for x [tokens, width] and choices [tokens, top_k]."""
         owners, order = chosen.flatten().sort(stable=True)
         experts = torch.arange(len(self.b1), device=x.device)
         ends = torch.searchsorted(owners, experts, right=True, out_int32=True)

@@ -56,7 +56,7 @@ def _forward_cost(theta: Tensor, omega: Tensor, coupling: Tensor) -> Cost:
 
 
 def _backward_cost(grad: Tensor, theta: Tensor, omega: Tensor, coupling: Tensor) -> Cost:
-    """One program's sums over its tokens are scratch, which two more launches add up."""
+    """Counts each program's sums over its tokens as scratch, which two more launches add up."""
     partial = 4 * -(-len(theta) // TOKENS_PER_PROGRAM) * (omega.numel() + coupling.numel())
     forward = _forward_cost(theta, omega, coupling)
     return Cost(3, 2 * (forward.bytes + partial), 4 * forward.flops, partial)

@@ -34,7 +34,7 @@ Read = Callable[[str], Tensor]
 def continue_from(
     old: FractusConfig, weights: TensorSource, new: FractusConfig, seed: int
 ) -> TensorSource:
-    """The initial weights of `new`, as `inherit` resolved it, from those of `old`."""
+    """Returns the initial weights of `new`, as `inherit` resolved it, from those of `old`."""
     check_growth(old, new)
     fresh = skeleton(new).initial_weights(seed)
     if dict(fresh.shapes) == dict(weights.shapes):
@@ -43,7 +43,7 @@ def continue_from(
 
 
 def _stream_map(old: int, new: int, generator: torch.Generator) -> Tensor:
-    """[new, old], with orthonormal columns."""
+    """Returns a matrix [new, old] with orthonormal columns."""
 
     def basis(rows: int) -> Tensor:
         columns = torch.randn(rows, old, generator=generator, dtype=torch.float64)
@@ -56,7 +56,7 @@ def _stream_map(old: int, new: int, generator: torch.Generator) -> Tensor:
 
 
 def _parent_experts(old: FractusConfig, new: FractusConfig) -> Tensor:
-    """For each new expert, the old one near it on the circle that it copies."""
+    """Returns, for each new expert, the old one near it on the circle that it copies."""
     was, now = (torch.tensor(expert_phases(config.n_experts)) for config in (old, new))
     parents = (now[:, None] - was).cos().argmax(1)
     if new.n_experts < 3 * old.n_experts:
@@ -129,11 +129,11 @@ class _Growth:
         return torch.randn(like.shape, generator=self.random).mul_(std)
 
     def _writing(self, tensor: Tensor) -> Tensor:
-        """For a tensor whose last dimension is the stream."""
+        """Widens a tensor whose last dimension is the stream."""
         return tensor @ self.map.T if self.wider else tensor
 
     def _reading(self, matrix: Tensor, norm: str, read: Read) -> Tensor:
-        """For matrices [..., stream, outputs] that follow `norm`."""
+        """Widens matrices [..., stream, outputs] that follow `norm`."""
         if not self.wider:
             return matrix
         folded = read(f"{norm}.weight").unsqueeze(1) * matrix
@@ -178,7 +178,10 @@ class _Growth:
         return self._reading(with_mean, "norm_kur", read) - math.tau / new.d_model
 
     def _attention(self, leaf: str, read: Read) -> Tensor:
-        """Copying all of a head's features scales its scores alike, which the division undoes."""
+        """Widens an attention weight.
+
+        Copying all of a head's features scales its scores alike, which the division undoes.
+        """
         tensor = read(f"attn.{leaf}")
         if leaf == "b_qkv":
             tensor = tensor[:, self.channels]

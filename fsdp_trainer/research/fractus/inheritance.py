@@ -18,7 +18,7 @@ _SHAPE = (*_GROWING, *_OSCILLATORS, "expert_rank", "n_levels", "top_k")
 
 
 def inherit(old: FractusConfig, new: FractusConfig) -> FractusConfig:
-    """`new`, with what it does not state taken from `old`."""
+    """Returns `new`, with what it does not state taken from `old`."""
     values: dict[str, Any] = new.model_dump()
     # The original's files route by later tokens and never forget, which must not be trained on.
     is_original = (new.init_from or "").endswith((".pt", ".pth"))
@@ -44,7 +44,7 @@ def inherit(old: FractusConfig, new: FractusConfig) -> FractusConfig:
 
 
 def check_growth(old: FractusConfig, new: FractusConfig) -> None:
-    """Refuse every change that would lose what `old` has learnt."""
+    """Refuses every change that would lose what `old` has learnt."""
     sizes = {key: (getattr(old, key), getattr(new, key)) for key in _GROWING}
     sizes["head_size"] = (old.head_width, new.head_width)
     if new.expert_rank:

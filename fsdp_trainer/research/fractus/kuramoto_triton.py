@@ -29,7 +29,7 @@ def _velocity(theta, omega, coupling):
 
 @triton.jit
 def _velocity_backward(grad, theta, coupling, d_omega, d_coupling):
-    """Theta's gradient, and the two running sums with this stage's part added."""
+    """Returns theta's gradient, and the two running sums with this stage's part added."""
     sin, cos = tl.sin(theta), tl.cos(theta)
     d_sin = _dot(grad * cos, tl.trans(coupling)) - grad * _dot(cos, coupling)
     d_cos = grad * _dot(sin, coupling) - _dot(grad * sin, tl.trans(coupling))
@@ -47,7 +47,7 @@ def _load(thetas, omegas, couplings, rows, tokens, N: tl.constexpr, PADDED: tl.c
 
 @triton.jit
 def _step(first, omega, coupling):
-    """Where the second, third and fourth stages are evaluated, and where the step ends."""
+    """Returns where the second, third and fourth stages are evaluated, and where the step ends."""
     k1 = _velocity(first, omega, coupling)
     second = first + k1 * STEP / 2
     k2 = _velocity(second, omega, coupling)

@@ -38,7 +38,7 @@ _TRANSIENT = ("last_lb_loss", "thought_state", "attn_S", "attn_z", "kuramoto_pha
 
 
 def read_legacy(path: Path | str) -> tuple[FractusConfig, TensorSource]:
-    """The model exactly as the original runs it: with the `chunk` router, and no decay."""
+    """Returns the model exactly as the original runs it: with the `chunk` router, and no decay."""
     try:
         saved = _load(path)
         state = _renamed(saved["model_state"])

@@ -56,7 +56,8 @@ class Fractus(Network, LanguageModel):
         raise cannot_split(self, "its linear attention carries a state along each row")
 
     def features(self, tokens: Tensor, carry: Carry | None = None) -> tuple[Tensor, Output]:
-        """What the head reads, [rows, length, d_model], and all output that is not the head's."""
+        """Returns what the head reads, [rows, length, d_model], and all output that is not the
+        head's."""
         hidden, carry, load, counts, common = self.run_blocks(tokens, carry)
         if self.config.router == "chunk":
             # The original pools the rows, so its loss depends on which of them share a pass.
@@ -124,6 +125,6 @@ class Fractus(Network, LanguageModel):
 
 
 def skeleton(config: FractusConfig) -> Fractus:
-    """The model without storage, for its shapes and initial weights."""
+    """Returns the model without storage, for its shapes and initial weights."""
     with torch.device("meta"):
         return Fractus(config)

@@ -40,13 +40,14 @@ class FractusForCausalLM(Network, PreTrainedModel, GenerationMixin):
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
-        """Every weight comes from the export."""
+        """Does nothing, since every weight comes from the export."""
 
     def get_input_embeddings(self) -> nn.Module:
         return self.observe
 
     def _read(self, tokens: Tensor, memo: dict[str, Any]) -> Tensor:
-        """The stream at each position, less the windows that `memo` shows were already read."""
+        """Returns the stream at each position, less the windows that `memo` shows were already
+        read."""
         done, carry = memo.get("tokens", tokens[:, :0]), memo.get("carry")
         # Beam search reorders the rows.
         if not torch.equal(done, tokens[:, : done.shape[1]]):
@@ -66,7 +67,7 @@ class FractusForCausalLM(Network, PreTrainedModel, GenerationMixin):
         memos: dict[int, dict[str, Any]] | None = None,
         **unused: Any,
     ) -> CausalLMOutput:
-        """With `memos`, which `generate` keeps, only the last position gets logits."""
+        """Returns logits: only the last position's if given `memos`, which `generate` keeps."""
 
         def read(tokens: Tensor, key: int) -> Tensor:
             if memos is None:

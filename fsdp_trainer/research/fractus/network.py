@@ -38,8 +38,8 @@ class FractusBlock(nn.Module):
     def forward(
         self, h: Tensor, s: Tensor, z: Tensor, offsets: Tensor, spread: Tensor, gating: Tensor
     ) -> tuple[Tensor, ...]:
-        """The stream, the next attention state, the routing angles, the chosen experts, and each
-        row's mean direction as the router gets it."""
+        """Returns the stream, the next attention state, the routing angles, the chosen experts, and
+        each row's mean direction as the router gets it."""
         assert s.dtype == gating.dtype == torch.float32, "the backend must not cast a block's input"
         attended, s, z = self.attn(self.norm_attn(h), s, z, offsets)
         h = h + attended
@@ -71,7 +71,7 @@ class Network(nn.Module):
     def build(
         self, sizes: Any, kuramoto: type[Kuramoto] = Kuramoto, experts: type[Experts] = Experts
     ) -> None:
-        """`sizes` has the attributes of a `FractusConfig`."""
+        """Makes the layers. `sizes` has the attributes of a `FractusConfig`."""
         self.sizes = sizes
         # Handing over a weight skips the default initialiser, which is slow to load on meta.
         weight = torch.empty(sizes.vocab_size, sizes.d_model)

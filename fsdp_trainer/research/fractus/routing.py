@@ -18,7 +18,7 @@ _CONCENTRATION = 4.0
 
 @functools.cache
 def expert_phases(experts: int) -> tuple[float, ...]:
-    """Where the experts sit on the circle: at evenly spaced terms of a Farey sequence."""
+    """Returns where the experts sit on the circle: at evenly spaced terms of a Farey sequence."""
     order = 2 * experts
     a, b, c, d = 0, 1, 1, order
     fractions = [0.0]
@@ -30,13 +30,14 @@ def expert_phases(experts: int) -> tuple[float, ...]:
 
 
 def gate_matrix(experts: int) -> Tensor:
-    """[2, experts], on the CPU. It maps an angle to von Mises logits, 4 cos(angle - phase)."""
+    """Returns a CPU matrix [2, experts] from an angle to von Mises logits, 4 cos(angle - phase)."""
     phases = torch.tensor(expert_phases(experts), dtype=torch.float32, device="cpu")
     return _CONCENTRATION * torch.stack((phases.cos(), phases.sin()))
 
 
 def mean_angle(theta: Tensor, omega: Tensor, coupling: Tensor) -> Tensor:
-    """[tokens, 2], after one RK4 step of the Kuramoto equation from theta [tokens, oscillators]."""
+    """Returns [tokens, 2], after one RK4 step of the Kuramoto equation from theta [tokens,
+    oscillators]."""
 
     def velocity(theta: Tensor) -> Tensor:
         # sin(b - a) = sin b cos a - cos b sin a, which spares the matrix of all pairs.
@@ -65,7 +66,10 @@ class Kuramoto(nn.Module):
         return mean_angle(theta, omega, coupling)
 
     def forward(self, x: Tensor, spread: Tensor) -> Tensor:
-        """The mean angle [tokens, 2] for x [tokens, width]. `spread` is the start, in turns."""
+        """Returns the mean angle [tokens, 2] for x [tokens, width].
+
+        `spread` is the start, in turns.
+        """
         u = self.coupling_u.float()
         coupling = (u * self.coupling_lambda.float()) @ u.T
         theta = math.tau * (x.mean(1, keepdim=True) + spread)
@@ -75,6 +79,6 @@ class Kuramoto(nn.Module):
 
 
 def route(angles: Tensor, gate_matrix: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    """Each angle's experts and their gates, which sum to 1; both [..., top_k]."""
+    """Returns each angle's experts and their gates, which sum to 1; both [..., top_k]."""
     top, experts = (angles @ gate_matrix).topk(top_k)
     return experts, top.softmax(-1)

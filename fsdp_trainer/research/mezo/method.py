@@ -39,7 +39,7 @@ _DRAW = Cost(18, 90, scratch=16)
 def _pieces(
     weight: Tensor, table: Tensor, seed: int, start: int
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Live pieces of a flat shard, each with its part of eps * z."""
+    """Yields live pieces of a flat shard, each with its part of eps * z."""
     noise, size = Noise(table), spec(weight.device).piece
     for at in range(0, len(weight), size):
         piece = weight[at : at + size]
@@ -47,7 +47,7 @@ def _pieces(
 
 
 def _cost(weight: Tensor, passes: int) -> Cost:
-    """`passes` follow the drawing, and each moves at most three fp32 tensors."""
+    """Counts the drawing and the `passes` after it, which each move at most three fp32 tensors."""
     count, size = len(weight), spec(weight.device).piece
     launches = -(-count // size) * (_DRAW.launches + passes)
     return Cost(launches, count * (_DRAW.bytes + 12 * passes), 0, min(count, size) * _DRAW.scratch)
@@ -59,7 +59,7 @@ def _cost(weight: Tensor, passes: int) -> Cost:
     mutates=["weight"],
 )
 def mezo_move(weight: Tensor, table: Tensor, seed: int, start: int, times: int, shed: bool) -> None:
-    """Add `times` eps * z. With `shed`, first drop the bits that the move would push out."""
+    """Adds `times` eps * z. With `shed`, first drops the bits that the move would push out."""
     for piece, move in _pieces(weight, table, seed, start):
         if shed:
             outward = move.copysign(piece)
@@ -81,7 +81,7 @@ def mezo_update(
     slope: Tensor,
     decay: Tensor | None,
 ) -> None:
-    """Come back from -eps * z, and take the step."""
+    """Comes back from -eps * z, and takes the step."""
     for piece, move in _pieces(weight, table, seed, start):
         piece.add_(move)
         change = move.mul_(slope)
@@ -96,7 +96,7 @@ def _objective(totals: Totals) -> Tensor:
 
 
 def _midpoint(a: Totals, b: Totals) -> Totals:
-    """What the unperturbed weights would give, to second order. Counts stay whole."""
+    """Returns what the unperturbed weights would give, to second order. Counts stay whole."""
     aux = None if a.aux is None or b.aux is None else (a.aux + b.aux) / 2
     carry = None
     if a.carry is not None and b.carry is not None:
@@ -108,7 +108,7 @@ class MeZO:
     def __init__(
         self, config: GradientConfig, model: LanguageModel, groups: Sequence[ParamGroup], seed: int
     ) -> None:
-        """`groups` are in the order of `StepPlan.rates`."""
+        """Takes `groups` in the order of `StepPlan.rates`."""
         self._model = model
         self._seed = seed
         self._eps = config.eps or _DEFAULT_EPS
@@ -120,7 +120,7 @@ class MeZO:
     def _shards(
         self, backend: Backend, plan: StepPlan, rates: Mapping[str, float]
     ) -> Iterator[tuple[str, tuple[Tensor, Tensor, int, int]]]:
-        """Each trained shard's name, and the arguments that both operators begin with."""
+        """Yields each trained shard's name, and the arguments that both operators begin with."""
         for shard in backend.weights():
             if shard.name in rates:
                 seed = derive_seed(self._seed, "mezo", plan.step, shard.name)

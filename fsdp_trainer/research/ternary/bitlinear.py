@@ -46,7 +46,7 @@ class BitLinear(nn.Module):
         self.rounds_input = True
 
     def quantise(self) -> None:
-        """Make the codes. The weight must be whole."""
+        """Makes the codes. The weight must be whole."""
         # Codes made during an evaluation also serve the next training step.
         with torch.inference_mode(False), torch.no_grad():
             # Sharded backends show only 16-bit weights; rounding here gives all the same codes.

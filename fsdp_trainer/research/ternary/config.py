@@ -26,12 +26,12 @@ class TernaryConfig(LlamaShape):
 
     @property
     def looped(self) -> range:
-        """The indices of the middle blocks."""
+        """Returns the indices of the middle blocks."""
         outer = (self.n_layers + 1) // 4 if self.outer_layers is None else self.outer_layers
         return range(outer, self.n_layers - outer)
 
     def loops_at(self, progress: float) -> int:
-        """The number of passes once this share of the run is done."""
+        """Returns the number of passes once this share of the run is done."""
         return self.loops[min(int(progress * len(self.loops)), len(self.loops) - 1)]
 
     @model_validator(mode="after")

@@ -26,7 +26,7 @@ from fsdp_trainer.tensors import compute_dtype, read_whole
 
 
 def _share_rounding(block: Block, config: TernaryConfig) -> None:
-    """q, k and v read one input, as do gate and up, so the norms round it for them."""
+    """Lets the norms round the one input of q, k and v, and that of gate and up."""
     block.input_layernorm = BitNorm(config.d_model, config.norm_eps)
     block.post_attention_layernorm = BitNorm(config.d_model, config.norm_eps)
     attention, mlp = block.self_attn, block.mlp
@@ -41,7 +41,7 @@ def _quantise(block: nn.Module, _: Any) -> None:
 
 
 def _targets_ahead(targets: Tensor, positions: Tensor | None, k: int) -> Tensor:
-    """The targets of k positions later, as far as the row and the document go."""
+    """Returns the targets of k positions later, as far as the row and the document go."""
     if positions is not None:
         targets = targets.masked_fill(positions < k, IGNORE)
     return F.pad(targets, (0, k), value=IGNORE)[:, k:]
@@ -106,7 +106,7 @@ class Ternary(GPT):
         return Output(loss, self.config.mtp_weight * torch.stack(means).mean())
 
     def flops_per_token(self, length: int) -> float:
-        """At the present loop count."""
+        """Counts at the present loop count."""
         width = self.config.d_model
         block = sum(p.numel() for p in self.blocks()[0].parameters() if p.ndim == 2)
         repeats = (self.loops - 1) * len(self.config.looped) * (block + width * length)
@@ -116,7 +116,7 @@ class Ternary(GPT):
     def export(
         self, weights: TensorSource, *, packed: bool = False, dtype: torch.dtype = torch.float32
     ) -> Export:
-        """`dtype` is the type that the run computed in, which decides codes on the threshold."""
+        """Exports as the run computed, in `dtype`, which decides codes on the threshold."""
         config, looped = self.config, self.config.looped
         layers = {f"{path}.weight" for path, m in self.named_modules() if isinstance(m, BitLinear)}
         whole = ((name, read_whole(weights, name)) for name in weights.shapes)

@@ -68,7 +68,7 @@ class TernaryForCausalLM(LlamaForCausalLM):
         layers[config.looped[0]].register_forward_pre_hook(self._loop, with_kwargs=True)
 
     def _loop(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """Make all passes through the middle blocks but the last, which Llama then makes."""
+        """Makes all passes through the middle blocks but the last, which Llama then makes."""
         config, (entry, *others) = self.config, args
         middle = [self.model.layers[index] for index in config.looped]
         x = entry

@@ -26,7 +26,8 @@ _PARTS = (".codes", ".gamma", ".shape")
 def pack(
     weights: TensorSource, names: Collection[str], dtype: torch.dtype
 ) -> Iterator[tuple[str, Tensor]]:
-    """All of `weights`, with `names` packed as a model that computes in `dtype` quantises them."""
+    """Yields all of `weights`, with `names` packed as a model that computes in `dtype` quantises
+    them."""
     yield _VERSION_NAME, torch.tensor([VERSION])
     for name in weights.shapes:
         weight = read_whole(weights, name)
@@ -40,7 +41,8 @@ def pack(
 
 
 def _weights_for(codes: Tensor, gamma: float) -> Tensor:
-    """Flat weights with these codes and a mean magnitude of gamma, even once cast to 16 bits."""
+    """Returns flat weights with these codes and a mean magnitude of gamma, even once cast to 16
+    bits."""
     used = codes != 0
     count = int(used.sum())
     if not count:
@@ -96,7 +98,7 @@ def _damaged(name: str) -> UserError:
 
 
 def unpack(source: TensorSource) -> TensorSource:
-    """Weights that the model can load, whether `source` is packed or not."""
+    """Returns weights that the model can load, whether `source` is packed or not."""
     if _VERSION_NAME not in source.shapes:
         return source
     version = int(read_whole(source, _VERSION_NAME))

@@ -12,7 +12,7 @@ FLOOR = 1e-5
 
 
 def ternarise(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 codes in -1, 0, 1, and their fp32 scale gamma."""
+    """Returns int8 codes in -1, 0, 1, and their fp32 scale gamma."""
     # Summed in fp64 so that gamma, and with it each code, does not depend on the order of the sum.
     gamma = (weight.abs().sum(dtype=torch.float64) / weight.numel()).float().clamp(min=FLOOR)
     return (weight.float() / gamma).round_().clamp_(-1, 1).to(torch.int8), gamma
@@ -23,7 +23,7 @@ def _shifts(device: torch.device) -> Tensor:
 
 
 def to_bytes(codes: Tensor) -> Tensor:
-    """Each code plus one, four to a byte, lowest bits first."""
+    """Returns each code plus one, four to a byte, lowest bits first."""
     digits = F.pad(codes.flatten() + 1, (0, -codes.numel() % 4)).to(torch.uint8).view(-1, 4)
     return (digits << _shifts(codes.device)).sum(1, dtype=torch.uint8)
 
@@ -46,6 +46,6 @@ class _EightBits(torch.autograd.Function):
 
 
 def eight_bits(x: Tensor) -> Tensor:
-    """Round each token to 255 levels that span its largest magnitude."""
+    """Rounds each token to 255 levels that span its largest magnitude."""
     out: Tensor = _EightBits.apply(x)
     return out

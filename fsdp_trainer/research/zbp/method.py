@@ -61,7 +61,8 @@ class _Branch:
             self.module.train(training)
 
     def credit(self, scores: Tensor, inputs: Sequence[Tensor], *context: Any) -> list[Tensor]:
-        """For each input, the sum of the scores that each of its vectors can have moved."""
+        """Returns, for each input, the sum of the scores that each of its vectors can have
+        moved."""
         return [scores]
 
 
@@ -194,7 +195,10 @@ class ZBP:
         return sums
 
     def _probes(self, step: _Step, site: object, numbers: range, like: Tensor) -> Tensor:
-        """[probes, *like.shape]. A row's probes depend on its place in the global batch alone."""
+        """Returns [probes, *like.shape].
+
+        A row's probes depend on its place in the global batch alone.
+        """
         size = like[0].numel()
         words = -(-size // self._noise.per_word)
         arange = partial(torch.arange, device=like.device)

@@ -14,10 +14,10 @@ _IN_FILES = {A: ".lora_A.weight", B: ".lora_B.weight", MAGNITUDE: ".lora_magnitu
 
 
 def saved_key(layer: str, part: str) -> str:
-    """An adapter weight's name in adapter_model.safetensors."""
+    """Returns an adapter weight's name in adapter_model.safetensors."""
     return f"base_model.model.{layer}{_IN_FILES.get(part, part)}"
 
 
 def keep_input_dtype(layer: Any) -> None:
-    """peft would cast the input up to fp32 adapters, and autocast would cast it down again."""
+    """Stops peft casting the input up to fp32 adapters, which autocast would undo."""
     layer.cast_input_dtype_enabled = False

@@ -14,7 +14,7 @@ from torch import Tensor
 
 
 def download(repository: str, name: str) -> str | None:
-    """The cached path of a repository's file, or None if it has no such file."""
+    """Returns the cached path of a repository's file, or None if it has no such file."""
     from transformers.utils import cached_file
 
     return cached_file(repository, name, _raise_exceptions_for_missing_entries=False)
@@ -35,12 +35,12 @@ def skipping_init() -> AbstractContextManager[None]:
 
 
 def init_rule(module: Any) -> Callable[[Any], None] | None:
-    """The function with which a transformers model initialises each module inside it."""
+    """Returns the function with which a transformers model initialises each module inside it."""
     return getattr(module, "_init_weights", None)
 
 
 def ignored_on_load(model: Any) -> Sequence[str]:
-    """Patterns of the saved weights that the model is known not to use."""
+    """Returns patterns of the saved weights that the model is known not to use."""
     return tuple(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
 
 
@@ -49,7 +49,7 @@ def balance_loss(model: Any) -> Callable[..., Tensor] | None:
 
 
 def router_modules(decoder: Any) -> dict[Any, int]:
-    """The modules that give `router_logits`, each with their place in its output."""
+    """Returns the modules that give `router_logits`, each with their place in its output."""
     tables = (getattr(module, "can_record_outputs", {}) for module in decoder.modules())
     recorder: Any = next(filter(None, (table.get("router_logits") for table in tables)), None)
     kind, name = getattr(recorder, "target_class", None), getattr(recorder, "layer_name", None)
@@ -65,7 +65,7 @@ def experts_name(config: Any) -> str:
 
 
 def register_experts(config: Any, name: str, forward: Callable[..., Tensor]) -> None:
-    """Make `forward` the implementation of the experts that have this config."""
+    """Makes `forward` the implementation of the experts that have this config."""
     from transformers.integrations.moe import ExpertsInterface
 
     ExpertsInterface.register(name, forward)
@@ -96,7 +96,8 @@ class Conversions:
         self._converters = [r for r in table if isinstance(r, core_model_loading.WeightConverter)]
 
     def route(self, key: str) -> tuple[str, str | None]:
-        """A saved weight's name in memory, and its converter's pattern if it needs converting."""
+        """Returns a saved weight's name in memory, and its converter's pattern if it needs
+        converting."""
         name, pattern = self._loading.rename_source_key(
             key, self._renames, self._converters, self._model.base_model_prefix, self._state
         )
@@ -107,7 +108,7 @@ class Conversions:
     def convert(
         self, name: str, patterns: Mapping[str, str], read: Callable[[str], Tensor]
     ) -> dict[str, Tensor]:
-        """The weights made from the saved ones that `route` sends to `name`."""
+        """Returns the weights made from the saved ones that `route` sends to `name`."""
         first = next(iter(patterns.values()))
         rule = copy.deepcopy(next(r for r in self._converters[::-1] if first in r.source_patterns))
         for key, pattern in patterns.items():
@@ -117,7 +118,7 @@ class Conversions:
 
 
 def as_saved(model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Weights under the names, and in the shapes, that `save_pretrained` gives them."""
+    """Returns weights under the names, and in the shapes, that `save_pretrained` gives them."""
     from transformers.core_model_loading import revert_weight_conversion
 
     return revert_weight_conversion(model, weights)
@@ -132,10 +133,11 @@ def set_attention_name(config: Any, name: str) -> None:
 
 
 def takes_any_attention(model: Any) -> bool:
-    """Whether it calls the AttentionInterface, and hands it any mask unread, as for flash."""
+    """Says whether it calls the AttentionInterface, and hands it any mask unread, as for flash."""
     return bool(model._supports_attention_backend and model._supports_flash_attn)
 
 
 def fp32_patterns(model: Any, dtype: Any) -> list[str]:
-    """Of the weights that transformers loads in fp32 when it is asked for `dtype`."""
+    """Returns patterns of the weights that transformers loads in fp32 when it is asked for
+    `dtype`."""
     return list(model._get_dtype_plan(dtype))
