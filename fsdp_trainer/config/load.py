@@ -50,7 +50,7 @@ def apply_overrides(config: Config, overrides: Overrides) -> Config:
 
 
 def dump_recipe(config: Config) -> str:
-    """YAML with every key, which `load_recipe` reads back as an equal config."""
+    """Returns YAML with every key, which `load_recipe` reads back as an equal config."""
     return write_yaml(scrub(config.model_dump(mode="json")))
 
 

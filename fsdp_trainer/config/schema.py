@@ -93,7 +93,7 @@ class TrainConfig(Section):
     spike_size: NonNegative = 2.0
     """A loss this far above the lowest running mean so far is a spike; 0 for no limit."""
     spike_steps: Size = 100
-    """The run has diverged once a spike has lasted this many steps and has harmed the weights."""
+    """The run has diverged once a spike has lasted this many steps and the weights are worse."""
     rollbacks: Count = 0
     """How often a run that diverges may go back to a good checkpoint and skip that data."""
     hang_minutes: Annotated[float, Field(ge=0, le=1e6)] = 10

@@ -1,4 +1,4 @@
-"""The frozen model under a run's adapters: which one it is, and where it lies now.
+"""Identifies the frozen model under a run's adapters, and finds where it lies now.
 
 The manifest's `base` has a `sha256`. A base that is a checkpoint adds its `step`, and one on the
 Hub its `name`, its `commit` and the `files` that were read.

@@ -1,4 +1,4 @@
-"""A stored model opened for use, and put on a device for `eval` and `sample`."""
+"""Opens a stored model for use, and puts it on a device for `eval` and `sample`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From a recipe to a `Run` that is ready for its next step, fresh or resumed."""
+"""Turns a recipe into a `Run` that is ready for its next step, fresh or resumed."""
 
 from __future__ import annotations
 

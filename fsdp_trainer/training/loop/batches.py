@@ -1,4 +1,4 @@
-"""From global batches to this rank's micro-batches.
+"""Splits global batches into this rank's micro-batches.
 
 One rank of a node reads the whole global batch, and hands it to the others. That keeps it
 independent of the world size, and lets each rank count the step's targets by itself.

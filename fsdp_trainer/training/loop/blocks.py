@@ -1,4 +1,4 @@
-"""The norms of each block's gradient and update, from the ranges of weights that ranks hold."""
+"""Computes the norms of each block's gradient and update from the ranks' shards."""
 
 from __future__ import annotations
 

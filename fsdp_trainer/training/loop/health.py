@@ -92,8 +92,8 @@ class Health:
 
     def _judge(self, finding: Finding) -> None:
         # Half, because harder data also costs the weights some of what they knew.
-        harmless = self._run.config.train.spike_size / 2
-        if finding.symptom is not Symptom.SPIKE or self._harm() > harmless:
+        tolerated = self._run.config.train.spike_size / 2
+        if finding.symptom is not Symptom.SPIKE or self._loss_rise() > tolerated:
             raise self._diverged(finding)
         logger.warning(
             "From step %d, %s. The weights still do well on earlier data, so the data has "
@@ -126,7 +126,7 @@ class Health:
             self._trial = (run.progress.step, rows), float(world.sum(loss))
         return self._trial[1]
 
-    def _harm(self) -> float:
+    def _loss_rise(self) -> float:
         """Returns how much that loss has risen, which is infinite if the forward pass overflows."""
         before = self._reference.loss if self._reference else self._run.progress.trend.best
         loss, guessing = self._tried(), math.log(self._run.backend.model.vocab_size)
@@ -141,11 +141,11 @@ class Health:
 
     def _damage(self) -> Finding | None:
         run, trend = self._run, self._run.progress.trend
-        limit, harm = run.config.train.spike_size or math.inf, self._harm()
+        limit, rise = run.config.train.spike_size or math.inf, self._loss_rise()
         guessing = math.log(run.backend.model.vocab_size)
         # A good step is believed unless they blew up, since a model may differ in eval mode.
-        believed = trend.onset is None and harm < math.inf and self._tried() < guessing + limit
-        if harm < limit or believed:
+        believed = trend.onset is None and rise < math.inf and self._tried() < guessing + limit
+        if rise < limit or believed:
             return None
         text = f"the weights after step {run.progress.step} give a loss of {self._tried():.4g}"
         if self._reference:
@@ -159,7 +159,7 @@ class Health:
         skips = finding.symptom is Symptom.SKIPS and self._latest is not None
         if run.progress.trend.best is None and finding.onset == 1:
             cause = f"No step was ever applied. Check the first weights and the data{precision}."
-        elif skips and self._harm() < (config.train.spike_size or 1):
+        elif skips and self._loss_rise() < (config.train.spike_size or 1):
             cause = (
                 "The weights still give a normal loss, so the likely cause is the data from that "
                 f"step on, or an overflow. Look at that data{precision}."
@@ -186,7 +186,7 @@ class Health:
 
     def validated(self, loss: float) -> None:
         self._bad_validation = not math.isfinite(loss)
-        if self._bad_validation and self._latest and self._harm() == math.inf:
+        if self._bad_validation and self._latest and self._loss_rise() == math.inf:
             step = self._run.progress.step
             text = f"the validation loss at step {step} is not finite"
             onset = self._run.progress.trend.onset or step

@@ -1,4 +1,4 @@
-"""Evaluation through the backend, so that it works on a sharded model."""
+"""Evaluates through the backend, so that it works on a sharded model."""
 
 from __future__ import annotations
 

@@ -73,7 +73,7 @@ class Meter:
         return measured
 
     def timed(self, accumulate: Accumulate) -> Accumulate:
-        """All that a gradient method does outside its sweeps counts as the optimizer."""
+        """All that a gradient method does outside its passes over the batch counts as the optimizer."""
 
         def timed_sweep(work: Callable[[MicroBatch], Output]) -> Totals:
             self._laps.lap(timing.OPTIMIZER)

@@ -1,4 +1,4 @@
-"""What follows divergence: back to a good checkpoint and past the data, or the end of the run."""
+"""Takes a diverged run back to a good checkpoint and past the data, or ends it."""
 
 from __future__ import annotations
 

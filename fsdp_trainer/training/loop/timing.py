@@ -1,4 +1,4 @@
-"""Where the time goes. Laps follow each other with no gap, on the device's own clock."""
+"""Measures where time goes. Laps follow each other with no gap, on the device's own clock."""
 
 from __future__ import annotations
 
