@@ -5,6 +5,7 @@ Neither matrix is copied, and neither gets a gradient: the offsets act on the la
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -36,8 +37,7 @@ class _Offsets(nn.Module):
         self.register_buffer("ids", torch.tensor(tokens, device="cpu"), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Returns the offsets of these tokens' logits for hidden states, or of their rows
-        for ids."""
+        """Returns the offsets of the tokens' logits for hidden states, or of rows for ids."""
         if x.is_floating_point():
             return F.linear(x.to(self.weight.dtype), self.weight)
         return (x.unsqueeze(-1) == self.ids).to(self.weight.dtype) @ self.weight
@@ -77,10 +77,9 @@ def _after_head(head: Any, args: tuple[Any, ...], logits: Tensor) -> Tensor | No
 
 
 def token_tables(model: LanguageModel) -> dict[str, list[nn.Module]]:
-    """Returns the layers that have a row for each token, under the stored name of the first that
-    holds each weight.
+    """Returns the layers that have a row for each token.
 
-    A tied embedding and head are one entry.
+    The key is the stored name of a weight's first layer. A tied embedding and head are one entry.
     """
     inside = {module for block in model.blocks() for module in block.modules()}
     owners: dict[Tensor, list[tuple[str, nn.Module]]] = defaultdict(list)
@@ -93,11 +92,28 @@ def token_tables(model: LanguageModel) -> dict[str, list[nn.Module]]:
     return {found[0][0]: [module for _, module in found] for found in owners.values()}
 
 
+class _LookedUp(Exception):
+    pass
+
+
+class _Probe(nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        raise _LookedUp
+
+
 def _takes_offsets(layer: nn.Module) -> bool:
+    """Says whether it is a plain head, or an embedding that gets its rows through `super()`."""
     if not isinstance(layer, nn.Embedding):
         return type(layer).__name__ in _HEADS
-    forward = type(layer).forward
-    return forward is nn.Embedding.forward or "super" in forward.__code__.co_names
+    if type(layer).forward is nn.Embedding.forward:
+        return True
+    trial = copy.copy(layer)
+    trial.__class__ = type("Trial", (type(layer), _Probe), {})
+    try:
+        trial.forward(torch.zeros(1, 1, dtype=torch.int64, device="cpu"))
+    except (_LookedUp, RuntimeError, TypeError) as error:
+        return isinstance(error, _LookedUp)
+    return False
 
 
 def add_token_rows(model: LanguageModel, tokens: Sequence[int]) -> None:

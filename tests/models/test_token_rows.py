@@ -243,6 +243,30 @@ def test_rows_that_the_model_would_not_use_are_refused():
             add_adapters(wrap(Tied()), AdapterConfig(kind="lora", tokens=(token,)))
 
 
+class _Scaled(torch.nn.Embedding):
+    def forward(self, ids):
+        return 2 * super().forward(ids)
+
+
+class _OwnLookup(torch.nn.Embedding):
+    def forward(self, ids):
+        return super().__getattr__("weight")[ids]
+
+
+def test_an_embedding_of_another_class_must_get_its_rows_from_torchs():
+    def adapt(embedding):
+        layers = [torch.nn.Sequential(torch.nn.Linear(4, 4)) for _ in "ab"]
+        module = torch.nn.Sequential(
+            embedding(9, 4), torch.nn.Sequential(*layers), torch.nn.Linear(4, 9)
+        )
+        add_adapters(model := wrap(module), AdapterConfig(kind="lora", tokens=(3,)))
+        return model.wrapped[0]
+
+    assert adapt(_Scaled).lora_tokens.ids.tolist() == [3]
+    with pytest.raises(UserError, match="does not call a plain embedding"):
+        adapt(_OwnLookup)
+
+
 def test_a_module_from_from_pretrained_gets_its_trained_rows_back(tmp_path):
     before = save(tmp_path / "base", tie_word_embeddings=True).lm_head.weight
     model = reopen(tmp_path / "base")
