@@ -62,7 +62,7 @@ def write(path, size):
 
 def source(path, tokenizer, repeat=True):
     config = DataConfig(train=str(path), seq_len=LENGTH, repeat=repeat)
-    keys = {"seed": 0, "lanes": False, "epochs": None, "hold_out": False}
+    keys = {"seed": 0, "lanes": False, "epochs": None}
     return open_training(config, tokenizer=tokenizer, vocab_size=tokenizer.vocab_size, **keys)
 
 

@@ -30,35 +30,37 @@ _NAME = re.compile(
 )
 
 
-def _scrub_field(field: str, version: int) -> str:
+def _scrub_field(field: str, public_queries: bool) -> str:
     name, equals, _ = field.partition("=")
-    if _HARMLESS.fullmatch(field) or (version < 3 and not (equals and _SECRET_NAME.search(name))):
+    named_as_secret = equals and _SECRET_NAME.search(name)
+    if _HARMLESS.fullmatch(field) or (public_queries and not named_as_secret):
         return field
     # A token may be the whole field, and base64 ends in equals signs.
     return f"{name}={HIDDEN}" if "=" in field.rstrip("=") else HIDDEN
 
 
-def scrub_text(text: str, version: int = 3) -> str:
-    """A value in a URL's query is hidden unless it is known to be harmless.
+def scrub_text(text: str, public_queries: bool = False) -> str:
+    """Hides credentials, and every value in a URL's query that is not known to be harmless.
 
-    A config from before version 3 must still open, so there only the usual names count.
+    With `public_queries`, it hides only those values whose names are a secret's.
     """
 
     def query(match: re.Match[str]) -> str:
-        return match[1] + "&".join(_scrub_field(field, version) for field in match[2].split("&"))
+        fields = match[2].split("&")
+        return match[1] + "&".join(_scrub_field(field, public_queries) for field in fields)
 
     return _QUERY.sub(query, _IN_TEXT.sub(HIDDEN, text))
 
 
-def scrub(value: Any, version: int = 3) -> Any:
-    """A copy of plain data with every credential hidden."""
+def scrub(value: Any, public_queries: bool = False) -> Any:
+    """Returns a copy of plain data with every credential hidden."""
     if isinstance(value, dict):
         return {
             key: HIDDEN
             if isinstance(item, str) and _NAME.fullmatch(str(key))
-            else scrub(item, version)
+            else scrub(item, public_queries)
             for key, item in value.items()
         }
     if isinstance(value, list):
-        return [scrub(item, version) for item in value]
-    return scrub_text(value, version) if isinstance(value, str) else value
+        return [scrub(item, public_queries) for item in value]
+    return scrub_text(value, public_queries) if isinstance(value, str) else value

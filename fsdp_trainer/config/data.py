@@ -62,6 +62,9 @@ class DataConfig(Section):
     """The split to validate on, of `val` or else of `train`; `validation` by default."""
     revision: str | None = None
     """The branch, tag or commit of a Hugging Face data set. A run records its commit here."""
+    public_queries: bool = False
+    """Whether URLs may have any query, such as `?id=7`. They are saved and printed with the run.
+    A field that is named as a token, key or signature is still refused."""
     holdout: BelowOne = 0.0
     """With no validation data, the share of `train` to set aside, the same on every run."""
     tokenizer: str | None = None

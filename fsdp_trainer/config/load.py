@@ -51,7 +51,7 @@ def apply_overrides(config: Config, overrides: Overrides) -> Config:
 
 def dump_recipe(config: Config) -> str:
     """Returns YAML with every key, which `load_recipe` reads back as an equal config."""
-    return write_yaml(scrub(config.model_dump(mode="json")))
+    return write_yaml(scrub(config.model_dump(mode="json"), config.data.public_queries))
 
 
 def read_recipe(recipe: Recipe) -> list[Setting]:

@@ -10,7 +10,7 @@ from fsdp_trainer.config import limits
 from fsdp_trainer.config.credentials import scrub
 from fsdp_trainer.config.files import MAX_DEPTH, check_limits
 from fsdp_trainer.config.keys import all_keys, keys_of, nearest, sections, with_any_name
-from fsdp_trainer.config.parse import Setting, is_inside_mapping, shown
+from fsdp_trainer.config.parse import Setting, is_inside_mapping, shown, typed, values_of
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.config.synonyms import synonym
 from fsdp_trainer.errors import UserError
@@ -70,12 +70,11 @@ def validate(settings: Sequence[Setting], kind: str) -> Config:
         listed = [first, *(s for s in others if synonym(s.key) or s.key in sections())]
         causes = (setting.refuse(unknown_key(_name_of(setting), kind)) for setting in listed[:30])
         raise UserError("\n".join(map(str, causes)))
-    # A stored run that is older than the rule on queries must still open.
-    version = 2 if any(s.key == "version" and s.value in (1, 2) for s in settings) else 3
+    public = typed(values_of(settings).get("data.public_queries")) is True
     tree: dict[str, Any] = {}
     for setting in settings:
         parts, value = setting.key.split("."), setting.value
-        if scrub({parts[-1]: value}, version) != {parts[-1]: value}:
+        if scrub({parts[-1]: value}, public) != {parts[-1]: value}:
             raise setting.refuse(
                 f"{setting.key} holds a credential, or a URL whose query may be one, and it would "
                 "be saved with the run. Put it in the environment (HF_TOKEN, WANDB_API_KEY, "

@@ -19,7 +19,7 @@ def _is_hidden(name: str) -> bool:
     return file.startswith(".") or any(map(HIDDEN_FOLDER.fullmatch, folders))
 
 
-def selection(spec: str, key: str, text_only: bool = False, version: int = 3) -> Selection:
+def selection(spec: str, key: str, text_only: bool = False) -> Selection:
     """Of the URLs that an object, a prefix or a glob stands for."""
     url, hidden = Url.parse(spec), []
     stem = str(url).removesuffix(".idx")
@@ -34,7 +34,7 @@ def selection(spec: str, key: str, text_only: bool = False, version: int = 3) ->
         return Selection([str(url)])
     else:
         raise UserError(f"{key}: {spec} does not exist. Check the path.")
-    found = select(paths, hidden, spec=spec, text_only=text_only, version=version)
+    found = select(paths, hidden, spec=spec, text_only=text_only)
     if not found.train:
         raise UserError(f"{key}: {spec} holds no data files. Check the path.")
     return found

@@ -132,17 +132,21 @@ class Survey(NamedTuple):
 
 
 def entries(reader: Reader, segment: int = 0, offset: int = 0) -> Iterator[Entry]:
-    """After a failed read, goes on from the last entry that was handed over."""
-    failures = 0
-    while True:
+    """Yields a segment's entries. After a failed read, it goes on from the last that it gave."""
+    reading: Iterator[Entry] | None = None
+
+    def following() -> Entry | None:
+        nonlocal reading
         try:
-            for entry in reader.read(segment, offset):
-                offset, failures = entry.after, 0
-                yield entry
-            return
-        except Exception as error:
-            files.wait_or_give_up(reader.path, error, failures)
-            failures += 1
+            reading = reading or iter(reader.read(segment, offset))
+            return next(reading, None)
+        except Exception:
+            reading = None
+            raise
+
+    while (entry := files.retrying(reader.path, following)) is not None:
+        offset = entry.after
+        yield entry
 
 
 def _chosen(segment: int, record: int, share: float) -> bool:

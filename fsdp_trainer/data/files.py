@@ -6,11 +6,8 @@ import bz2
 import errno
 import gzip
 import hashlib
-import itertools
-import logging
 import lzma
 import os
-import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,11 +20,9 @@ import pyarrow as pa
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.storage import remote as s3
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
-RETRY_SECONDS: Sequence[float] = (0.1, 1, 2, 4, 8, 15, 30, 60, 60)
 
 # Unlike the zstandard package's reader, Arrow's notices a file that was cut short.
 DECOMPRESSORS: dict[str | None, Callable[[BinaryIO], Any]] = {
@@ -145,31 +140,33 @@ def describe(error: Exception) -> str:
     return " ".join(text.split()).rstrip(".")
 
 
-def wait_or_give_up(path: str, error: Exception, failures: int) -> None:
-    """Return when it is time to retry a read that has failed `failures` times before."""
+def _may_pass(path: str, error: Exception) -> bool | None:
+    """Returns None for an error that is not a failure to read."""
     if isinstance(error, UserError) or not (is_remote(path) or isinstance(error, _UNREADABLE)):
-        raise error
-    cause = describe(error)
-    if not (s3.is_transient(error) if s3.is_url(path) else is_transient(error, is_remote(path))):
-        raise UserError(
-            f"{path}: cannot be read: {cause}.\nCheck that the file is whole and readable."
-        ) from error
-    if failures >= len(RETRY_SECONDS):
-        raise UserError(
-            f"{path}: still cannot be read after {failures + 1} tries: {cause}.\n"
-            "Check the disk or the connection, then resume."
-        ) from error
-    logger.warning("%s: %s. Trying again in %g s.", path, cause, RETRY_SECONDS[failures])
-    time.sleep(RETRY_SECONDS[failures])
+        return None
+    return s3.is_transient(error) if s3.is_url(path) else is_transient(error, is_remote(path))
 
 
 def retrying(path: str, read: Callable[..., T], *args: Any) -> T:
-    for failures in itertools.count():
-        try:
-            return read(*args)
-        except Exception as error:
-            wait_or_give_up(path, error, failures)
-    raise AssertionError
+    """Returns `read(*args)`. It waits out an outage, and names `path` if the read fails."""
+
+    def transient(error: Exception) -> str | None:
+        return f"{path}: {describe(error)}." if _may_pass(path, error) else None
+
+    try:
+        return s3.with_retries(lambda: read(*args), transient)
+    except Exception as error:
+        if (outage := _may_pass(path, error)) is None:
+            raise
+        if outage:
+            raise UserError(
+                f"{path}: still cannot be read after {len(s3.RETRY_SECONDS) + 1} tries: "
+                f"{describe(error)}.\nCheck the disk or the connection, then resume."
+            ) from error
+        raise UserError(
+            f"{path}: cannot be read: {describe(error)}.\n"
+            "Check that the file is whole and readable."
+        ) from error
 
 
 def read_range(path: str, offset: int, size: int) -> bytes:

@@ -36,22 +36,21 @@ def require_distinct(paths: Sequence[str], key: str) -> None:
             )
 
 
-def training_files(found: Selection, reserved: Reserved, key: str, version: int) -> list[str]:
+def training_files(found: Selection, reserved: Reserved, key: str) -> list[str]:
     """Those of `found` that are not reserved. `key` is the setting that gave them."""
-    paths, identify = found.train, file_identity if version >= 3 else os.path.realpath
+    paths = found.train
     for other, theirs in reserved.items():
-        taken = set(map(identify, theirs))
-        if version >= 3:
-            parts = map(os.path.splitext, theirs)
-            taken |= {identify(unpacked) for unpacked, last in parts if last.lower() in COMPRESSED}
-        rest = [path for path in paths if identify(path) not in taken]
-        if not rest and version >= 3:
+        parts = map(os.path.splitext, theirs)
+        unpacked = [stem for stem, last in parts if last.lower() in COMPRESSED]
+        taken = set(map(file_identity, [*theirs, *unpacked]))
+        rest = [path for path in paths if file_identity(path) not in taken]
+        if not rest:
             raise UserError(
                 f"{key}: all of it is validation data too, by {other}: {listing(paths)}.\nValidate "
                 "on other files, or set a share aside instead, with data.holdout (--holdout)."
             )
-        paths = rest or paths  # Earlier versions then trained on their validation data.
-    if version >= 3 and (unclear := found.ambiguous & set(paths)):
+        paths = rest
+    if unclear := found.ambiguous & set(paths):
         raise UserError(
             f"{key}: {listing(sorted(unclear))} may be validation or test data, by the name.\nGive "
             "a glob that matches only the training files, or move or rename these. One that "

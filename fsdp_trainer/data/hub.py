@@ -13,6 +13,7 @@ from fsdp_trainer.data.formats.base import TEXT_SUFFIXES
 from fsdp_trainer.data.formats.builtin import BUILT_IN
 from fsdp_trainer.data.formats.token_headers import TOKEN_SUFFIXES
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.storage.remote import with_retries
 
 logger = logging.getLogger(__name__)
 
@@ -42,19 +43,22 @@ def _data_files(name: str, subset: str | None, revision: str | None) -> Any:
     import datasets
     from huggingface_hub import HfApi
 
-    failures = 0
-    while True:
-        try:
-            # Asked here, since `datasets` answers from its cache when the Hub is busy.
-            if not (os.path.isdir(name) or re.fullmatch(COMMIT, revision or "")):
-                revision = HfApi().dataset_info(name, revision=revision, expand=["sha"]).sha
-            return datasets.load_dataset_builder(name, subset, revision=revision).config.data_files
-        except Exception as error:
-            most = len(files.RETRY_SECONDS) if files.http_status(error) else _TRIES_WITH_NO_ANSWER
-            if failures >= most or not files.is_transient(error, not os.path.isdir(name)):
-                raise
-            files.wait_or_give_up(f"hf://datasets/{name}", error, failures)
-            failures += 1
+    failures = itertools.count()
+
+    def ask() -> Any:
+        nonlocal revision
+        # Asked here, since `datasets` answers from its cache when the Hub is busy.
+        if not (os.path.isdir(name) or re.fullmatch(COMMIT, revision or "")):
+            revision = HfApi().dataset_info(name, revision=revision, expand=["sha"]).sha
+        return datasets.load_dataset_builder(name, subset, revision=revision).config.data_files
+
+    def transient(error: Exception) -> str | None:
+        unanswered = next(failures) >= _TRIES_WITH_NO_ANSWER and not files.http_status(error)
+        if unanswered or not files.is_transient(error, not os.path.isdir(name)):
+            return None
+        return f"hf://datasets/{name}: {files.describe(error)}."
+
+    return with_retries(ask, transient)
 
 
 def splits_of(name: str, subset: str | None, revision: str | None, key: str) -> Splits:

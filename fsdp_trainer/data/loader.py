@@ -18,7 +18,6 @@ from fsdp_trainer.errors import UserError
 logger = logging.getLogger(__name__)
 
 CURSOR_VERSION = 3
-"""Earlier ones lack the account of what is left out."""
 
 
 def collate(rows: Sequence[Row], width: int, length: int | None = None) -> Batch:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from fsdp_trainer.config.migrations import upgrade_prepared
 from fsdp_trainer.contracts import Json
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.storage import remote
@@ -17,7 +18,6 @@ from fsdp_trainer.storage import remote
 NAME = "manifest.json"
 FORMAT = "fsdp-trainer tokens"
 VERSION = 3
-"""Version 1 has no BOS and no count of bad records, and version 2 no account."""
 TOKENIZER_FOLDER = "tokenizer"
 
 
@@ -80,7 +80,7 @@ def load_manifest(folder: Path) -> Manifest | None:
                 f"{file}: has version {saved['version']}, and this release reads up to {VERSION}."
                 "\nUpgrade fsdp-trainer."
             )
-        return Manifest.model_validate(saved)
+        return Manifest.model_validate(upgrade_prepared(saved))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"{file}: is damaged. Run `prepare` again into a new folder.") from error
 

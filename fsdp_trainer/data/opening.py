@@ -43,10 +43,8 @@ def require_tokenizer(config: DataConfig) -> None:
             raise UserError(f"data.tokenizer is not set, and {own.train} needs one. Name it.")
 
 
-def _reserved(pipelines: Mapping[str, Pipeline], source: Pipeline) -> Reserved:
-    """Before version 3, a source kept clear of `data.val` and its own validation files only."""
-    every = pipelines.values() if source.version >= 3 else (pipelines[""], source)
-    return {key: paths for one in every for key, paths in one.reserved.items()}
+def _reserved(pipelines: Mapping[str, Pipeline]) -> Reserved:
+    return {key: paths for one in pipelines.values() for key, paths in one.reserved.items()}
 
 
 def _require_holdouts_apart(sources: Mapping[str, Pipeline], reserved: Reserved) -> None:
@@ -78,8 +76,6 @@ def open_training(
     seed: int,
     lanes: bool,
     epochs: float | None,
-    hold_out: bool,
-    version: int = 3,
     isolates: Callable[[], bool] = lambda: True,
 ) -> TrainingLoader:
     """With `epochs` the data repeats, since the loop decides the length of the run."""
@@ -92,16 +88,16 @@ def open_training(
     auto = True if config.mix else None  # Shares hold only while every source lasts.
     repeat = epochs is not None or (auto if config.repeat == "auto" else config.repeat)
     rows, fingerprints = {}, []
-    pipelines = _pipelines(config, tokenizer, vocab_size, lanes, version, isolates)
+    pipelines = _pipelines(config, tokenizer, vocab_size, lanes, isolates)
     sources = {name: pipelines[name] for name in config.sources()}
     for source in sources.values():
         source.files.announce(source.key("train"))
     require_columns(config.columns, [source.files.train[0] for source in sources.values()])
-    if config.mix and version >= 3:
-        _require_holdouts_apart(sources, _reserved(pipelines, pipelines[""]))
+    reserved = _reserved(pipelines)
+    if config.mix:
+        _require_holdouts_apart(sources, reserved)
     for name, source in sources.items():
-        reserved = _reserved(pipelines, source)
-        rows[name], fingerprint = source.training(seed, repeat, hold_out, reserved)
+        rows[name], fingerprint = source.training(seed, repeat, reserved)
         fingerprints.append(fingerprint)
     whole_rows = "Each row of a recurrent model continues its own lane" if lanes else None
     if any(isinstance(one, ConversationRows) for one in rows.values()):
@@ -110,7 +106,7 @@ def open_training(
     ending = [
         Ending(one, key_of(name, "train"), config.mix[name].weight / total if name else 1.0)
         for name, one in rows.items()
-        if not sources[name].repeats(repeat) and version >= 3
+        if not sources[name].repeats(repeat)
     ]
     if not config.mix:
         return TrainingLoader(rows[""], config.seq_len, fingerprints[0], whole_rows, ending)
@@ -132,14 +128,12 @@ def open_validations(
     tokenizer: Tokenizer | None,
     vocab_size: int,
     lanes: bool,
-    version: int = 3,
     isolates: Callable[[], bool] = lambda: True,
 ) -> dict[str, ValidationLoader]:
     """By the names of a mixture's sources, and under "" that of `data.train` or `data.val`."""
-    pipelines = _pipelines(config, tokenizer, vocab_size, lanes, version, isolates)
-    opened = {
-        name: one.validation(partial(_reserved, pipelines, one)) for name, one in pipelines.items()
-    }
+    pipelines = _pipelines(config, tokenizer, vocab_size, lanes, isolates)
+    reserved = partial(_reserved, pipelines)
+    opened = {name: one.validation(reserved) for name, one in pipelines.items()}
     return {name: data for name, data in opened.items() if data is not None}
 
 

@@ -97,14 +97,15 @@ class PackedRows:
         self._account = (
             data.account(key, limit) if isinstance(data, TextStream) else Account(key, limit)
         )
-        self.seek({"epoch": 0, "round": 0, "position": Position(), "used": 0, "lanes": None})
+        start = {"epoch": 0, "round": 0, "position": Position(), "used": 0}
+        self.seek({**start, "lanes": None, "bad": 0})
 
     def cursor(self) -> Json:
         position = list(self._cursor["position"])
         return {**self._cursor, "position": position, "account": self._account.state()}
 
     def seek(self, cursor: Json) -> None:
-        self._cursor = {"bad": 0, **cursor}  # Version 1 has no count of bad records.
+        self._cursor = dict(cursor)
         self._account.restore(cursor.get("account"))
         self._rounds: Iterator[Round] | None = None
         self._tokens: Tokens | None = None

@@ -48,15 +48,8 @@ class Pipeline:
     tokenizer: Tokenizer | None = None
     vocab_size: int = 0
     lanes: bool = False
-    version: int = 3
-    """A run carries on by the rules that it began with."""
     isolates: Callable[[], bool] = lambda: True
     """Whether the model can keep packed conversations apart. Finding out may take a trial."""
-
-    @property
-    def legacy(self) -> bool:
-        """Version 1 has no BOS and no conversations, and every EOS ends a document."""
-        return self.version == 1
 
     def key(self, leaf: str) -> str:
         return key_of(self.name, leaf)
@@ -65,9 +58,7 @@ class Pipeline:
     def files(self) -> Selection:
         config = self.config
         assert config.train
-        source = Location(
-            config.train, self.key("train"), config.subset, config.revision, self.version
-        )
+        source = Location(config.train, self.key("train"), config.subset, config.revision)
         return source.training(config.split, None if config.val else config.val_split)
 
     @cached_property
@@ -76,12 +67,12 @@ class Pipeline:
         with suppress(UserError):  # Opening them will say why, if the run needs them.
             if self.config.val:
                 return {self.key("val"): self._val_files(announce=False)}
-            if self.config.train and self.version >= 3:
+            if self.config.train:
                 return {f"the split or names of {self.key('train')}": self.files.val}
         return {}
 
     def training_files(self, reserved: Reserved) -> list[str]:
-        return training_files(self.files, reserved, self.key("train"), self.version)
+        return training_files(self.files, reserved, self.key("train"))
 
     @property
     def holdout(self) -> float:
@@ -94,7 +85,7 @@ class Pipeline:
         same = (
             (config.subset, config.revision) if config.train in (None, config.val) else (None, None)
         )
-        source = Location(config.val, self.key("val"), *same, version=self.version)
+        source = Location(config.val, self.key("val"), *same)
         return source.validation(config.val_split, announce)
 
     def _token_files(self, key: str, paths: Sequence[str]) -> TokenFiles:
@@ -113,13 +104,13 @@ class Pipeline:
                     "allows it, or run `prepare` again with the run's tokenizer."
                 )
             if tokenizer and not manifest.inputs.get("--bos") and self._bos_id() is not None:
-                if config.bos is True and self.version >= 3:
+                if config.bos is True:
                     raise UserError(
                         f"data.bos=true, but {folder} was prepared with no BOS.\n"
                         "Run `prepare` again with --bos true, or set data.bos=false."
                     )
                 logger.warning("%s was prepared with no BOS. To add it, `prepare` again.", folder)
-        tokens = TokenFiles(paths, self.vocab_size, config.token_type, eos_id, self.version)
+        tokens = TokenFiles(paths, self.vocab_size, config.token_type, eos_id)
         if config.isolate_documents and not tokens.knows_ends:
             raise UserError(
                 f"data.isolate_documents: nothing says which token ends a document in {paths[0]}.\n"
@@ -127,23 +118,16 @@ class Pipeline:
             )
         return tokens
 
-    @property
-    def _max_left_out(self) -> float:
-        return self.config.max_left_out if self.version >= 3 else 1.0
-
     def _bos_id(self) -> int | None:
         assert self.tokenizer
-        bos = self.config.bos
-        return choose_bos(self.tokenizer, False if self.legacy and bos == "auto" else bos)
+        return choose_bos(self.tokenizer, self.config.bos)
 
     @property
     def _chat_fields(self) -> ConversationFields:
-        return ConversationFields(self.config.text_column, self.config.columns, self.version >= 3)
+        return ConversationFields(self.config.text_column, self.config.columns)
 
     def holds_conversations(self, paths: Sequence[str]) -> bool:
-        if self.legacy or holds_tokens(paths[0]):
-            return False
-        return holds_conversations(paths[0], self._chat_fields)
+        return not holds_tokens(paths[0]) and holds_conversations(paths[0], self._chat_fields)
 
     def _open(self, key: str, paths: Sequence[str], holdout: float, held: bool) -> Tokens | Stream:
         """With a `holdout` share, that share if `held` and else the rest."""
@@ -169,7 +153,7 @@ class Pipeline:
                 name = "held-out data" if held else key
                 data = ConversationStream(*reading, config, name, alone=not self.isolates())
             else:
-                data = TextStream(*reading, self._bos_id(), self.legacy)
+                data = TextStream(*reading, self._bos_id())
             empty = corpus.is_empty()
         if empty and holdout:
             raise UserError(
@@ -187,22 +171,24 @@ class Pipeline:
         return repeat
 
     def training(
-        self, seed: int, repeat: bool | None, hold_out: bool, reserved: Reserved
+        self, seed: int, repeat: bool | None, reserved: Reserved
     ) -> tuple[RowSource, Callable[[], Json]]:
         """The rows, and their fingerprint."""
         config, found, paths = self.config, self.files, self.training_files(reserved)
-        unused = in_order(set(found.train) - set(paths)) + found.val * found.val_was_matched
+        unused = in_order(set(found.train) - set(paths))
+        if found.val_was_matched:
+            unused += found.val
         if unused:
             logger.info(
                 "%s: not training on the validation files %s", self.key("train"), listing(unused)
             )
-        holdout = self.holdout if hold_out else 0.0
-        if holdout and self.version >= 3:
+        holdout = self.holdout
+        if holdout:
             require_distinct(paths, self.key("holdout"))
         data = self._open(self.key("train"), paths, holdout, held=False)
         repeat = self.repeats(repeat)
         shuffle = config.shuffle and not self.lanes
-        key, limit = self.key("train"), self._max_left_out
+        key, limit = self.key("train"), config.max_left_out
         order = Order(config.seq_len, seed if shuffle else None, self.lanes, repeat, key, limit)
 
         def fingerprint() -> Json:
@@ -241,7 +227,7 @@ class Pipeline:
         if isinstance(data, ConversationStream):
             data.require_one_that_fits(config.seq_len)
         if isinstance(data, Stream) and not holdout:
-            data.account(key, self._max_left_out)  # A loss over what little is left would mislead.
+            data.account(key, config.max_left_out)  # A loss over what little is left would mislead.
         if isinstance(data, ConversationStream):
             return ValidationLoader(data.validation_rows, lanes=False, keep=True)
         rows = partial(packing.validation_rows, data, config.isolate_documents, self.lanes)

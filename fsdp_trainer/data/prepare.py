@@ -6,14 +6,12 @@ are on disk, so carrying on means cutting the files back to it.
 
 from __future__ import annotations
 
-import fcntl
 import itertools
 import logging
 import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -32,7 +30,6 @@ from fsdp_trainer.data.held_back import require_distinct, training_files
 from fsdp_trainer.data.manifest import (
     NAME,
     TOKENIZER_FOLDER,
-    VERSION,
     Manifest,
     Split,
     TokenizerRecord,
@@ -44,6 +41,7 @@ from fsdp_trainer.data.sources import Location
 from fsdp_trainer.data.tokenizer import choose_bos, identity, load_tokenizer
 from fsdp_trainer.data.tokens import IDS, TextStream, TextTokens
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.storage.lock import lock_folder
 
 logger = logging.getLogger(__name__)
 
@@ -108,11 +106,10 @@ def _find_inputs(
     sources: Sequence[Location], split: str | None, val_split: str | None
 ) -> dict[str, list[str]]:
     files: dict[str, list[str]] = {"train": [], "val": [], "test": []}
-    version = sources[0].version
     ambiguous: set[str] = set()
     # A shell has often expanded a glob into these, so names count as they would in a folder.
     names = [name_of(source.spec) for source in sources]
-    named = roles(names, version == 1)
+    named = roles(names)
     if "train" not in named:
         named = ["train"] * len(named)
     for source, name, one in zip(sources, names, named, strict=True):
@@ -127,26 +124,12 @@ def _find_inputs(
     train, val, test = (list(dict.fromkeys(paths)) for paths in files.values())
     doubtful = [name for name, one in zip(names, named, strict=True) if one != role(name)]
     found = Selection(train, val, False, {TESTS: test}, doubtful, frozenset(ambiguous))
-    reserved = {"its split or name": val} if version >= 3 else {}
-    train = training_files(found, reserved, "INPUT", version)
+    train = training_files(found, {"its split or name": val}, "INPUT")
     found.announce("INPUT")
     if not val:
         return {"train": train}
     logger.info("INPUT: these are validation data: %s", listing(val))
     return {"train": train, "val": val}
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"{folder}: another `prepare` is writing here. Wait for it.") from None
-        except OSError:
-            logger.warning("%s cannot be locked, so run one `prepare` at a time.", folder)
-        yield
 
 
 def _keep_tokenizer(out: Path, tokenizer: Tokenizer) -> None:
@@ -167,8 +150,7 @@ def _begin(out: Path, fresh: Manifest, tokenizer: str) -> Manifest:
                 raise UserError(f"{out}: already holds {path.name}. Give --out a new folder.")
         fresh.save(out)
         return fresh
-    before = {"--bos": 0, **earlier.inputs}
-    changed = [key for key, value in fresh.inputs.items() if before.get(key) != value]
+    changed = [key for key, value in fresh.inputs.items() if earlier.inputs.get(key) != value]
     if earlier.tokenizer.identity != fresh.tokenizer.identity:
         changed.insert(0, "--tokenizer")
     if changed:
@@ -200,14 +182,14 @@ def prepare(
 ) -> Manifest:
     """The tokens are those that streaming the same text with `data.shuffle=false` gives."""
     out = Path(out).expanduser()
-    version = earlier.version if (earlier := load_manifest(out)) else VERSION
-    sources = [Location(spec, "INPUT", subset, revision, version, str(out)) for spec in inputs]
+    if bos == "auto" and (earlier := load_manifest(out)) and not earlier.complete:
+        bos = bool(earlier.inputs["--bos"])  # A folder is finished as it was begun.
+    sources = [Location(spec, "INPUT", subset, revision, str(out)) for spec in inputs]
     files = _find_inputs(sources, split, val_split)
     if holdout and "val" in files:
         raise UserError(f"--holdout: {files['val'][0]} is validation data already. Drop one.")
-    if holdout and version >= 3:
-        require_distinct(files["train"], "--holdout")
     if holdout:
+        require_distinct(files["train"], "--holdout")
         files["val"] = files["train"]
     if holds_conversations(files["train"][0], ConversationFields(text_column)):
         raise UserError(
@@ -221,11 +203,11 @@ def prepare(
         if corpora[name].is_empty():
             raise UserError(f"{paths[0]}: has no text for `{name}`. Check the input.")
     loaded = load_tokenizer(tokenizer, trust_remote_code)
-    bos_id = choose_bos(loaded, False if version == 1 and bos == "auto" else bos)
+    bos_id = choose_bos(loaded, bos)
     streams = {n: TextStream(one, loaded, loaded.vocab_size, bos_id) for n, one in corpora.items()}
     # A held-out share passes over the same records as the rest, which has counted them.
     accounts = {
-        name: stream.account("INPUT", max_left_out if version >= 3 else 1.0)
+        name: stream.account("INPUT", max_left_out)
         for name, stream in streams.items()
         if name == "train" or not holdout
     }
@@ -247,7 +229,7 @@ def prepare(
         splits={name: Split() for name in corpora},
     )
     try:
-        with _locked(out):
+        with lock_folder(out, f"{out}: another `prepare` is writing here. Wait for it."):
             manifest = _begin(out, fresh, tokenizer)
             if not (out / TOKENIZER_FOLDER).exists():
                 _keep_tokenizer(out, loaded)

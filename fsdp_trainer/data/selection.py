@@ -1,9 +1,4 @@
-"""Which of a folder's files are data, and which of those are for validation, by their names.
-
-Runs and prepared folders keep the rules of the `version` that they began with. In version 1, any of
-the usual words in a name gives its role, and Markdown and duplicates get no special treatment.
-Before version 3, Feather files were not read, while a run's own files and statistics were.
-"""
+"""Which of a folder's files are data, and which of those are for validation, by their names."""
 
 from __future__ import annotations
 
@@ -94,11 +89,9 @@ def _family(name: str) -> str:
     return re.sub(r"[\d_.-]+$", "", stem)
 
 
-def roles(names: Sequence[str], legacy: bool) -> list[str]:
+def roles(names: Sequence[str]) -> list[str]:
     """A word may be a topic, as in web-dev.txt. It counts alone, or beside a training partner."""
     found = [role(name) for name in names]
-    if legacy:
-        return found
     partners = {_family(name) for name, one in zip(names, found, strict=True) if one == "train"}
     alone = re.compile(rf"(^|/){ROLE.pattern}([_-]?\d[^/]*|\.[^/]*)?(/|$)", re.I)
     return [
@@ -160,15 +153,13 @@ def _may_be_text(path: str) -> bool:
     return b"\0" not in head and suffix(path) != f".{kind}"
 
 
-def _of_one_kind(paths: list[str], text_only: bool, version: int) -> list[str]:
+def _of_one_kind(paths: list[str], text_only: bool) -> list[str]:
     def having(suffixes: Sequence[str]) -> list[str]:
         return [path for path in paths if suffix(path) in suffixes]
 
     if not text_only and (tokens := having(TOKEN_SUFFIXES)):
         return tokens
-    text = having([one for one in TEXT_SUFFIXES if version >= 3 or one != ".feather"])
-    if version == 1:
-        return text or paths
+    text = having(TEXT_SUFFIXES)
     if any(suffix(path) != ".txt" for path in text):
         return text  # Markdown beside records describes them.
     if text:
@@ -177,21 +168,15 @@ def _of_one_kind(paths: list[str], text_only: bool, version: int) -> list[str]:
 
 
 def select(
-    paths: Iterable[str],
-    hidden: Sequence[str] = (),
-    *,
-    spec: str = "",
-    text_only: bool = False,
-    version: int,
+    paths: Iterable[str], hidden: Sequence[str] = (), *, spec: str = "", text_only: bool = False
 ) -> Selection:
     """`spec` is the folder or glob that gave the paths."""
-    everything, legacy = in_order(paths), version == 1
+    everything = in_order(paths)
     data = [path for path in everything if not _NOT_DATA.fullmatch(os.path.basename(path))]
-    if version >= 3:
-        of_runs = _written_by_runs(data)
-        data = [path for path in data if path not in of_runs and not _describes_data(path)]
-    kind = _of_one_kind(data, text_only, version)
-    present = set() if legacy else set(kind)
+    of_runs = _written_by_runs(data)
+    data = [path for path in data if path not in of_runs and not _describes_data(path)]
+    kind = _of_one_kind(data, text_only)
+    present = set(kind)
     kept = [
         path
         for path, (stem, last) in zip(kind, map(os.path.splitext, kind), strict=True)
@@ -201,7 +186,8 @@ def select(
     # What all share says nothing: the whole corpus may lie in a folder called test.
     shared = os.path.commonprefix(kept).rfind("/") + 1
     names = [path[shared:] for path in kept]
-    found = roles(names, legacy or tokens)
+    # Programs name token files, so a word there is never a topic.
+    found = list(map(role, names)) if tokens else roles(names)
     train, val, test = (
         [path for path, one in zip(kept, found, strict=True) if one == wanted]
         for wanted in ("train", "val", "test")
@@ -215,5 +201,5 @@ def select(
         "compressed copies of other files": in_order(set(kind) - set(kept)),
         NOT_DATA: [] if tokens else in_order({*everything, *hidden} - set(data)),
     }
-    ambiguous = frozenset(one for one in train if version >= 3 and is_ambiguous(one[shared:], spec))
+    ambiguous = frozenset(one for one in train if is_ambiguous(one[shared:], spec))
     return Selection(train, val, bool(val), left_out, doubtful, ambiguous)

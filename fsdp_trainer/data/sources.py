@@ -68,7 +68,7 @@ def _saved_files(folder: str) -> list[str]:
     return [os.path.join(folder, item["filename"]) for item in _listed(state, "_data_files")]
 
 
-def _beside(train: Sequence[str], version: int) -> list[str]:
+def _beside(train: Sequence[str]) -> list[str]:
     """x_val_0.bin for x_train_7.bin, and val/* for train/*."""
 
     def family(path: str) -> tuple[str, str, str] | None:
@@ -89,7 +89,7 @@ def _beside(train: Sequence[str], version: int) -> list[str]:
         if os.path.basename(folder).lower() == "train":
             for other in (os.path.join(os.path.dirname(folder), name) for name in VALIDATION):
                 if os.path.isdir(other):
-                    files = _saved_files(other) or select(_walk(other, []), version=version).train
+                    files = _saved_files(other) or select(_walk(other, [])).train
                     found.update(path for path in files if suffix(path) in suffixes)
     return in_order(found - set(paths))
 
@@ -107,8 +107,6 @@ class Location:
     key: str
     subset: str | None = None
     revision: str | None = None
-    version: int = 3
-    """Of the run or the prepared folder, which keeps its rules for choosing files."""
     preparing: str | None = None
     """The output folder of `prepare`, which takes only the text that it is given."""
 
@@ -153,7 +151,7 @@ class Location:
     def _files(self) -> Selection:
         spec = self._path
         if remote.is_url(spec):
-            listed = bucket.selection(spec, self.key, bool(self.preparing), self.version)
+            listed = bucket.selection(spec, self.key, bool(self.preparing))
             return bucket.with_tokens_copied(spec, listed)
         if spec in BUILT_IN or (is_remote(spec) and "*" not in spec):
             return Selection([spec])
@@ -165,7 +163,7 @@ class Location:
         hidden: list[str] = []
         paths = self._expand(hidden)
         text_only = bool(self.preparing)
-        found = select(paths, hidden, spec=spec, text_only=text_only, version=self.version)
+        found = select(paths, hidden, spec=spec, text_only=text_only)
         if not found.train:
             raise UserError(f"{self.key}: {spec} holds no data files. Check the path.")
         return found
@@ -185,7 +183,7 @@ class Location:
             # What lies beside a local copy depends on the machine.
             if found.val or self.preparing or remote.is_url(self.spec):
                 return found
-            return replace(found, val=_beside(found.train, self.version))
+            return replace(found, val=_beside(found.train))
         split = split or (next(iter(splits)) if len(splits) == 1 else "train")
         val_split = val_split or next((n for n in VALIDATION if n in splits and n != split), None)
         val = self._split(splits, val_split, "val_split") if val_split else []

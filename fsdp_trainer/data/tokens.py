@@ -66,8 +66,6 @@ class TextStream:
     vocab_size: int
     bos_id: int | None = None
     """Put before each document."""
-    cut_at_eos: bool = False
-    """Whether an EOS that a record spells out ends a document, as one in running text does."""
 
     def encode(self, documents: Sequence[Document]) -> np.ndarray:
         """As `TextTokens.marked`."""
@@ -78,7 +76,7 @@ class TextStream:
         for document, ids in zip(documents, encoded, strict=True):
             if document.begins and bos_id is not None and ids[:1].tolist() != [bos_id]:
                 parts.append(bos)
-            if self.cut_at_eos or document.reader.running_text:
+            if document.reader.running_text:  # An EOS inside a record ends no document.
                 ids = np.where(ids == eos_id, end, ids)
             parts += [ids, end] if document.ends else [ids]
         marked = np.concatenate(parts)
@@ -150,16 +148,14 @@ class TokenFiles:
         vocab_size: int,
         token_type: str = "auto",
         eos_id: int | None = None,
-        version: int = 3,
     ) -> None:
-        """In version 1, an EOS inside a row ends a document too."""
-        self._vocab_size, self._eos_id, self._cut_at_eos = vocab_size, eos_id, version == 1
+        self._vocab_size, self._eos_id = vocab_size, eos_id
         shards: list[TokenShard] = []
         for path in paths:
             if is_remote(path):
                 raise UserError(f"{path}: token files are read in place. Download it first.")
             if suffix(path) in ARROW_SUFFIXES:
-                shards += retrying(path, read_shards, path, version)
+                shards += retrying(path, read_shards, path)
             else:
                 shards.append(retrying(path, read_header, path, token_type))
         self._shards = [shard for shard in shards if shard.ids.count]
@@ -187,7 +183,7 @@ class TokenFiles:
         return values
 
     def _read(self, shard: TokenShard, start: int, stop: int) -> np.ndarray:
-        eos_id = self._eos_id if shard.rows is None or self._cut_at_eos else None
+        eos_id = self._eos_id if shard.rows is None else None
         span = _span(self._checked(shard.ids, start, stop), eos_id)
         if shard.labels is not None:
             span[:, LABELS] = self._checked(shard.labels, start, stop, labels=True)

@@ -18,12 +18,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from fsdp_trainer.config.credentials import scrub_text
 from fsdp_trainer.errors import UserError
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 RETRY_SECONDS: tuple[float, ...] = (0.1, 1, 2, 4, 8, 15, 30, 60, 60)
 _ANNOUNCED_BYTES = 100 << 20
@@ -110,6 +111,22 @@ def require_local(name: str | Path, key: str) -> None:
 # Requests
 
 
+def with_retries(call: Callable[[], T], transient: Callable[[Exception], str | None]) -> T:
+    """Calls again after longer and longer pauses, and raises the last error if all fail.
+
+    `transient` describes an error that is worth another try, and returns None for any other.
+    """
+    for pause in RETRY_SECONDS:
+        try:
+            return call()
+        except Exception as error:
+            if (problem := transient(error)) is None:
+                raise
+        logger.warning("%s Trying again in %g s.", problem, pause)
+        time.sleep(pause)
+    return call()
+
+
 @cache
 def _client(process: int) -> Any:
     """One for each process, since connections do not survive a fork."""
@@ -144,22 +161,24 @@ def is_transient(error: BaseException | None) -> bool:
     return False
 
 
-def _request(url: Url, done: str, call: Callable[[Any], Any], retry: bool = True) -> Any:
-    client, pauses = _client(os.getpid()), list(RETRY_SECONDS if retry else ())
-    while True:
-        try:
-            return call(client)
-        except Exception as error:
-            said = getattr(error, "strerror", None) or str(error) or repr(error)
-            problem = scrub_text(f"{url}: cannot be {done}: {' '.join(said.split()).rstrip('.')}.")
-            if isinstance(error, FileNotFoundError):
-                raise Missing(f"{url}: cannot be {done}: no such object or bucket.") from error
-            if not (pauses and is_transient(error)):
-                raise UserError(
-                    f"{problem}\nCheck the connection, AWS_ENDPOINT_URL and the AWS credentials."
-                ) from error
-        logger.warning("%s Trying again in %g s.", problem, pauses[0])
-        time.sleep(pauses.pop(0))
+def _request(url: Url, done: str, call: Callable[[Any], Any], patient: bool = True) -> Any:
+    def problem(error: Exception) -> str:
+        said = getattr(error, "strerror", None) or str(error) or repr(error)
+        return scrub_text(f"{url}: cannot be {done}: {' '.join(said.split()).rstrip('.')}.")
+
+    def transient(error: Exception) -> str | None:
+        missing = isinstance(error, FileNotFoundError)
+        return problem(error) if patient and not missing and is_transient(error) else None
+
+    client = _client(os.getpid())
+    try:
+        return with_retries(lambda: call(client), transient)
+    except FileNotFoundError as error:
+        raise Missing(f"{url}: cannot be {done}: no such object or bucket.") from error
+    except Exception as error:
+        raise UserError(
+            f"{problem(error)}\nCheck the connection, AWS_ENDPOINT_URL and the AWS credentials."
+        ) from error
 
 
 def _info(url: Url) -> Info:

@@ -334,17 +334,10 @@ def test_a_huge_conversation_is_counted_with_a_length_that_would_hold_it(source,
         source(path)
 
 
-def test_a_run_of_version_2_keeps_the_tokens_that_it_had(source, tokenizer, tmp_path):
-    turns = [user("d"), assistant("e", loss=0, reasoning_content="lost")]
-    records = [
-        {"instruction": "a", "context": "unread", "output": "b", "label": False},
-        {"messages": turns, "tools": [{"name": "f"}], "system_prompt": "unread"},
-    ]
-    found = rows(source(write_jsonl(tmp_path / "a.jsonl", records), version=2))
-    assert tokenizer.decode(found[0][0]).startswith(
-        '<s>[INST] a[/INST] b</s><s>[AVAILABLE_TOOLS][{"name": "f"}][/AVAILABLE_TOOLS][INST] d'
-    )
-    assert answers(tokenizer, found) == " b</s> e</s>"
+def test_a_cursor_into_text_is_refused_for_conversations(source, tmp_path):
+    text = training(write_jsonl(tmp_path / "a.jsonl", [{"text": "some text"}] * 9))
+    with pytest.raises(UserError, match="the checkpoint read it as text"):
+        source(write_jsonl(tmp_path / "b.jsonl", numbered(3))).seek(text.cursor())
 
 
 @pytest.mark.parametrize("kind", [int, bool])

@@ -18,8 +18,6 @@ def training(
     seed=0,
     lanes=False,
     epochs=None,
-    hold_out=True,
-    version=3,
     **keys,
 ):
     config = DataConfig(**{"train": path and str(path), "seq_len": 8, "shuffle": False, **keys})
@@ -30,8 +28,6 @@ def training(
         seed=seed,
         lanes=lanes,
         epochs=epochs,
-        hold_out=hold_out,
-        version=version,
     )
 
 
@@ -117,7 +113,7 @@ def shrink(patch):
         patch.setattr(module, "BLOCK", 128)
     for module in (base, tables):
         patch.setattr(module, "LARGE", 1024)
-    patch.setattr(plain, "_REACH", 16)
+    patch.setattr(plain, "_LOOKBACK", 16)
     patch.setattr(documents, "WINDOW", 1500)
     patch.setattr(documents, "CHUNK", 200)
     patch.setattr(documents, "SAMPLE", 3000)

@@ -57,7 +57,7 @@ def test_more_than_the_limit_is_refused_before_a_read(tmp_path):
         training(path)
     with pytest.raises(UserError, match=f"data.val: .*{message}"):
         validation(val=path)
-    assert sequences(training(path, max_left_out=0.06)) == sequences(training(path, version=2))
+    assert sequences(training(path, max_left_out=0.06)) == sequences(training(path, max_left_out=1))
 
 
 def test_a_cluster_at_the_start_is_not_taken_for_the_whole(tmp_path, small):

@@ -52,9 +52,11 @@ def test_a_tokenizer_with_no_bos_cannot_add_one(corpus):
         training(corpus, bos=True)
 
 
-def test_version_1_has_no_bos(tmp_path, corpus, folders, caplog):
+def test_data_that_version_1_began_to_prepare_is_finished_with_no_bos(
+    tmp_path, corpus, folders, caplog
+):
     tokenizer, out = load_tokenizer(folders[True]), tmp_path / "out"
-    assert sequences(training(corpus, tokenizer=tokenizer, version=1)) == cut(PLAIN)
+    assert sequences(training(corpus, tokenizer=tokenizer, bos=False)) == cut(PLAIN)
 
     prepare([str(corpus)], folders[True], out, bos=False)
     manifest = json.loads((out / "manifest.json").read_text())

@@ -29,7 +29,6 @@ def test_the_same_file_by_any_path(tmp_path, link):
         UserError, match="data.train: all of it is validation data too, by data.val"
     ):
         training(path, val=other)
-    assert texts_of(path, val=other, version=2) == ["held out"]
     write(tmp_path / "in/c.txt", "trained")
     for spec in (path.parent, path.parent / "*.txt"):
         assert texts_of(spec, val=other) == ["trained"]
@@ -99,7 +98,6 @@ def test_records_that_may_be_a_benchmark_are_asked_about(tmp_path, name):
             open_it(folder)
     assert texts_of(folder, val=str(file)) == texts_of(folder / "[cl]*.jsonl") == others
     assert texts_of(file) == [name]
-    assert sorted(texts_of(folder, version=2)) == sorted([*others, name])
 
 
 def test_a_glob_that_spells_the_word_has_answered(tmp_path):

@@ -4,7 +4,9 @@ import errno
 import json
 import resource
 import shutil
+import sys
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import numpy as np
 import pytest
@@ -195,8 +197,13 @@ def test_it_carries_on_after_interruptions(tmp_path, corpus, small, monkeypatch,
 
 def test_refusals(tmp_path, corpus, bpe):
     out = tmp_path / "out"
-    with pytest.raises(UserError, match="another `prepare`"), preparing._locked(out):
-        prepare([corpus], "bytes", out)
+    hold = "import fcntl; fcntl.lockf(f := open('.lock', 'a'), fcntl.LOCK_EX); print(); input()"
+    out.mkdir()
+    with Popen([sys.executable, "-Suc", hold], cwd=out, stdin=PIPE, stdout=PIPE) as other:
+        other.stdout.readline()
+        with pytest.raises(UserError, match="another `prepare`"):
+            prepare([corpus], "bytes", out)
+        other.communicate(b"\n")
     prepare([corpus], "bytes", out, shard_tokens=1000)
     with pytest.raises(UserError, match="another --tokenizer"):
         prepare([corpus], bpe, out, shard_tokens=1000)

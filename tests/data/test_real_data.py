@@ -85,11 +85,6 @@ def test_names_that_a_shell_expanded_count_as_in_a_folder(tmp_path, caplog):
     assert all(name in caplog.text for name in names[1:])
 
 
-def test_version_1_keeps_the_files_that_it_began_with(tmp_path):
-    folder = folder_of(tmp_path, ["a.md", "b.txt", "b.txt.gz", "web-dev.txt"])
-    assert texts_of(folder, version=1) == ["b.txt", "b.txt.gz"]
-
-
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 @pytest.mark.parametrize("column", ["doc.text", "turns.1.text", "flat.text"])
 def test_a_nested_field_can_be_named(tmp_path, name, column):
@@ -193,10 +188,9 @@ def test_an_eos_inside_a_record_ends_no_document(tmp_path, name):
 
     datasets.Dataset.from_dict({"input_ids": [[5, 0, 6, 0]] * 4}).save_to_disk(tmp_path / "rows")
     write(tmp_path / "a.jsonl", jsonl(["\5\0\6"] * 4))
-    for version, expected in ((2, [0, 1, 2, 3] * 2), (1, [0, 1] * 4)):
-        batch = training(tmp_path / name, isolate_documents=True, version=version).read(1, 8)
-        assert batch.inputs.tolist() == [[5, 0, 6, 0] * 2]
-        assert batch.positions.tolist() == [expected]
+    batch = training(tmp_path / name, isolate_documents=True).read(1, 8)
+    assert batch.inputs.tolist() == [[5, 0, 6, 0] * 2]
+    assert batch.positions.tolist() == [[0, 1, 2, 3] * 2]
 
 
 def test_an_eos_in_running_text_ends_a_document(tmp_path):

@@ -125,7 +125,7 @@ def test_holdout_is_the_tail(tmp_path):
     np.save(tmp_path / "a.npy", IDS[:200])
     keys = {"holdout": 0.25, "repeat": False, **TOKENS}
     assert sequences(training(tmp_path, **keys)) == cut(IDS[:150])
-    assert sequences(training(tmp_path, hold_out=False, **keys)) == cut(IDS[:200])
+    assert sequences(training(tmp_path, **keys | {"holdout": 0})) == cut(IDS[:200])
     assert evaluated(validation(train=tmp_path, **keys)) == IDS[150:200].tolist()
     assert validation(train=tmp_path, **TOKENS) is None
     assert validation(**TOKENS) is None
@@ -246,7 +246,7 @@ def test_no_corpus_file_is_left_out_in_silence(tmp_path, caplog):
     for name in ("dataset_2.json", "eval_tips.txt", "dataset_info.json"):
         (tmp_path / name).write_text(f'[{{"text": "{name} is long enough"}}]')
     config = DataConfig(train=str(tmp_path), seq_len=14, shuffle=False)
-    reading = {"seed": 0, "lanes": False, "epochs": None, "hold_out": False}
+    reading = {"seed": 0, "lanes": False, "epochs": None}
     caplog.set_level("INFO")
     data = open_training(config, tokenizer=load_tokenizer("bytes"), vocab_size=256, **reading)
     assert bytes(data.read(1, 14).inputs[0].tolist()) == b"dataset_2.json"
@@ -262,6 +262,5 @@ def test_a_token_is_a_target_only_under_every_mask(tmp_path, kind):
     ids, answer, real = rng.integers(1, 256, (13, 5)), *(rng.random((2, 13, 5)) < 0.7)
     columns = {"completion_mask": answer.astype(kind), "attention_mask": real.astype(int)}
     datasets.Dataset.from_dict({"input_ids": ids, **columns}).save_to_disk(tmp_path)
-    for version, mask in ((3, answer & real), (2, real)):
-        targets = training(tmp_path, version=version).read(8, 8).targets
-        assert targets.flatten().tolist() == np.where(mask, ids, -100).flatten()[1:].tolist()
+    targets = training(tmp_path).read(8, 8).targets
+    assert targets.flatten().tolist() == np.where(answer & real, ids, -100).flatten()[1:].tolist()

@@ -41,5 +41,9 @@ def test_prepare_neither_stores_nor_prints_a_query(tmp_path, monkeypatch, capsys
     assert "made" not in said + (tmp_path / "manifest.json").read_text()
 
 
-def test_what_earlier_versions_stored_stays():
-    assert scrub_text(f"{URL}?id=7&token=made", version=2) == f"{URL}?id=7&token=REDACTED"
+def test_a_query_that_is_declared_public_stays():
+    assert scrub_text(f"{URL}?id=7&token=made", True) == f"{URL}?id=7&token=REDACTED"
+    keys = {"data.train": f"{URL}?id=7", "data.public_queries": True}
+    assert load_recipe("demo", keys).data.train == f"{URL}?id=7"
+    with pytest.raises(UserError, match="credential"):
+        load_recipe("demo", {**keys, "data.train": f"{URL}?id=7&token=made"})

@@ -61,7 +61,6 @@ def new_machine(tmp_path, monkeypatch):
 def gate(port, sign_in, new_machine, monkeypatch):
     """The trainer's requests pass through it."""
     monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0))
-    monkeypatch.setattr("fsdp_trainer.data.files.RETRY_SECONDS", (0, 0))
     new_machine()
     with server.Gate(port) as gate:
         sign_in(gate.server_port)

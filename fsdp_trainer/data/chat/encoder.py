@@ -77,15 +77,10 @@ def _mask(text: str, offsets: Sequence[tuple[int, int]], spans: Spans) -> np.nda
 
 class ChatEncoder:
     def __init__(
-        self,
-        tokenizer: Any,
-        template: str | None = None,
-        train_on: str = "assistant",
-        obeys_all: bool = True,
+        self, tokenizer: Any, template: str | None = None, train_on: str = "assistant"
     ) -> None:
         """`tokenizer` is transformers'. It is given the template and the ids that end a turn, so
-        that they are saved with it. `template` is `data.chat_template`. A run of version 2, which
-        resumes with the tokens that it had, does not `obeys_all`."""
+        that they are saved with it. `template` is `data.chat_template`."""
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise UserError(
                 "data.tokenizer: conversations need a tokenizer with a tokenizer.json, which says "
@@ -97,7 +92,7 @@ class ChatEncoder:
                 f"Conversations need a chat template, and the tokenizer has none.\n{HOW_TO_GIVE}"
             )
         self._backend, self._train_on = tokenizer.backend_tokenizer, train_on
-        self._template, self._obeys_all = ChatTemplate(tokenizer, source, obeys_all), obeys_all
+        self._template = ChatTemplate(tokenizer, source)
         self._digest = hashlib.sha256(json.dumps(source, sort_keys=True).encode()).hexdigest()[:16]
         if not self._template.endings and train_on != "all":
             raise UserError(
@@ -113,7 +108,7 @@ class ChatEncoder:
     def _explain_no_stop(self, is_bytes: bool) -> None:
         """A template may end its turns in ordinary text on purpose, and on bytes it has to."""
         ending = "".join(self._template.endings[:1])
-        if (token := _SPECIAL_LOOKING.search(ending)) and self._obeys_all and not is_bytes:
+        if (token := _SPECIAL_LOOKING.search(ending)) and not is_bytes:
             raise UserError(
                 f"data.chat_template: the template ends a turn with {token[0]}, which is not a "
                 "token of this tokenizer, so the model would never stop.\nEnd turns with "
@@ -147,8 +142,7 @@ class ChatEncoder:
         rendering = render(template, conversation)
         if undecodable(rendering.text) is not None:
             raise BadConversation("has half of a \\u surrogate pair")
-        if self._obeys_all:
-            omissions.require_context(rendering)
+        omissions.require_context(rendering)
         return rendering
 
     def _whole(self, template: ChatTemplate, conversation: Conversation) -> tuple[str, Spans]:
@@ -162,7 +156,7 @@ class ChatEncoder:
                 "Set data.train_on=assistant, or remove the mark",
             )
         rendering = self._rendering(template, conversation)
-        checked = sorted(set(answers) - set(spared)) if self._obeys_all else []
+        checked = sorted(set(answers) - set(spared))
         if lost := omissions.shortened(rendering, checked):
             raise omissions.refusal_of(conversation, lost[0])
         return rendering.text, rendering.spans(spared)
@@ -181,7 +175,7 @@ class ChatEncoder:
             )
         while wanted:
             rendering = self._rendering(template, conversation)
-            lost = omissions.shortened(rendering, wanted) if self._obeys_all else []
+            lost = omissions.shortened(rendering, wanted)
             if len(conversation.messages) - 1 in lost:
                 raise omissions.refusal_of(conversation, lost[-1])
             if kept := [number for number in wanted if number not in lost]:
@@ -191,11 +185,7 @@ class ChatEncoder:
 
     def _render(self, conversation: Conversation) -> list[tuple[str, Spans]]:
         template = self._template.given(conversation.variables)
-        conversation = self._template.place_system(conversation)
-        if self._obeys_all:
-            conversation = omissions.fitted(template, conversation)
-        else:
-            conversation = replace(conversation, marks={})
+        conversation = omissions.fitted(template, self._template.place_system(conversation))
         if self._train_on == "assistant":
             return list(self._answers(template, conversation))
         return [self._whole(template, conversation)] if conversation.messages else []

@@ -95,11 +95,11 @@ class ConversationFields:
     column: str
     """`data.text_column`, which may name a list of messages that has an unusual name."""
     named: ColumnsConfig = _UNNAMED
-    obeys_all: bool = True
-    """A run of version 2 read only the fields of `records`, and resumes with the same tokens."""
 
     def own_columns(self, names: Sequence[str]) -> list[str]:
-        own = [*self.named.named().values(), *[self.column] * (self.column != "text")]
+        own = list(self.named.named().values())
+        if self.column != "text":
+            own.append(self.column)
         picked = {name for one in own for name in TextField(one).columns(names)}
         return [name for name in names if name in picked]
 
@@ -107,7 +107,7 @@ class ConversationFields:
         named = self.own_columns(names)
         # A table of plain text may have a `label` or an `image` too.
         is_chat = named or not _TELLING.isdisjoint(map(_plain, names))
-        known = conventions.FIELDS if is_chat and self.obeys_all else records.FIELDS
+        known = conventions.FIELDS if is_chat else records.FIELDS
         return [name for name in names if _plain(name) in known or name in (*named, self.column)]
 
     def parse(self, value: Any) -> Conversation:
@@ -117,9 +117,7 @@ class ConversationFields:
         try:
             if not isinstance(value, dict):
                 return records.parse(value)
-            if self.obeys_all:
-                return conventions.read(_renamed(_with_plain_names(value), names))
-            return records.parse(_with_plain_names(value | _found(value, names)))
+            return conventions.read(_renamed(_with_plain_names(value), names))
         except RecursionError as error:
             raise BadConversation("is nested too deeply") from error
 
@@ -184,9 +182,7 @@ def holds_conversations(path: str, fields: ConversationFields) -> bool:
     """The first record that has text or a conversation decides. One with both counts as text,
     unless the first records say that some of that text must not be trained on."""
     column, text = fields.column, TextField(fields.column)
-    layouts = _LAYOUTS if fields.obeys_all else list(records.LAYOUTS)
     own = {field: name for field, name in fields.named.named().items() if field != "system"}
-    may_be_overruled = fields.obeys_all and column == "text"
     undecided = is_text = False
 
     def columns(names: Sequence[str]) -> list[str]:
@@ -194,8 +190,8 @@ def holds_conversations(path: str, fields: ConversationFields) -> bool:
 
     for record in _first_records(path, columns, _LOOKED_AT):
         names = set(map(_plain, record)) if isinstance(record, dict) else set()
-        has_layout = any(map(names.issuperset, layouts))
-        if may_be_overruled and names and _limits_training(record, fields, has_layout):
+        has_layout = any(map(names.issuperset, _LAYOUTS))
+        if column == "text" and names and _limits_training(record, fields, has_layout):
             return True
         if is_text:
             if not has_layout:

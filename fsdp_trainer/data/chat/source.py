@@ -17,7 +17,6 @@ from fsdp_trainer.config.data import DataConfig
 from fsdp_trainer.contracts import IGNORE, Json, Tokenizer
 from fsdp_trainer.data.account import Account, Tally
 from fsdp_trainer.data.chat.encoder import ChatEncoder, Example
-from fsdp_trainer.data.chat.fields import ConversationFields
 from fsdp_trainer.data.chat.packing import Counts, pack
 from fsdp_trainer.data.chat.records import BadConversation, Conversation
 from fsdp_trainer.data.documents import SURVEY, Chunk, Corpus, Place, Position, chunks
@@ -86,13 +85,11 @@ class ConversationStream:
         """`key` names the data in messages. With `alone`, each conversation has its own row."""
         self.corpus, self.tokenizer, self.alone = corpus, tokenizer, alone
         pretrained = tokenizer.pretrained  # type: ignore[attr-defined]
-        assert isinstance(corpus.parser, ConversationFields)
-        obeys_all = corpus.parser.obeys_all
-        self.encoder = ChatEncoder(pretrained, config.chat_template, config.train_on, obeys_all)
+        self.encoder = ChatEncoder(pretrained, config.chat_template, config.train_on)
         self._vocab_size, self._most_bad, self._key = vocab_size, config.bad_records, key
         self._length = config.seq_len
         self._reported: set[str] = set()
-        if obeys_all and not self._most_bad:
+        if not self._most_bad:
             self._try_each_kind()
 
     def _try_each_kind(self) -> None:
@@ -243,6 +240,11 @@ class ConversationRows:
         return {**self._cursor, "metrics": self.metrics(), "account": self._account.state()}
 
     def seek(self, cursor: Json) -> None:
+        if "counts" not in cursor:
+            raise UserError(
+                f"{self._order.key} holds conversations, but the checkpoint read it as text, so "
+                "its place in the data is unknown.\nStart a new stage with train.continue_from."
+            )
         self._cursor = dict(cursor)
         self._account.restore(cursor.get("account"))
         self._metrics: Counter[str] = Counter(cursor["metrics"])

@@ -71,7 +71,7 @@ def _with_fixed_date(source: str) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, source: Source, fits_tools: bool = True) -> None:
+    def __init__(self, tokenizer: Any, source: Source) -> None:
         """`tokenizer` is transformers'. It supplies the special tokens that templates print."""
         self._tokenizer = tokenizer
         named = source if isinstance(source, dict) else {"default": source}
@@ -91,8 +91,7 @@ class ChatTemplate:
             raise UserError(
                 f"data.chat_template: a plain question with its answer {error}.\n{HOW_TO_GIVE}"
             ) from error
-        if fits_tools:
-            self.form = tools.find_form(self._trial_of_form)
+        self.form = tools.find_form(self._trial_of_form)
 
     def mentions(self, word: str) -> bool:
         return word in self._words

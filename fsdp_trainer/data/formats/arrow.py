@@ -79,15 +79,15 @@ def _require_understood(path: str, batch: Any) -> None:
             )
 
 
-def _shard(path: str, whole: Any, batch: Any, masks: tuple[str, ...]) -> TokenShard | None:
+def _shard(path: str, whole: Any, batch: Any) -> TokenShard | None:
     rows = batch.column("input_ids")
     values = {}
-    for name in ("input_ids", "labels", *masks):
+    for name in ("input_ids", "labels", *_MASKS):
         if name not in batch.schema.names:
             continue
         column = batch.column(name)
         item = column.type.value_type if isinstance(column.type, _LISTS) else pa.null()
-        flags = name in masks and (pa.types.is_boolean(item) or pa.types.is_floating(item))
+        flags = name in _MASKS and (pa.types.is_boolean(item) or pa.types.is_floating(item))
         if not (flags or pa.types.is_integer(item)):
             raise UserError(f"{path}: {name} is {column.type}. Make it lists of integers.")
         values[name] = column.flatten()
@@ -97,14 +97,14 @@ def _shard(path: str, whole: Any, batch: Any, masks: tuple[str, ...]) -> TokenSh
             raise UserError(f"{path}: {name} must be as long as input_ids in every row.")
     if not len(values["input_ids"]):
         return None
-    marks = tuple(_locate_mask(path, whole, n, values.pop(n)) for n in masks if n in values)
+    marks = tuple(_locate_mask(path, whole, n, values.pop(n)) for n in _MASKS if n in values)
     found = {name: _locate(path, whole, array) for name, array in values.items()}
     fixed = isinstance(rows.type, pa.FixedSizeListType)
     starts = rows.type.list_size if fixed else _locate(path, whole, rows.offsets)
     return TokenShard(found["input_ids"], found.get("labels"), marks, starts)
 
 
-def read_shards(path: str, version: int) -> list[TokenShard]:
+def read_shards(path: str) -> list[TokenShard]:
     """One for each record batch. The map is closed again, so that no page stays resident."""
     with pa.memory_map(path) as source:
         whole = source.read_buffer()
@@ -114,8 +114,7 @@ def read_shards(path: str, version: int) -> list[TokenShard]:
             raise UserError(f"{path}: has no input_ids column, unlike the files before it.")
         shards = []
         for batch in batches:
-            if version >= 3:  # Earlier versions read the attention mask alone.
-                _require_understood(path, batch)
-            if shard := _shard(path, whole, batch, _MASKS if version >= 3 else _MASKS[:1]):
+            _require_understood(path, batch)
+            if shard := _shard(path, whole, batch):
                 shards.append(shard)
         return shards

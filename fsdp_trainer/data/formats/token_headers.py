@@ -115,10 +115,10 @@ def _torch(path: str, file: BinaryIO) -> Column:
     # The old format ends with its storage; the new one keeps it uncompressed in a zip.
     start, plain = os.path.getsize(path) - tensor.untyped_storage().nbytes(), True
     if zipped:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(file) as archive:
             storage, *others = (i for i in archive.infolist() if i.filename.split("/")[1] == "data")
-        file.seek(storage.header_offset + 26)
-        start = storage.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+            with archive.open(storage):  # This leaves the file at the member's first byte.
+                start = file.tell()
         plain = not others and storage.compress_type == zipfile.ZIP_STORED
     dtype = tensor.numpy().dtype
     column = Column(path, start + int(tensor.storage_offset()) * dtype.itemsize, dtype, len(tensor))

@@ -70,7 +70,7 @@ def _isolates(model: LanguageModel, length: int) -> bool:
 
 def _reading(config: Config, model: LanguageModel, tokenizer: Tokenizer | None) -> Json:
     lanes = model.initial_carry(1) is not None
-    sizes = {"vocab_size": model.vocab_size, "lanes": lanes, "version": config.version}
+    sizes = {"vocab_size": model.vocab_size, "lanes": lanes}
     isolates = partial(_isolates, model, config.data.seq_len)
     return {"tokenizer": tokenizer, "isolates": isolates, **sizes}
 
@@ -80,7 +80,6 @@ def training_data(config: Config, model: LanguageModel, tokenizer: Tokenizer | N
         config.data,
         seed=config.seed,
         epochs=config.train.epochs,
-        hold_out=config.eval.every > 0 or config.version >= 3,
         **_reading(config, model, tokenizer),
     )
 
