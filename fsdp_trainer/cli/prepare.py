@@ -1,4 +1,4 @@
-"""`prepare`: tokenise text once, into files that training reads in any order."""
+"""`prepare` tokenises text once, into files that training reads in any order."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _number(flag: str, text: str, kind: Any) -> Any:
 
 @contextmanager
 def _progress() -> Iterator[Progress]:
-    """A bar on a terminal, and an occasional line elsewhere."""
+    """Shows a bar on a terminal, and an occasional line elsewhere."""
     from rich import progress
     from rich.console import Console
 

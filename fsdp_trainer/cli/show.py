@@ -1,4 +1,4 @@
-"""`show RECIPE`.
+"""`show RECIPE` prints the first rows that a run would train on.
 
 Trained tokens are marked in the margin, not inside the text, so data cannot imitate a mark.
 """
@@ -22,8 +22,7 @@ if TYPE_CHECKING:
 MOST_ROWS = 10_000
 
 Decode = Callable[[Sequence[int]], str]
-Line = tuple[str, str]
-"""Its text and its style."""
+Line = tuple[str, str]  # Its text and its style.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,9 +8,9 @@ from pydantic import ValidationError
 
 from fsdp_trainer.config import limits
 from fsdp_trainer.config.credentials import scrub
-from fsdp_trainer.config.files import MAX_DEPTH, check_limits
+from fsdp_trainer.config.files import MAX_DEPTH, check_limits, typed
 from fsdp_trainer.config.keys import all_keys, keys_of, nearest, sections, with_any_name
-from fsdp_trainer.config.parse import Setting, is_inside_mapping, shown, typed, values_of
+from fsdp_trainer.config.parse import Setting, is_inside_mapping, shown, values_of
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.config.synonyms import synonym
 from fsdp_trainer.errors import UserError

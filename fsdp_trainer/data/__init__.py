@@ -1,4 +1,4 @@
-"""Training and validation data, in stages. docs/data.md is the manual.
+"""Reads training and validation data, in stages. docs/data.md is the manual.
 
 sources.py    a path or a name -> files
 held_back.py  files -> those that are not validation data

@@ -1,4 +1,4 @@
-"""The one account of the records that a source leaves out, and the refusal of too many.
+"""Counts the records that a source leaves out, and refuses too many.
 
 A sample is judged before the first step, and the first pass as it is read. Each source's cursor
 carries its account, so a record counts once however often the run resumes or the data repeats.
@@ -24,19 +24,18 @@ _FEWEST_JUDGED = 1000  # The share of fewer records says little about a larger s
 
 @dataclass(frozen=True)
 class Tally:
-    """Some records, and how many of them were left out for each reason."""
+    """Counts some records, and how many of them were left out for each reason."""
 
     records: int = 0
     empty: int = 0
     no_text: int = 0
     nothing_to_train: int = 0
     too_long: int = 0
-    longest: int = 0
-    """In tokens, of those that are too long."""
+    longest: int = 0  # In tokens, of those that are too long.
 
     @classmethod
     def stored(cls, state: Json | None) -> Tally:
-        """From `Account.state`."""
+        """Returns the tally in an `Account.state`."""
         return cls(**state["tally"]) if state else cls()
 
     def __add__(self, other: Tally) -> Tally:
@@ -57,7 +56,7 @@ class Tally:
 
 
 class Account:
-    """`key` names the source, and `limit` is `data.max_left_out`."""
+    """Keeps the tally of the source `key` within `limit`, which is `data.max_left_out`."""
 
     def __init__(self, key: str, limit: float) -> None:
         self._key, self._limit = key, limit
@@ -65,28 +64,28 @@ class Account:
         self.restore(None)
 
     def restore(self, state: Json | None) -> None:
-        """A cursor that was stored without an account begins one where it stands."""
+        """Takes up a stored state, or with none begins a new account."""
         self.tally = Tally.stored(state)
         self._counted: list[int] = state["counted"] if state else []
 
     def state(self) -> Json:
-        """For the cursor, under `account`."""
+        """Returns what the cursor keeps under `account`."""
         tally = {name: count for name, count in asdict(self.tally).items() if count}
         return {"tally": tally, "counted": self._counted}
 
     def expect(self, records: int, whole: bool) -> None:
-        """Records that cluster at the start are then not mistaken for the source's share."""
+        """Notes the source's size, so that gaps at its start are not mistaken for its share."""
         self._least = records if whole else max(records, _FEWEST_JUDGED)
 
     def judge(self, tally: Tally, whole: bool = True) -> None:
-        """Refuse too large a share. In a sample, it must be too large to be chance."""
+        """Refuses too large a share. In a sample, it must be too large to be chance."""
         allowed = self._limit * tally.records
         chance = 0 if whole else 2 * math.sqrt(allowed * (1 - self._limit))
         if tally.left_out > round(allowed + chance, 6):
             raise self._refusal(tally, "" if whole else "in a sample, ")
 
     def add(self, epoch: int, place: Sequence[int], tally: Tally) -> None:
-        """Count the part of an epoch at `place`, which rises as the epoch is read."""
+        """Counts the part of an epoch at `place`, which rises as the epoch is read."""
         if epoch or list(place) <= self._counted:
             return
         total = self.tally + tally
@@ -111,7 +110,7 @@ class Account:
 
 
 def left_out(cursor: Json) -> list[str]:
-    """A sentence for each source that has left out records, up to a run's cursor."""
+    """Returns a sentence for each source that has left out records, up to a run's cursor."""
     sources = {f"data.mix.{name}": own for name, own in cursor.get("sources", {}).items()}
     tallies = {
         key: Tally.stored(own.get("account"))

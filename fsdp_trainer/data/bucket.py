@@ -1,4 +1,7 @@
-"""Data in object storage. Text is streamed. Token files are read at random, so they are copied."""
+"""Finds data in object storage.
+
+Text is streamed. Token files are read at random, so they are copied.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def selection(spec: str, key: str, text_only: bool = False) -> Selection:
-    """Of the URLs that an object, a prefix or a glob stands for."""
+    """Selects among the URLs that an object, a prefix or a glob stands for."""
     url, hidden = Url.parse(spec), []
     stem = str(url).removesuffix(".idx")
     if "*" in spec:
@@ -45,7 +48,7 @@ def _holds_tokens(found: Selection) -> bool:
 
 
 def _beside(urls: list[Url]) -> Iterator[Url]:
-    """What token files are read with, if it exists."""
+    """Yields what token files are read with, if it exists."""
     yield from {url.parent / manifest.NAME for url in urls}
     yield from (Url(url.path.with_suffix(".idx")) for url in urls if url.path.suffix == ".bin")
 
@@ -67,7 +70,10 @@ def with_tokens_copied(spec: str, found: Selection) -> Selection:
 
 
 def recorded_tokenizer(spec: str, key: str) -> tuple[str, Url] | None:
-    """The name that `prepare` recorded, and where it saved that tokenizer. No shard is copied."""
+    """Returns the name that `prepare` recorded, and where it saved that tokenizer.
+
+    No shard is copied.
+    """
     if _holds_tokens(found := selection(spec, key)):
         folder = Url.parse(found.train[0]).parent
         if record := manifest.load_manifest(remote.local_if_there(folder / manifest.NAME).parent):

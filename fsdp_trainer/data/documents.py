@@ -1,4 +1,4 @@
-"""Entries to documents, in an order that can be entered again from a few integers.
+"""Turns entries into documents, in an order that can be entered again from a few integers.
 
     segments, permuted -> windows of documents, permuted -> chunks
 
@@ -48,24 +48,21 @@ class Parser(Protocol):
     def columns(self, names: Sequence[str]) -> list[str]: ...
 
     def parse(self, value: Any) -> Any:
-        """None for an empty record. May raise BadRecord."""
+        """Returns None for an empty record, and raises BadRecord for one that cannot be used."""
 
     def size(self, content: Any) -> int:
-        """In characters."""
+        """Returns the content's size in characters."""
 
 
 class Place(NamedTuple):
-    segment: int = 0
-    """In the order of reading."""
+    segment: int = 0  # In the order of reading.
     offset: int = 0
-    records: int = 0
-    """Documents that came before in this segment."""
-    bad: int = 0
-    """Records that were skipped before in this epoch."""
+    records: int = 0  # Documents that came before in this segment.
+    bad: int = 0  # Records that were skipped before in this epoch.
 
 
 class Document(NamedTuple):
-    """Or a piece of a long one."""
+    """Holds a document, or a piece of a long one."""
 
     content: Any
     begins: bool
@@ -73,15 +70,15 @@ class Document(NamedTuple):
     after: Place
     reader: Reader
     start: int
+    # The records that were passed over to reach it, by the fields of a `Tally`.
     passed: Mapping[str, int] | None = None
-    """The records that were passed over to reach it, by the fields of a `Tally`."""
 
     def where(self) -> str:
         return self.reader.where(self.start)
 
 
 class Position(NamedTuple):
-    """A chunk: its window's number and Place, and its number in the window."""
+    """Locates a chunk: its window's number and Place, and its number in the window."""
 
     window: int = 0
     segment: int = 0
@@ -95,15 +92,14 @@ class Position(NamedTuple):
 class Chunk(NamedTuple):
     position: Position
     documents: list[Document]
-    bad: int
-    """Records skipped in this epoch, up to the end of the chunk's window."""
+    bad: int  # Records skipped in this epoch, up to the end of the chunk's window.
 
     @property
     def place(self) -> tuple[int, int]:
         return self.position.window, self.position.chunk
 
     def tally(self) -> Tally:
-        """Its records, with those that were passed over between them."""
+        """Counts its records, with those that were passed over between them."""
         counts = Counter(records=sum(document.ends for document in self.documents))
         for document in self.documents:
             if document.passed:
@@ -113,13 +109,11 @@ class Chunk(NamedTuple):
 
 class Survey(NamedTuple):
     tally: Tally
-    contents: list[Any]
-    """Of the records that are not left out."""
-    whole: bool
-    """Whether that is all of the corpus."""
+    contents: list[Any]  # Of the records that are not left out.
+    whole: bool  # Whether that is all of the corpus.
 
     def thinned(self, size: Callable[[Any], int]) -> Survey:
-        """A random part that is quick to tokenise."""
+        """Returns a random part that is quick to tokenise."""
         order, budget = Permutation(len(self.contents), "survey"), 4 * SAMPLE
         contents: list[Any] = []
         while len(contents) < min(len(self.contents), _LOOKED_AT) and budget > 0:
@@ -150,13 +144,19 @@ def entries(reader: Reader, segment: int = 0, offset: int = 0) -> Iterator[Entry
 
 
 def _chosen(segment: int, record: int, share: float) -> bool:
-    """Evenly spaced records, from the corpus's first on. Segments begin at different phases."""
+    """Chooses evenly spaced records, from the corpus's first on.
+
+    Segments begin at different phases.
+    """
     phase = segment * _GOLDEN % 1
     return math.ceil((record + 1) * share - phase) > math.ceil(record * share - phase)
 
 
 class Corpus:
-    """With a `holdout` share, it is that share if `held` and else the rest."""
+    """Reads documents from files.
+
+    With a `holdout` share, it is that share if `held`, else the rest.
+    """
 
     def __init__(
         self,
@@ -180,17 +180,18 @@ class Corpus:
         return hashlib.sha256(files.digest(paths).encode() + listed).hexdigest()[:16]
 
     def skip(self, document: Document, error: BadRecord, count: int) -> None:
-        """Report the epoch's `count`th bad record, or stop if that is one too many."""
+        """Reports the epoch's `count`th bad record, or stops if that is one too many."""
         reader, start = document.reader, document.start
         if count > self._bad_records:
             place = files.retrying(reader.path, reader.where, start, error.lines_down)
             usual = Counter(map(files.suffix, self.paths))
             usual[files.suffix(reader.path)] -= 1
-            stray = f" If this file is not data, give a glob such as *{usual.most_common()[0][0]}."
+            remedy, commonest = f"{error.remedy}.", usual.most_common()[0][0]
+            if len(self.paths) > 1:
+                remedy += f" If this file is not data, give a glob such as *{commonest}."
             raise UserError(
-                f"{place}: {error.cause}.\n{error.remedy}.{stray * (len(self.paths) > 1)} To skip "
-                f"such records instead, set data.bad_records (--bad-records) to {count} or more, "
-                "which a resume allows."
+                f"{place}: {error.cause}.\n{remedy} To skip such records instead, set "
+                f"data.bad_records (--bad-records) to {count} or more, which a resume allows."
             )
         if (key := (reader.path, start, error.lines_down)) not in self._reported:
             self._reported.add(key)
@@ -210,7 +211,7 @@ class Corpus:
         return False
 
     def _content(self, reader: Reader, entry: Entry, passed: Counter[str]) -> Any:
-        """None for a record that is left out, which is counted in `passed`."""
+        """Returns None for a record that is left out, and counts it in `passed`."""
         if isinstance(entry.value, BadRecord):
             raise entry.value
         try:
@@ -232,7 +233,10 @@ class Corpus:
         return content
 
     def _our_side(self, document: Document, segment: int, index: int) -> Document | None:
-        """Of the holdout. Running text gives up the tails of pieces, as it may have few."""
+        """Returns the document's part on this side of the holdout.
+
+        Running text gives up the tails of pieces, as it may have few.
+        """
         share, text = self._holdout, document.content
         one_of_many = document.ends and index == 0 and share * len(self._readers) >= 5
         tail = max(share, _LEAST_TAIL) if document.reader.running_text and not one_of_many else 1
@@ -249,7 +253,7 @@ class Corpus:
         return self._readers[number], segment - self._starts[number]
 
     def documents(self, start: Place, order: Permutation | None = None) -> Iterator[Document]:
-        """One behind the reading, so that the last can count the bad records that follow it."""
+        """Yields one behind the reading, so that the last can count the bad records after it."""
         bad, waiting = start.bad, None
         passed: Counter[str] = Counter()
         for turn in range(start.segment, self.segments):
@@ -282,7 +286,7 @@ class Corpus:
             yield waiting._replace(after=waiting.after._replace(bad=bad), passed=passed)
 
     def survey(self) -> Survey:
-        """Records from all over the corpus, on both sides of the holdout."""
+        """Samples records from all over the corpus, on both sides of the holdout."""
         remote = any(map(files.is_remote, self.paths))
         segments = files.spread(range(self.segments), 2 if remote else _SURVEYED_SEGMENTS)
         budget, whole = SAMPLE if remote else SURVEY, len(segments) == self.segments
@@ -319,7 +323,7 @@ class Corpus:
         return next(self.documents(Place()), None) is None
 
     def sample(self) -> tuple[list[Document], float]:
-        """The first documents, and roughly their share of the corpus."""
+        """Returns the first documents, and roughly their share of the corpus."""
         documents = self.documents(Place())
         first = next(_groups(documents, self.parser.size, SAMPLE))
         if next(documents, None) is None:
@@ -367,7 +371,7 @@ def _bounded(documents: Iterable[Document]) -> Iterator[Document]:
 
 
 def chunks(corpus: Corpus, start: Position, key: object = None) -> Iterator[Chunk]:
-    """The rest of one epoch, shuffled if there is a `key`."""
+    """Yields the rest of one epoch, shuffled if there is a `key`."""
     place, size = Place(start.segment, start.offset, start.records, start.bad), corpus.parser.size
     order = None if key is None else Permutation(corpus.segments, "segments", key)
     windows = _groups(corpus.documents(place, order), size, CHUNK if key is None else WINDOW)

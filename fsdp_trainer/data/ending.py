@@ -1,4 +1,4 @@
-"""Whether a source that does not repeat lasts as long as the run's schedule."""
+"""Checks whether a source that does not repeat lasts as long as the run's schedule."""
 
 from __future__ import annotations
 
@@ -9,21 +9,20 @@ from fsdp_trainer.data.packing import PackedRows
 from fsdp_trainer.data.rows import RowSource
 from fsdp_trainer.errors import UserError
 
-MOST_COUNTED = 1 << 24
-"""Tokens of text that are worth tokenising twice, to know their number."""
+MOST_COUNTED = 1 << 24  # Tokens of text that are worth tokenising twice, to know their number.
 _ERROR = 1.5  # The factor by which an estimate from a source's start is allowed to be wrong.
 
 
 @dataclass(frozen=True)
 class Ending:
-    """A source that does not repeat, and its share of the run's tokens."""
+    """Holds a source that does not repeat, and its share of the run's tokens."""
 
     rows: RowSource
     key: str
     share: float
 
     def _used(self, seq_len: int) -> int:
-        """Tokens of this epoch that earlier stages have read."""
+        """Returns the tokens of this epoch that earlier stages have read."""
         if isinstance(self.rows, PackedRows):
             return self.rows.tokens_used()
         cursor = self.rows.cursor()
@@ -31,7 +30,7 @@ class Ending:
         return before.tokens + before.padding + int(cursor["used"]) * seq_len
 
     def _size(self, needed: float) -> tuple[int, bool] | None:
-        """In tokens, and whether that is exact. None if it is surely enough, or unknown."""
+        """Returns the tokens, and whether that is exact; or None if surely enough, or unknown."""
         try:
             if (estimate := self.rows.estimate_tokens()) > _ERROR * needed:
                 return None
@@ -43,7 +42,7 @@ class Ending:
             return None
 
     def require(self, tokens: int, rows: int, seq_len: int) -> None:
-        """For the run's next `tokens`, in steps of `rows` sequences."""
+        """Refuses a source that ends within `tokens`, in steps of `rows` sequences."""
         wanted, used = round(tokens * self.share), self._used(seq_len)
         size, exact = self._size(used + wanted) or (used + wanted, True)
         if (left := max(size - used, 0)) >= wanted:
@@ -51,7 +50,7 @@ class Ending:
         steps = int(left / self.share // (rows * seq_len))
         shorter = f"Set train.steps={steps}" if steps else "Give more data"
         raise UserError(
-            f"{self.key} has {'' if exact else 'about '}{left:,} tokens{' left' * bool(used)}, "
+            f"{self.key} has {'' if exact else 'about '}{left:,} tokens{' left' if used else ''}, "
             f"and the run needs {wanted:,}. The data would end after step {steps:,} of "
             f"{tokens // (rows * seq_len):,}, before the schedule does.\n"
             f"{shorter}, or read it more than once, with data.repeat=true or train.epochs."

@@ -1,4 +1,4 @@
-"""Finding a record's text: `data.text_column`, which may name a nested field."""
+"""Finds a record's text by `data.text_column`, which may name a nested field."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ _REMEDY = (
 
 
 class MissingField(BadRecord):
-    """Harmless if other records of the file have the field."""
+    """A record lacks the field, which is harmless if other records of the file have it."""
 
 
 @lru_cache(maxsize=256)
 def _matching(names: tuple[str, ...], wanted: str) -> list[str]:
-    """The names that could be meant: the exact one, else in any case, else a usual name."""
+    """Returns the names that could be meant: the exact one, else in any case, else a usual name."""
     plain = {name: name.strip().casefold() for name in names}
     exact = [name for name in names if name == wanted]
     loose = [name for name in names if plain[name] == wanted.strip().casefold()]
@@ -42,8 +42,6 @@ def _matching(names: tuple[str, ...], wanted: str) -> list[str]:
 
 @dataclass(frozen=True)
 class TextField:
-    """The `Parser` for text."""
-
     name: str
 
     def columns(self, names: Sequence[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Bytes from local and remote files: opening, retrying, and a digest that recognises them."""
+"""Reads bytes from local and remote files, with retries, and recognises them by a digest."""
 
 from __future__ import annotations
 
@@ -50,18 +50,18 @@ def is_remote(path: str) -> bool:
 
 
 def name_of(path: str) -> str:
-    """Its last part, without a URL's query, which may be a credential."""
+    """Returns a path's last part, without a URL's query, which may be a credential."""
     return os.path.basename(os.path.normpath(path.partition("?")[0] if is_remote(path) else path))
 
 
 def suffix(path: str) -> str:
-    """In lower case, and without the compression's."""
+    """Returns the suffix in lower case, and without the compression's."""
     stem, last = os.path.splitext(path.partition("?")[0].lower() if is_remote(path) else path)
     return (os.path.splitext(stem)[1] if last.lower() in COMPRESSED else last).lower()
 
 
 def file_type(head: bytes) -> str | None:
-    """`gz`, `zip`, `png`, ... by content: downloads are often unpacked but not renamed."""
+    """Returns `gz`, `zip`, `png`, ... by content: downloads are often unpacked but not renamed."""
     return filetype.guess_extension(head)
 
 
@@ -89,7 +89,7 @@ def _decompressed(raw: BinaryIO, offset: int) -> Iterator[BinaryIO]:
 
 @contextmanager
 def open_bytes(path: str, offset: int = 0) -> Iterator[BinaryIO]:
-    """The decompressed content, from `offset` on."""
+    """Opens the decompressed content, from `offset` on."""
     with open_raw(path) as raw, _decompressed(raw, offset) as file:
         yield file
 
@@ -100,7 +100,7 @@ def stored_size(path: str) -> int:
 
 
 def content_size(path: str) -> float:
-    """After decompression, estimated from the ratio at the file's start."""
+    """Estimates the size after decompression, from the ratio at the file's start."""
     with open_raw(path) as raw, _decompressed(raw, 0) as file:
         return len(file.read(_SAMPLE_BYTES)) / max(raw.tell(), 1) * stored_size(path)
 
@@ -112,7 +112,7 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def http_status(error: Exception) -> int | None:
-    """Libraries wrap the HTTP error, often in a FileNotFoundError whatever its status."""
+    """Finds the status among an error's causes, since libraries wrap it, often as not found."""
     for cause in _causes(error):
         response = getattr(cause, "response", None)
         if status := getattr(response, "status_code", None) or getattr(cause, "status", None):
@@ -141,7 +141,7 @@ def describe(error: Exception) -> str:
 
 
 def _may_pass(path: str, error: Exception) -> bool | None:
-    """Returns None for an error that is not a failure to read."""
+    """Returns whether a failed read may succeed later, or None for any other kind of error."""
     if isinstance(error, UserError) or not (is_remote(path) or isinstance(error, _UNREADABLE)):
         return None
     return s3.is_transient(error) if s3.is_url(path) else is_transient(error, is_remote(path))
@@ -181,14 +181,14 @@ def read_range(path: str, offset: int, size: int) -> bytes:
 
 
 def spread(items: Sequence[T], most: int) -> Sequence[T]:
-    """At most `most` of them, evenly spaced, with the first and the last."""
+    """Returns at most `most` of them, evenly spaced, with the first and the last."""
     if len(items) <= most:
         return items
     return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]
 
 
 def digest(paths: Sequence[str]) -> str:
-    """Of every file's size and a bounded sample of content, which for a small corpus is all."""
+    """Hashes every file's size and a bounded sample of content, which for a small corpus is all."""
     state = hashlib.sha256()
     local = [path for path in paths if not is_remote(path)]
     remote = [path for path in paths if is_remote(path)]

@@ -12,12 +12,11 @@ from fsdp_trainer.data.hub import COMMIT
 from fsdp_trainer.data.selection import Selection, listing
 from fsdp_trainer.errors import UserError
 
-Reserved = Mapping[str, Sequence[str]]
-"""Validation files, by the setting that gave them."""
+Reserved = Mapping[str, Sequence[str]]  # Validation files, by the setting that gave them.
 
 
 def file_identity(path: str) -> Hashable:
-    """The same for one file by any path or link, and for a file of the Hub at any commit."""
+    """Returns one key for a file by any path or link, and for a file of the Hub at any commit."""
     with suppress(OSError):
         status = os.stat(path)
         # Some network and FUSE file systems number no files.
@@ -26,7 +25,7 @@ def file_identity(path: str) -> Hashable:
 
 
 def require_distinct(paths: Sequence[str], key: str) -> None:
-    """For the holdout `key`, which would take other records from a file each time that it came."""
+    """Refuses a file that comes twice: the holdout `key` would take other records each time."""
     first: dict[Hashable, str] = {}
     for path in paths:
         if (other := first.setdefault(file_identity(path), path)) != path:
@@ -37,7 +36,7 @@ def require_distinct(paths: Sequence[str], key: str) -> None:
 
 
 def training_files(found: Selection, reserved: Reserved, key: str) -> list[str]:
-    """Those of `found` that are not reserved. `key` is the setting that gave them."""
+    """Returns those of `found` that are not reserved. `key` is the setting that gave them."""
     paths = found.train
     for other, theirs in reserved.items():
         parts = map(os.path.splitext, theirs)

@@ -1,4 +1,7 @@
-"""Hugging Face data sets. `datasets` says which files make up a split; our readers read them."""
+"""Finds Hugging Face data sets.
+
+`datasets` says which files make up a split; our readers read them.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ def is_hub_name(spec: str) -> bool:
 
 
 def commit_of(path: str) -> str | None:
-    """Of a file that `hub_splits` gave, on the Hub or in its cache."""
+    """Returns the commit of a file that `hub_splits` gave, on the Hub or in its cache."""
     match = re.search(rf"(?:@|/snapshots/)({COMMIT})/", path)
     return match[1] if match else None
 
@@ -62,7 +65,7 @@ def _data_files(name: str, subset: str | None, revision: str | None) -> Any:
 
 
 def splits_of(name: str, subset: str | None, revision: str | None, key: str) -> Splits:
-    """Of a data set on the Hub, or of a local copy of its repository."""
+    """Lists the splits of a data set on the Hub, or of a local copy of its repository."""
     try:
         found = _data_files(name, subset, revision)
         splits = {str(split): [str(path) for path in paths] for split, paths in found.items()}
@@ -98,7 +101,7 @@ def _downloaded(name: str, subset: str | None, revision: str | None, key: str) -
 
 
 def hub_splits(name: str, subset: str | None, revision: str | None, key: str) -> Splits:
-    """Remembered, also under the commit, because resolving takes up to hundreds of API calls."""
+    """Remembers the splits, also by commit, because resolving takes up to hundreds of API calls."""
     from huggingface_hub import constants
 
     if (name, subset, revision) not in _resolved:

@@ -1,4 +1,4 @@
-"""Rows to batches of tensors, for training and for validation."""
+"""Turns rows into batches of tensors, for training and for validation."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ def collate(rows: Sequence[Row], width: int, length: int | None = None) -> Batch
 
 
 class TrainingLoader:
-    """A DataSource. A read that fails or comes up short leaves the cursor where it was."""
+    """Serves rows as a DataSource.
+
+    A read that fails or comes up short leaves the cursor where it was.
+    """
 
     def __init__(
         self,
@@ -76,7 +79,7 @@ class TrainingLoader:
         self._ended = False
 
     def require_enough(self, tokens: int, rows: int) -> None:
-        """Refuse data that is known to end within `tokens`, in steps of `rows` sequences."""
+        """Refuses data that is known to end within `tokens`, in steps of `rows` sequences."""
         for source in self._ending:
             source.require(tokens, rows, self._seq_len)
 
@@ -111,7 +114,7 @@ class TrainingLoader:
 
 
 class ValidationLoader:
-    """The same batches every time."""
+    """Gives the same batches every time."""
 
     def __init__(
         self, rows: Callable[[int, int, int | None], Iterable[Row]], lanes: bool, keep: bool
@@ -121,7 +124,10 @@ class ValidationLoader:
         self._kept = cache(lambda *arguments: list(rows(*arguments))) if keep else rows
 
     def batches(self, rows: int, length: int, max_tokens: int | None = None) -> Iterator[Batch]:
-        """Over the first `max_tokens` targets. With lanes every batch has all its rows."""
+        """Yields batches over the first `max_tokens` targets.
+
+        With lanes every batch has all its rows.
+        """
         source = iter((self._kept if max_tokens else self._rows)(rows, length, max_tokens))
         while group := list(islice(source, rows)):
             # The `chunk` router reads a row's last position, which should not be padding.

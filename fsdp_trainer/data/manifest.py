@@ -1,4 +1,4 @@
-"""What `prepare` records beside its token files."""
+"""Describes what `prepare` records beside its token files."""
 
 from __future__ import annotations
 
@@ -29,14 +29,11 @@ class TokenizerRecord(BaseModel):
 
 
 class Split(BaseModel):
-    shards: list[int] = []
-    """Tokens in each file."""
+    shards: list[int] = []  # Tokens in each file.
     documents: int = 0
     bad_records: int = 0
-    account: Json | None = None
-    """Of the records that were left out."""
-    position: list[int] | None = []
-    """Where to go on in the text, or None when done."""
+    account: Json | None = None  # Of the records that were left out.
+    position: list[int] | None = []  # Where to go on in the text, or None when done.
 
 
 class Manifest(BaseModel):
@@ -44,8 +41,8 @@ class Manifest(BaseModel):
     version: int = VERSION
     tokenizer: TokenizerRecord
     dtype: str
+    # What must be unchanged for an interrupted `prepare` to carry on.
     inputs: dict[str, str | int | float]
-    """What must be unchanged for an interrupted `prepare` to carry on."""
     splits: dict[str, Split]
 
     @property
@@ -66,7 +63,7 @@ def shard_name(split: str, index: int) -> str:
 
 
 def load_manifest(folder: Path) -> Manifest | None:
-    """None if there is none, or if it is another program's."""
+    """Returns None if the folder has no manifest, or another program's."""
     file = folder / NAME
     if not file.is_file():
         return None
@@ -86,7 +83,10 @@ def load_manifest(folder: Path) -> Manifest | None:
 
 
 def manifests(paths: Sequence[str], whole: Sequence[str] = ()) -> dict[Path, Manifest]:
-    """Of the folders that these files are in. Those under a folder in `whole` must lack no file."""
+    """Loads the manifests of these files' folders.
+
+    Those under a folder in `whole` must lack no file.
+    """
     names = defaultdict(set)
     for path in paths:
         names[os.path.dirname(path)].add(os.path.basename(path))

@@ -1,4 +1,4 @@
-"""Rows from several sources, by shares of tokens.
+"""Mixes rows from several sources, by shares of tokens.
 
 The next row comes from the source that is furthest behind its share. That needs no randomness,
 and keeps every source within a row of its share at all times.
@@ -18,7 +18,10 @@ logger = logging.getLogger(__name__)
 
 
 class MixedRows:
-    """A RowSource. It ends with the first source that ends, since the shares would not hold."""
+    """Serves a mixture as a RowSource.
+
+    It ends with the first source that ends, since the shares would not hold.
+    """
 
     def __init__(
         self, sources: Mapping[str, RowSource], weights: Mapping[str, float], bad_records: int
@@ -65,7 +68,7 @@ class MixedRows:
         return sum(source.estimate_tokens() for source in self._sources.values())
 
     def announce(self, tokens: int) -> None:
-        """Say what a run of this many tokens takes from each source."""
+        """Says what a run of this many tokens takes from each source."""
         for name, source in self._sources.items():
             size, taken = max(source.estimate_tokens(), 1), tokens * self.shares[name]
             logger.info(

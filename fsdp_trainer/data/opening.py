@@ -1,4 +1,4 @@
-"""A config's data: one source or a mixture, for training or validation."""
+"""Opens a config's data: one source or a mixture, for training or validation."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def require_data(config: DataConfig) -> None:
 
 
 def require_tokenizer(config: DataConfig) -> None:
-    """For a run that has none, before the Hub is asked for anything."""
+    """Refuses a run that has no tokenizer, before the Hub is asked for anything."""
     for own in config.sources().values():
         if own.subset and hub.is_hub_name(own.train or ""):
             raise UserError(f"data.tokenizer is not set, and {own.train} needs one. Name it.")
@@ -63,7 +63,7 @@ def _require_holdouts_apart(sources: Mapping[str, Pipeline], reserved: Reserved)
 
 
 def _pipelines(config: DataConfig, *shared: Any) -> dict[str, Pipeline]:
-    """Of each source, and under "" that of `data.train` or `data.val`."""
+    """Returns each source's pipeline, and under "" that of `data.train` or `data.val`."""
     configs = {"": config, **config.sources()}
     return {name: Pipeline(name, own, *shared) for name, own in configs.items()}
 
@@ -130,7 +130,7 @@ def open_validations(
     lanes: bool,
     isolates: Callable[[], bool] = lambda: True,
 ) -> dict[str, ValidationLoader]:
-    """By the names of a mixture's sources, and under "" that of `data.train` or `data.val`."""
+    """Returns a loader for each source, and under "" that of `data.train` or `data.val`."""
     pipelines = _pipelines(config, tokenizer, vocab_size, lanes, isolates)
     reserved = partial(_reserved, pipelines)
     opened = {name: one.validation(reserved) for name, one in pipelines.items()}
@@ -138,7 +138,7 @@ def open_validations(
 
 
 def revisions(config: DataConfig) -> dict[str, str | None]:
-    """The commit that each data set on the Hub resolves to, by its key."""
+    """Returns the commit that each data set on the Hub resolves to, by its key."""
     pipelines = (Pipeline(name, own) for name, own in config.sources().items())
     return {
         pipeline.key("revision"): hub.commit_of(pipeline.files.train[0])
@@ -148,7 +148,7 @@ def revisions(config: DataConfig) -> dict[str, str | None]:
 
 
 def _local_files(config: DataConfig) -> list[str]:
-    """The training files of the sources that can be listed with no network."""
+    """Returns the training files of the sources that can be listed with no network."""
     paths: list[str] = []
     for name, own in config.sources().items():
         if own.train and not (is_remote(own.train) or hub.is_hub_name(own.train) or own.subset):
@@ -158,7 +158,7 @@ def _local_files(config: DataConfig) -> list[str]:
 
 
 def recorded_tokenizer(config: DataConfig) -> str | None:
-    """The tokenizer that `prepare` recorded for the data, as `load_tokenizer` takes it."""
+    """Returns the tokenizer that `prepare` recorded for the data, as `load_tokenizer` takes it."""
     for folder, manifest in manifests(_local_files(config)).items():
         saved = folder / TOKENIZER_FOLDER
         if manifest.tokenizer.name == BYTES or not saved.is_dir():
@@ -173,7 +173,7 @@ def recorded_tokenizer(config: DataConfig) -> str | None:
 
 
 def needs_positions(config: DataConfig) -> bool:
-    """Whether batches will isolate documents. It asks no network, so it is cheap."""
+    """Returns whether batches will isolate documents. It asks no network, so it is cheap."""
     for own in config.sources().values():
         with suppress(UserError):  # Opening the data will say why.
             if (paths := _local_files(own)) and Pipeline("", own).holds_conversations(paths):

@@ -1,4 +1,6 @@
-"""Tokens to rows. Text comes in rounds of a fixed size, and token files are one round an epoch.
+"""Packs tokens into rows.
+
+Text comes in rounds of a fixed size, and token files are one round an epoch.
 
 A round is cut into sequences of `data.seq_len`, taken in order or permuted; or into one lane for
 each row. A resume tokenises one round again.
@@ -37,8 +39,8 @@ class Round(NamedTuple):
     tokens: Tokens
     position: Position = Position()
     bad: int = 0
+    # Of the chunks that were read for it, each with its place.
     tallies: Sequence[tuple[tuple[int, int], Tally]] = ()
-    """Of the chunks that were read for it, each with its place."""
     number: int = 0
     epoch: int = 0
 
@@ -49,7 +51,10 @@ def _row(span: np.ndarray, length: int, isolate: bool) -> Row:
 
 
 def _cut(stream: TextStream, size: int, start: Position, key: object = None) -> Iterator[Round]:
-    """`size` inputs each, and one more token as the last target. The last round is shorter."""
+    """Yields rounds of `size` inputs, with one more token as the last target.
+
+    The last round is shorter.
+    """
     parts: list[np.ndarray] = []
     tallies: list[tuple[tuple[int, int], Tally]] = []
     held, at = 0, start.token
@@ -88,7 +93,10 @@ def _rounds(data: Tokens | TextStream, order: Order, rows: int, cursor: Json) ->
 
 
 class PackedRows:
-    """A RowSource. The cursor's `used` counts a round's sequences, or with lanes its steps."""
+    """Serves text or token files as a RowSource.
+
+    The cursor's `used` counts a round's sequences, or with lanes its steps.
+    """
 
     def __init__(self, data: Tokens | TextStream, order: Order, isolate: bool) -> None:
         self._data, self._order, self._isolate = data, order, isolate
@@ -135,17 +143,17 @@ class PackedRows:
         return self._data.estimate() if isinstance(self._data, TextStream) else len(self._data)
 
     def tokens_used(self) -> int:
-        """Of this epoch."""
+        """Returns how many tokens of this epoch have been read."""
         cursor, lanes = self._cursor, self._cursor["lanes"] or 1
         earlier = cursor["round"] * _round_size(self._order, lanes)
         return int(earlier + cursor["used"] * lanes * self._order.seq_len)
 
     def _too_small(self, tokens: int, rows: int) -> UserError:
         length = self._order.seq_len
+        keys = "data.seq_len or train.global_batch" if rows > 1 else "data.seq_len"
         return UserError(
             f"{self._order.key} has {tokens:,} tokens to train on, and {rows} x {length} needs "
-            f"{rows * length + 1:,}.\nLower data.seq_len{' or train.global_batch' * (rows > 1)}, "
-            "or give more data."
+            f"{rows * length + 1:,}.\nLower {keys}, or give more data."
         )
 
     def _next_round(self, lanes: int) -> bool:
@@ -198,7 +206,10 @@ class PackedRows:
 def validation_rows(
     data: Tokens | TextStream, isolate: bool, lanes: bool, rows: int, length: int, most: int | None
 ) -> Iterator[Row]:
-    """Each of the first `most` targets once. With lanes, a row continues the one `rows` before."""
+    """Yields rows with each of the first `most` targets once.
+
+    With lanes, a row continues the one `rows` before.
+    """
     runs: Iterator[Tokens]
     if not isinstance(data, TextStream):
         runs = iter([TokenRange(data, 0, min(len(data), (most or len(data)) + 1))])

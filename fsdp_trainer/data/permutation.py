@@ -1,4 +1,4 @@
-"""A shuffle that is computed rather than stored, so its cost does not grow with the corpus.
+"""Computes a shuffle rather than storing it, so that its cost does not grow with the corpus.
 
 It uses no library generator, because a resume must find the same order after an upgrade.
 """
@@ -12,14 +12,14 @@ _BLOCK = 4096
 
 
 def _mix(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser."""
+    """Applies SplitMix64's finaliser."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
 
 
 class Permutation:
-    """Of `range(size)`, chosen by `key`: a Feistel network, reapplied until it lands in range."""
+    """Permutes `range(size)` by `key`, with a Feistel network reapplied until it lands in range."""
 
     def __init__(self, size: int, *key: object) -> None:
         self._size = size

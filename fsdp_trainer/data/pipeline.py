@@ -34,7 +34,7 @@ Stream = TextStream | ConversationStream
 
 
 def key_of(name: str, leaf: str) -> str:
-    """The setting that stands for `data.<leaf>` in the source `name` of a mixture."""
+    """Returns the setting that stands for `data.<leaf>` in the source `name` of a mixture."""
     own = "path" if leaf == "train" else leaf
     return f"data.mix.{name}.{own}" if name and own in SourceConfig.model_fields else f"data.{leaf}"
 
@@ -48,8 +48,8 @@ class Pipeline:
     tokenizer: Tokenizer | None = None
     vocab_size: int = 0
     lanes: bool = False
+    # Whether the model can keep packed conversations apart. Finding out may take a trial.
     isolates: Callable[[], bool] = lambda: True
-    """Whether the model can keep packed conversations apart. Finding out may take a trial."""
 
     def key(self, leaf: str) -> str:
         return key_of(self.name, leaf)
@@ -63,7 +63,7 @@ class Pipeline:
 
     @cached_property
     def reserved(self) -> Reserved:
-        """Its validation files, whether or not the run evaluates."""
+        """Lists its validation files, whether or not the run evaluates."""
         with suppress(UserError):  # Opening them will say why, if the run needs them.
             if self.config.val:
                 return {self.key("val"): self._val_files(announce=False)}
@@ -76,7 +76,7 @@ class Pipeline:
 
     @property
     def holdout(self) -> float:
-        """The share that is set aside, which validation files make needless."""
+        """Returns the share that is set aside, which validation files make needless."""
         return 0.0 if self.config.val or self.files.val else self.config.holdout
 
     def _val_files(self, announce: bool) -> list[str]:
@@ -130,7 +130,7 @@ class Pipeline:
         return not holds_tokens(paths[0]) and holds_conversations(paths[0], self._chat_fields)
 
     def _open(self, key: str, paths: Sequence[str], holdout: float, held: bool) -> Tokens | Stream:
-        """With a `holdout` share, that share if `held` and else the rest."""
+        """Opens the files; with a `holdout` share, that share if `held` and else the rest."""
         config = self.config
         data: Tokens | Stream
         if holds_tokens(paths[0]):
@@ -173,7 +173,7 @@ class Pipeline:
     def training(
         self, seed: int, repeat: bool | None, reserved: Reserved
     ) -> tuple[RowSource, Callable[[], Json]]:
-        """The rows, and their fingerprint."""
+        """Returns the rows, and their fingerprint."""
         config, found, paths = self.config, self.files, self.training_files(reserved)
         unused = in_order(set(found.train) - set(paths))
         if found.val_was_matched:
@@ -213,7 +213,7 @@ class Pipeline:
         return packing.PackedRows(data, order, config.isolate_documents), fingerprint
 
     def validation(self, reserved: Callable[[], Reserved]) -> ValidationLoader | None:
-        """`val`, else the validation files beside `train`, else its held-out share."""
+        """Opens `val`, else the validation files beside `train`, else its held-out share."""
         config, key, holdout = self.config, self.key("val"), 0.0
         if config.val:
             paths = self._val_files(announce=True)

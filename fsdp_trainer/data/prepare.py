@@ -1,4 +1,4 @@
-"""Text to token files, on all cores.
+"""Turns text into token files, on all cores.
 
 The manifest is the record of what is done. It is replaced only after the tokens that it counts
 are on disk, so carrying on means cutting the files back to it.
@@ -49,8 +49,8 @@ SHARD_TOKENS = 100_000_000
 COMMIT_SECONDS = 5.0
 _HEADER = 128  # numpy pads it, so that the count can grow in place.
 
+# Gets the split, the share of it that is done if that is known, and its tokens so far.
 Progress = Callable[[str, float | None, int], None]
-"""Gets the split, the share of it that is done if that is known, and its tokens so far."""
 
 
 class _ShardWriter:
@@ -65,7 +65,7 @@ class _ShardWriter:
                 raise UserError(f"{path}: is missing or cut short. Start again in a new folder.")
 
     def rewind(self) -> None:
-        """Take back what an interrupted attempt wrote after its last commit."""
+        """Takes back what an interrupted attempt wrote after its last commit."""
         for index, count in enumerate(self._counts):
             if self._path(index).stat().st_size > self._size(count):
                 os.truncate(self._path(index), self._size(count))
@@ -133,7 +133,7 @@ def _find_inputs(
 
 
 def _keep_tokenizer(out: Path, tokenizer: Tokenizer) -> None:
-    """It appears whole or not at all."""
+    """Saves the tokenizer so that it appears whole or not at all."""
     with tempfile.TemporaryDirectory(prefix=".", dir=out) as scratch:
         (draft := Path(scratch, TOKENIZER_FOLDER)).mkdir()
         tokenizer.save(str(draft))
@@ -145,8 +145,8 @@ def _begin(out: Path, fresh: Manifest, tokenizer: str) -> Manifest:
     if (earlier := load_manifest(out)) is None:
         given = Path(tokenizer.removesuffix("/tokenizer.json")).expanduser().resolve()
         for path in out.iterdir():
-            foreign = path.name == TOKENIZER_FOLDER and path.resolve() != given
-            if suffix(path.name) in TOKEN_SUFFIXES or path.name == NAME or foreign:
+            in_the_way = path.name == TOKENIZER_FOLDER and path.resolve() != given
+            if suffix(path.name) in TOKEN_SUFFIXES or path.name == NAME or in_the_way:
                 raise UserError(f"{out}: already holds {path.name}. Give --out a new folder.")
         fresh.save(out)
         return fresh
@@ -180,7 +180,7 @@ def prepare(
     trust_remote_code: bool = False,
     progress: Progress | None = None,
 ) -> Manifest:
-    """The tokens are those that streaming the same text with `data.shuffle=false` gives."""
+    """Writes the tokens that streaming the same text with `data.shuffle=false` gives."""
     out = Path(out).expanduser()
     if bos == "auto" and (earlier := load_manifest(out)) and not earlier.complete:
         bos = bool(earlier.inputs["--bos"])  # A folder is finished as it was begun.

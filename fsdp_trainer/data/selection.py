@@ -1,4 +1,6 @@
-"""Which of a folder's files are data, and which of those are for validation, by their names."""
+"""Decides which of a folder's files are data, and which of those are for validation, by their
+names.
+"""
 
 from __future__ import annotations
 
@@ -43,14 +45,13 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 class Selection:
     train: list[str]
     val: list[str] = field(default_factory=list)
+    # Whether `val` lies among the files that the user named, rather than beside them.
     val_was_matched: bool = False
-    """Whether `val` lies among the files that the user named, rather than beside them."""
-    left_out: dict[str, list[str]] = field(default_factory=dict)
-    """By the reason."""
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # By the reason.
+    # Training files with a word such as `test` in their names.
     doubtful: list[str] = field(default_factory=list)
-    """Training files with a word such as `test` in their names."""
+    # Files of records with such a word. They may be a benchmark, so the user is asked.
     ambiguous: frozenset[str] = frozenset()
-    """Files of records with such a word. They may be a benchmark, so the user is asked."""
 
     def announce(self, key: str) -> None:
         for reason, paths in self.left_out.items():
@@ -68,7 +69,7 @@ def listing(paths: Sequence[str], most: int = 10) -> str:
 
 
 def in_order(paths: Iterable[str]) -> list[str]:
-    """shard_2 comes before shard_10."""
+    """Sorts paths so that shard_2 comes before shard_10."""
 
     def key(path: str) -> tuple[list[str], str]:
         return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path).split("/"), path
@@ -77,13 +78,16 @@ def in_order(paths: Iterable[str]) -> list[str]:
 
 
 def role(name: str) -> str:
-    """By the last of the usual words in a path. A file with none is for training."""
+    """Returns the role that the last of the usual words in a path gives.
+
+    A file with none is for training.
+    """
     word = ["train", *ROLE.findall(name)][-1].lower()
     return "val" if word in VALIDATION else word
 
 
 def _family(name: str) -> str:
-    """`wiki` for wiki_val_0.txt, wiki_train_3.txt and wiki_1.txt."""
+    """Returns `wiki` for wiki_val_0.txt, wiki_train_3.txt and wiki_1.txt."""
     words = list(ROLE.finditer(name))
     stem = name[: words[-1].start()] if words else re.sub(r"\.[^/]*$", "", name)
     return re.sub(r"[\d_.-]+$", "", stem)
@@ -106,7 +110,10 @@ def _role_words(name: str) -> list[str]:
 
 
 def is_ambiguous(name: str, spec: str = "") -> bool:
-    """For a file that would be trained on. A glob that spells the word out has asked for it."""
+    """Returns whether a file that would be trained on is named like a benchmark.
+
+    A glob that spells the word out has asked for it.
+    """
     if suffix(name) not in TEXT_SUFFIXES or suffix(name) == ".txt":
         return False
     asked = _role_words(spec[spec.partition("*")[0].rfind("/") + 1 :]) if "*" in spec else []
@@ -114,7 +121,10 @@ def is_ambiguous(name: str, spec: str = "") -> bool:
 
 
 def _written_by_runs(paths: Iterable[str]) -> set[str]:
-    """A run's folder may lie among its data. It holds its lock before it looks at the data."""
+    """Finds the files that runs wrote.
+
+    A run's folder may lie among its data. It holds its lock before it looks at the data.
+    """
 
     @cache
     def is_run(folder: str) -> bool:
@@ -131,7 +141,7 @@ def _written_by_runs(paths: Iterable[str]) -> set[str]:
 
 
 def _describes_data(path: str) -> bool:
-    """Named like stats.json, and one JSON object with no text or messages."""
+    """Returns whether it is named like stats.json, and is one object with no text or messages."""
     if not _ABOUT_DATA.fullmatch(os.path.basename(path)):
         return False
     try:

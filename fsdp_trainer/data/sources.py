@@ -1,4 +1,4 @@
-"""From what the user typed to lists of files: for training, and for validation."""
+"""Turns what the user typed into lists of files, for training and for validation."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 def _walk(folder: str, hidden: list[str]) -> list[str]:
-    """The folder's files. What is passed over goes into `hidden`."""
+    """Returns the folder's files. What is passed over goes into `hidden`."""
 
     def refuse(error: OSError) -> None:
         raise UserError(f"{error.filename}: cannot be listed: {error.strerror}.")
@@ -61,7 +61,7 @@ def _listed(file: str, key: str) -> list[Any]:
 
 
 def _saved_files(folder: str) -> list[str]:
-    """Of a save_to_disk folder, whose other Arrow files are caches."""
+    """Lists the data files of a save_to_disk folder, whose other Arrow files are caches."""
     state = os.path.join(folder, "state.json")
     if not (os.path.isfile(state) and os.path.isfile(os.path.join(folder, "dataset_info.json"))):
         return []
@@ -69,7 +69,7 @@ def _saved_files(folder: str) -> list[str]:
 
 
 def _beside(train: Sequence[str]) -> list[str]:
-    """x_val_0.bin for x_train_7.bin, and val/* for train/*."""
+    """Finds x_val_0.bin for x_train_7.bin, and val/* for train/*."""
 
     def family(path: str) -> tuple[str, str, str] | None:
         folder, name = os.path.split(path)
@@ -101,21 +101,21 @@ def _remote_matches(spec: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Location:
-    """A file, folder, glob, URL or data set. `key` is the setting that named it."""
+    """Names a file, folder, glob, URL or data set. `key` is the setting that named it."""
 
     spec: str
     key: str
     subset: str | None = None
     revision: str | None = None
+    # The output folder of `prepare`, which takes only the text that it is given.
     preparing: str | None = None
-    """The output folder of `prepare`, which takes only the text that it is given."""
 
     @property
     def _path(self) -> str:
         return os.path.expanduser(self.spec)
 
     def _splits(self, named: bool) -> hub.Splits | None:
-        """The splits of a data set, or None for plain files."""
+        """Returns the splits of a data set, or None for plain files."""
         path = self._path
         if hub.is_hub_name(path):
             return hub.hub_splits(path, self.subset, self.revision, self.key)
@@ -169,7 +169,7 @@ class Location:
         return found
 
     def training(self, split: str | None = None, val_split: str | None = None) -> Selection:
-        """With the validation files that come with them."""
+        """Returns the training files, with the validation files that come with them."""
         if self.revision and not hub.is_hub_name(self._path):
             raise UserError(f"{self.key}: {self.spec} is not on the Hub, so it has no revision.")
         splits = self._splits(bool(split or val_split))
@@ -190,7 +190,7 @@ class Location:
         return Selection(self._split(splits, split, "split"), val)
 
     def validation(self, split: str | None, announce: bool = False) -> list[str]:
-        """The validation part, or all of the files if there is no such part."""
+        """Returns the validation part, or all of the files if there is no such part."""
         splits = self._splits(bool(split))
         if splits is not None:
             usual = (name for name in (*VALIDATION, "test", *splits) if name in splits)

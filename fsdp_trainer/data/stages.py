@@ -1,4 +1,4 @@
-"""Where a new stage begins: in each source that the stage before it read, where that stopped."""
+"""Starts a new stage where the one before it stopped, in each source that both read."""
 
 from __future__ import annotations
 
@@ -14,20 +14,23 @@ _OWN = ("version", "metrics")
 
 
 class Reading(NamedTuple):
-    """A run's data, by its fingerprint, and how far it has been read."""
+    """Describes a run's data, by its fingerprint, and how far it has been read."""
 
     fingerprint: Json
     cursor: Json
 
     def sources(self) -> Iterator[tuple[str, list[object], Json]]:
-        """Each one's name, what decides its order, and its cursor."""
+        """Yields each source's name, what decides its order, and its cursor."""
         for name, cursor in self.cursor.get("sources", {"": self.cursor}).items():
             order = [self.fingerprint.get(key_of(name, leaf)) or None for leaf in _ORDER]
             yield name, [self.fingerprint["seed"], "round" in cursor, *order], cursor
 
 
 def carried_cursor(before: Reading, now: Reading, rows: int) -> Json | None:
-    """None if the two have no source in common. `rows` is the new stage's global batch."""
+    """Returns the new stage's cursor, or None if the two have no source in common.
+
+    `rows` is the new stage's global batch.
+    """
     old_length, length = (each.fingerprint["data.seq_len"] for each in (before, now))
     unclaimed, carried = list(before.sources()), {}
     for name, order, fresh in now.sources():

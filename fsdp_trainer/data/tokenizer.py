@@ -1,4 +1,4 @@
-"""The byte tokenizer, Hugging Face tokenizers, and how to tell whether two are the same."""
+"""Loads the byte tokenizer and Hugging Face's, and tells whether two are the same."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ class ByteTokenizer:
 
     @cached_property
     def pretrained(self) -> Any:
-        """The same tokenizer for transformers, which renders chat templates."""
+        """Returns the same tokenizer for transformers, which renders chat templates."""
         from tokenizers import Tokenizer as Core
         from transformers import PreTrainedTokenizerFast
 
@@ -199,7 +199,7 @@ class HFTokenizer:
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
-    """`bytes`, a Hugging Face name, or a folder that a tokenizer was saved to."""
+    """Loads `bytes`, a Hugging Face name, or a folder that a tokenizer was saved to."""
     if remote.is_url(name):
         url = remote.Url.parse(name.removesuffix("/tokenizer.json"))
         name = str(remote.local(url, lambda file: not file.endswith(_WEIGHTS)))
@@ -221,7 +221,7 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
 
 
 def chat_settings(tokenizer: Any) -> tuple[Any, Json] | None:
-    """What opening conversations sets in a tokenizer, for the ranks that do not open them."""
+    """Returns what opening conversations sets in a tokenizer, for ranks that do not open them."""
     if (pretrained := getattr(tokenizer, "__dict__", {}).get("pretrained")) is None:
         return None
     stops = {key: ids for key, ids in pretrained.init_kwargs.items() if key == "end_of_turn_ids"}
@@ -235,14 +235,14 @@ def apply_chat_settings(tokenizer: Any, settings: tuple[Any, Json] | None) -> No
 
 
 def choose_bos(tokenizer: Tokenizer, bos: Literal["auto"] | bool) -> int | None:
-    """The id to put before each document, as `data.bos` asks."""
+    """Returns the id to put before each document, as `data.bos` asks."""
     if bos is True and tokenizer.bos_id is None:
         raise UserError("data.bos=true (--bos), but the tokenizer has no BOS token. Use `auto`.")
     return tokenizer.bos_id if (tokenizer.adds_bos if bos == "auto" else bos) else None
 
 
 def identity(tokenizer: Tokenizer) -> str:
-    """A digest of what every id means and of how text is split, whatever the name or place."""
+    """Hashes what every id means and how text is split, whatever the name or place."""
     facts = (
         tokenizer.vocab_size,
         tokenizer.eos_id,

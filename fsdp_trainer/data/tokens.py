@@ -1,4 +1,4 @@
-"""Tokens, from documents or from token files.
+"""Gives tokens, from documents or from token files.
 
 Any part of either can be read as a span: int32 [tokens, 3], holding each id, its label (not
 shifted), and 1 where a document ends.
@@ -64,11 +64,10 @@ class TextStream:
     corpus: Corpus
     tokenizer: Tokenizer
     vocab_size: int
-    bos_id: int | None = None
-    """Put before each document."""
+    bos_id: int | None = None  # Put before each document.
 
     def encode(self, documents: Sequence[Document]) -> np.ndarray:
-        """As `TextTokens.marked`."""
+        """Returns ids as `TextTokens.marked` holds them."""
         eos_id, bos_id = self.tokenizer.eos_id, self.bos_id
         end, bos = np.array([~eos_id], np.int32), np.array([bos_id or 0], np.int32)
         encoded = self.tokenizer.encode([document.content for document in documents])
@@ -89,7 +88,10 @@ class TextStream:
         return marked
 
     def encoded(self, start: Position, key: object = None) -> Iterator[tuple[Chunk, np.ndarray]]:
-        """In order. The tokenizer releases the GIL, so it keeps the cores busy while we read."""
+        """Yields the chunks in order.
+
+        The tokenizer releases the GIL, so it keeps the cores busy while we read.
+        """
         threads = min(count_cores() + 1, MOST_THREADS)
         waiting: deque[tuple[Chunk, Future[np.ndarray]]] = deque()
         with ThreadPoolExecutor(threads) as pool:
@@ -102,7 +104,7 @@ class TextStream:
                 yield chunk, future.result()
 
     def account(self, key: str, limit: float) -> Account:
-        """A new one, unless a survey shows that too many records are left out."""
+        """Returns a new account, unless a survey shows that too many records are left out."""
         account = Account(key, limit)
         if limit < 1:
             survey = self.corpus.survey()
@@ -111,7 +113,7 @@ class TextStream:
         return account
 
     def count(self) -> tuple[int, Tally]:
-        """Its tokens, and its records."""
+        """Counts its tokens, and its records."""
         tokens, tally = 0, Tally()
         for chunk, ids in self.encoded(Position()):
             tokens, tally = tokens + len(ids), tally + chunk.tally()
@@ -140,7 +142,10 @@ class TokenRange:
 
 
 class TokenFiles:
-    """Files laid end to end. A document ends at an EOS, or with its row in a data set of rows."""
+    """Reads files as if laid end to end.
+
+    A document ends at an EOS, or with its row in a data set of rows.
+    """
 
     def __init__(
         self,

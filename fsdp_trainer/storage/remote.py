@@ -1,4 +1,4 @@
-"""`s3://` paths: every request to object storage, and the local copies of what is read.
+"""Makes every request to object storage, and keeps local copies of what is read from `s3://`.
 
 Keys and the endpoint come from the AWS library's own settings, so they never pass through a config.
 """
@@ -39,10 +39,12 @@ class Missing(UserError):
 
 @dataclass(frozen=True)
 class Url:
-    """An object or a prefix. It has the part of `Path`'s interface that finding a run needs."""
+    """Names an object or a prefix.
 
-    path: PurePosixPath
-    """The bucket, then the key."""
+    It has the part of `Path`'s interface that finding a run needs.
+    """
+
+    path: PurePosixPath  # The bucket, then the key.
 
     def __post_init__(self) -> None:
         if re.search(":.*@", self.path.as_posix()) and ":" in self.path.parts[0]:
@@ -97,7 +99,7 @@ def place(name: str | Path) -> Place:
 
 
 def destination(name: str, key: str) -> Place:
-    """A place to write to. Any other URL would silently become a local folder."""
+    """Returns a place to write to. Any other URL would silently become a local folder."""
     if not is_url(name) and (scheme := re.match(r"\w+://", name)):
         raise UserError(f"{key}: {scheme[0]} cannot be written to. Give a local or an s3:// path.")
     return place(name)
@@ -129,7 +131,7 @@ def with_retries(call: Callable[[], T], transient: Callable[[Exception], str | N
 
 @cache
 def _client(process: int) -> Any:
-    """One for each process, since connections do not survive a fork."""
+    """Returns one client for each process, since connections do not survive a fork."""
     try:
         from s3fs import S3FileSystem
     except ImportError as error:
@@ -189,7 +191,7 @@ def _info(url: Url) -> Info:
 
 
 def objects(url: Url) -> dict[str, Info]:
-    """All that lie under a prefix, by the rest of their keys."""
+    """Lists the objects under a prefix, by the rest of their keys."""
     found, prefix = (
         _request(url, "listed", lambda s3: s3.find(str(url), detail=True)),
         f"{url.path}/",
@@ -207,7 +209,7 @@ def glob(pattern: Url) -> list[str]:
 
 
 def open_object(name: str) -> BinaryIO:
-    """For a reader that does its own retrying."""
+    """Opens an object for a reader that does its own retrying."""
     return _client(os.getpid()).open(name, "rb")
 
 
@@ -255,23 +257,26 @@ def caching() -> Iterator[None]:
 
 
 def working_folder(where: Place) -> Path:
-    """Where a run writes its files: its folder itself, or a staging folder for it."""
+    """Returns where a run writes its files: its folder itself, or a staging folder for it."""
     return cache_folder() / "staging" / where.path if isinstance(where, Url) else where
 
 
 def copy_of(where: Place) -> Path:
-    """Where `local` puts it."""
+    """Returns where `local` puts it."""
     return cache_folder() / "copies" / where.path if isinstance(where, Url) else where
 
 
 def origin(name: str) -> str:
-    """The URL of a local copy, which is what another machine needs. Other names are unchanged."""
+    """Returns the URL of a local copy, which is what another machine needs.
+
+    Other names are unchanged.
+    """
     path, copies = Path(name), cache_folder() / "copies"
     return str(Url.parse(path.relative_to(copies))) if path.is_relative_to(copies) else name
 
 
 def _refresh(url: Url, info: Info) -> None:
-    """Download unless the copy is current. Of a node's ranks, one does and the others wait."""
+    """Downloads unless the copy is current. Of a node's ranks, one does and the others wait."""
     path = copy_of(url)
     record = cache_folder() / "downloads" / hashlib.sha256(str(url).encode()).hexdigest()
 
@@ -298,7 +303,7 @@ def _refresh(url: Url, info: Info) -> None:
 
 
 def local(where: Place, wanted: Callable[[str], object] = lambda name: True) -> Path:
-    """A path as it is; else a current copy of the object, or of a prefix's wanted objects."""
+    """Returns a path as it is, or a current copy of the object or of a prefix's wanted ones."""
     if isinstance(where, Path):
         return where
     path, info = copy_of(where), _info(where)
@@ -321,7 +326,7 @@ def local(where: Place, wanted: Callable[[str], object] = lambda name: True) -> 
 
 
 def local_if_there(where: Place) -> Path:
-    """As `local`, but what is not in the bucket is merely not at the path either."""
+    """Acts as `local`, but what is not in the bucket is merely not at the path either."""
     try:
         return local(where)
     except Missing:

@@ -1,4 +1,4 @@
-"""safetensors files, read in ranges and written in pieces.
+"""Reads safetensors files in ranges, and writes them in pieces.
 
 The library parses and validates headers. It does not move the data: its torch reader cannot map a
 file larger than the host's memory, and its writer needs all of a file's tensors on the host.
@@ -36,7 +36,7 @@ INDEX = "model.safetensors.index.json"
 
 
 def _meta_tensors(path: Path) -> dict[str, Tensor]:
-    """In the order of their data, which has no gaps and ends with the file."""
+    """Returns tensors in the order of their data, which has no gaps and ends with the file."""
     try:
         with safe_open(path, "numpy") as file:
             parts = {name: file.get_slice(name) for name in file.offset_keys()}
@@ -51,7 +51,7 @@ def _meta_tensors(path: Path) -> dict[str, Tensor]:
 
 
 class TensorFiles:
-    """A TensorSource over one or more files."""
+    """Serves one or more files as a TensorSource."""
 
     def __init__(self, paths: Iterable[Path | str]) -> None:
         self.layout = {Path(path): _meta_tensors(Path(path)) for path in paths}
@@ -75,7 +75,7 @@ class TensorFiles:
 
 
 def indexed_files(index: Path) -> list[str]:
-    """The weight files that a Hugging Face index lists."""
+    """Returns the weight files that a Hugging Face index lists."""
     try:
         return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -83,13 +83,13 @@ def indexed_files(index: Path) -> list[str]:
 
 
 def folder_tensors(folder: Path) -> TensorFiles:
-    """The weights of a Hugging Face folder, in one file or several."""
+    """Opens the weights of a Hugging Face folder, in one file or several."""
     names = indexed_files(folder / INDEX) if (folder / INDEX).exists() else ["model.safetensors"]
     return TensorFiles(folder / name for name in names)
 
 
 def _header(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
-    """A file's first bytes, and where each tensor starts after them."""
+    """Returns a file's first bytes, and where each tensor starts after them."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     starts, end = {}, 0
     # Widest first keeps every tensor aligned, which readers that map the file need.
@@ -111,7 +111,7 @@ def _pieces(tensor: Tensor) -> Iterator[memoryview]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> str:
-    """Write through to the disk, and return the file's SHA-256."""
+    """Writes through to the disk, and returns the file's SHA-256."""
     header, starts = _header(tensors)
     digest = hashlib.sha256(header)
     with path.open("wb") as file:
@@ -128,7 +128,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> str:
 def write_layout(
     layout: Mapping[Path, Mapping[str, Tensor]], tensors: Iterable[tuple[str, Tensor]]
 ) -> None:
-    """Fill files whose contents are given as meta tensors, holding one real tensor at a time."""
+    """Fills files whose contents are given as meta tensors, holding one real tensor at a time."""
     places: dict[str, tuple[Path, int]] = {}
     for path, planned in layout.items():
         header, starts = _header(planned)

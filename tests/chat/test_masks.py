@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from fsdp_trainer import UserError
 from fsdp_trainer.data.chat.encoder import ChatEncoder
 from fsdp_trainer.data.chat.records import BadConversation
-from fsdp_trainer.data.chat.special_tokens import stop_token_ids
+from fsdp_trainer.data.chat.template import stop_token_ids
 from tests.chat import helpers
 from tests.chat.helpers import (
     SMOLLM2,

@@ -7,7 +7,7 @@ import pytest
 
 from fsdp_trainer import UserError
 from fsdp_trainer.data.chat.records import BadConversation
-from fsdp_trainer.data.chat.special_tokens import stop_token_ids, template_token_ids
+from fsdp_trainer.data.chat.template import stop_token_ids, template_token_ids
 from tests.chat import helpers
 from tests.chat.helpers import assistant, call, encoded, marked, tool, user, with_template
 

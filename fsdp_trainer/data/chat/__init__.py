@@ -1,4 +1,4 @@
-"""Conversations: records -> messages -> the template's text -> masked tokens -> packed rows.
+"""Turns records into messages, the template's text, masked tokens and then packed rows.
 
 docs/chat.md is the manual.
 """

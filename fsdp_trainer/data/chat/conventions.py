@@ -1,4 +1,4 @@
-"""What other trainers write on a record, rewritten as the fields that `records` reads, or refused.
+"""Rewrites what other trainers put on a record as the fields that `records` reads, or refuses it.
 
 A field that is named nowhere here or there is taken for bookkeeping, such as an id or a source.
 """
@@ -43,13 +43,16 @@ FIELDS = records.FIELDS.union(
 
 
 def _holds(text: str, part: str) -> bool:
-    """As whole words. Data sets often keep the columns that their prompts were made from."""
+    """Returns whether `text` holds `part` as whole words.
+
+    Data sets often keep the columns that their prompts were made from.
+    """
     before, found, after = text.partition(part.strip())
     return bool(found) and not before[-1:].isalnum() and not after[:1].isalnum()
 
 
 def _texts(fields: Json, names: tuple[str, ...]) -> dict[str, str]:
-    """A list of passages is joined."""
+    """Returns the text of each given field, with a list of passages joined."""
     texts = {}
     for name in given(fields, names):
         passages = fields[name] if isinstance(fields[name], list) else [fields[name]]
@@ -65,7 +68,7 @@ def _history(fields: Json) -> list[Json]:
 
 
 def _question_and_answer(fields: Json) -> tuple[Json, tuple[str, ...]]:
-    """The layout's fields, and the names of those that could not be put into the question."""
+    """Returns the layout's fields, and the names of those that found no place in the question."""
     is_alpaca = "instruction" in fields and (
         "prompt" not in fields or (fields.get("output") is not None and fields["instruction"])
     )
@@ -115,7 +118,10 @@ def refuse_preference(fields: Json) -> None:
 
 def refuse_masks(fields: Json) -> None:
     has_labels = "input_ids" in fields and str(IGNORE) in str(fields.get("labels"))
-    if found := given(fields, MASKS) + ["labels"] * has_labels:
+    found = given(fields, MASKS)
+    if has_labels:
+        found.append("labels")
+    if found:
         raise BadConversation(
             f"has `{found[0]}`, which is obeyed only beside `input_ids` in an Arrow data set",
             "Write the tokenised rows with save_to_disk, or remove the field",
@@ -134,7 +140,7 @@ def _variables(fields: Json) -> Json:
 
 
 def _schema(tool: Json) -> Json:
-    """OpenAI's wrapped form, from the bare one, Anthropic's or that of the Responses API."""
+    """Wraps a bare schema, Anthropic's or that of the Responses API in OpenAI's form."""
     if "function" not in tool and "name" not in tool:
         return tool
     function = tool.get("function") or {key: tool[key] for key in tool if key != "type"}
@@ -157,16 +163,16 @@ def _system(fields: Json) -> str | None:
 def _require_in_messages(conversation: Conversation, texts: dict[str, str]) -> None:
     for name, text in texts.items():
         if not any(_holds(message["content"], text) for message in conversation.messages):
+            remedy = "Put it into a message, or remove the field"
+            if name != "system":
+                remedy += f". If it is the system prompt, set data.columns.system={name}"
             raise BadConversation(
-                f"has `{name}` beside its messages, and none of them holds that text",
-                "Put it into a message, or remove the field"
-                + f". If it is the system prompt, set data.columns.system={name}"
-                * (name != "system"),
+                f"has `{name}` beside its messages, and none of them holds that text", remedy
             )
 
 
 def _with_reasoning(conversation: Conversation, fields: Json) -> Conversation:
-    """A column of reasoning belongs to the last answer. Nemotron's only says `on` or `off`."""
+    """Gives a column of reasoning to the last answer. Nemotron's only says `on` or `off`."""
     names = [name for name in given(fields, REASONING) if switch(fields[name]) is None]
     if not names or True not in conversation.trained:
         return conversation
@@ -191,7 +197,7 @@ def _layout(fields: Json) -> tuple[Json, tuple[str, ...]]:
 
 
 def read(record: Any) -> Conversation:
-    """The conversation that a record means, with all that bears on how it is trained."""
+    """Returns the conversation that a record means, with all that bears on how it is trained."""
     fields = {
         name: value
         for name, value in expect(record, dict, "a record").items()

@@ -1,4 +1,4 @@
-"""Conversations to tokens, with a mask of those that are trained on."""
+"""Turns conversations into tokens, with a mask of those that are trained on."""
 
 from __future__ import annotations
 
@@ -24,29 +24,29 @@ logger = logging.getLogger(__name__)
 
 Spans = list[tuple[int, int]]
 
+# Characters. Tokenising takes some 200 bytes for each, so a longer text is tried in pieces.
 HUGE = 1 << 18
-"""Characters. Tokenising takes some 200 bytes for each, so a longer text is tried in pieces."""
 _PIECE = 1 << 15
 _SPECIAL_LOOKING = re.compile(r"(<[^<>\s]+>|\[[^][\s]+\])\Z")
 
 
 class Example(NamedTuple):
+    # int32: the whole conversation, as transformers' `apply_chat_template` gives it.
     ids: np.ndarray
-    """int32: the whole conversation, as transformers' `apply_chat_template` gives it."""
+    # bool: whether each token is a target. The first never is, since nothing predicts it.
     trained: np.ndarray
-    """bool: whether each token is a target. The first never is, since nothing predicts it."""
 
 
 _NOTHING = Example(np.empty(0, np.int32), np.empty(0, bool))
 
 
 def _too_long(tokens: int) -> Example:
-    """Stands for a conversation of that length, and takes no memory."""
+    """Returns a stand-in for a conversation of that length, which takes no memory."""
     return Example(np.broadcast_to(np.int32(0), tokens), np.broadcast_to(True, tokens))
 
 
 def _surely_printed(conversation: Conversation) -> list[str]:
-    """Its texts without their reasoning, which templates drop from most turns."""
+    """Returns its texts without their reasoning, which templates drop from most turns."""
     texts = [message["content"].rpartition("</think>")[2] for message in conversation.messages]
     calls = [call for message in conversation.messages for call in message.get("tool_calls", ())]
     parts = (calls, conversation.tools, conversation.variables)
@@ -54,7 +54,10 @@ def _surely_printed(conversation: Conversation) -> list[str]:
 
 
 def _mask(text: str, offsets: Sequence[tuple[int, int]], spans: Spans) -> np.ndarray:
-    """A token may join an answer to the white space beside it, but not to the template's words."""
+    """Returns whether each token is trained on.
+
+    A token may join an answer to the white space beside it, but not to the template's words.
+    """
     starts, stops = np.array(offsets, np.int64).reshape(-1, 2).T
     trained = np.zeros(len(starts), bool)
     for start, stop in spans:
@@ -121,11 +124,11 @@ class ChatEncoder:
         )
 
     def identity(self) -> Json:
-        """What a resume must find unchanged, by keys of `data`."""
+        """Returns what a resume must find unchanged, by keys of `data`."""
         return {"chat_template": self._digest, "train_on": self._train_on}
 
     def _far_too_long(self, texts: Sequence[str], length: int) -> int | None:
-        """A generous estimate of their tokens, if they are huge and over twice `length`."""
+        """Returns a generous estimate of their tokens, if they are huge and over twice `length`."""
         if (characters := sum(map(len, texts)) + 64 * len(texts)) <= HUGE:
             return None
         tokens = read = 0
@@ -146,7 +149,7 @@ class ChatEncoder:
         return rendering
 
     def _whole(self, template: ChatTemplate, conversation: Conversation) -> tuple[str, Spans]:
-        """For `train_on=all`: the text, and the spans that are not trained on."""
+        """Returns the text and the spans that are not trained on, for `train_on=all`."""
         answers = conversation.answers()
         spared = [number for number, trained in conversation.marks.items() if not trained]
         if others := set(spared) - set(answers):
@@ -164,8 +167,11 @@ class ChatEncoder:
     def _answers(
         self, template: ChatTemplate, conversation: Conversation
     ) -> Iterator[tuple[str, Spans]]:
-        """Most templates keep only the last answer's reasoning. An answer that loses its own is
-        trained in a copy of the conversation that ends with it."""
+        """Yields each text to train on, with the spans of its answers.
+
+        Most templates keep only the last answer's reasoning. An answer that loses its own is
+        trained in a copy of the conversation that ends with it.
+        """
         marks = conversation.marks
         wanted = [n for n, trained in enumerate(conversation.trained) if marks.get(n, trained)]
         if others := set(wanted) - set(conversation.answers()):
@@ -198,8 +204,10 @@ class ChatEncoder:
     def encode(
         self, conversations: Sequence[Conversation], length: int
     ) -> list[list[Example] | BadConversation]:
-        """One result for each, so that the caller can locate and count the bad ones. One that is
-        longer than `length`, or has nothing to train on, gives exactly one example."""
+        """Returns one result for each, so that the caller can locate and count the bad ones.
+
+        One that is longer than `length`, or has nothing to train on, gives exactly one example.
+        """
         results: dict[int, list[Example] | BadConversation] = {}
         rendered: dict[int, list[tuple[str, Spans]]] = {}
         for index, conversation in enumerate(conversations):

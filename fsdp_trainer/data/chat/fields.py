@@ -1,4 +1,4 @@
-"""Telling conversations from text, and taking them from a file's records."""
+"""Tells conversations from text, and takes them from a file's records."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _TELLING = {*LISTS, *QUESTIONS, *ANSWERS, *PREFERENCES, *MASKS, "input_ids"}
 
 
 def _plain(name: object) -> str:
-    """Spreadsheets' headers come in any case, and with spaces."""
+    """Normalises a name, since spreadsheets' headers come in any case and with spaces."""
     return str(name).strip().casefold()
 
 
@@ -41,7 +41,10 @@ def _with_plain_names(record: Json) -> Json:
 
 
 def _names_messages(record: Any, column: str) -> bool:
-    """Under any name but `text`, they may be nested, or be JSON text as in a CSV file."""
+    """Returns whether the column holds messages.
+
+    Under any name but `text`, they may be nested, or be JSON text as in a CSV file.
+    """
     value = record.get(column) if isinstance(record, dict) else None
     if column != "text":
         with suppress(BadRecord, ValueError, RecursionError):
@@ -53,7 +56,7 @@ def _names_messages(record: Any, column: str) -> bool:
 
 
 def _found(record: Any, names: dict[str, str]) -> Json:
-    """The values of the user's columns that a record has, by our names for them."""
+    """Returns the values of the user's columns that a record has, by our names for them."""
     found = {}
     for field, name in names.items() if isinstance(record, dict) else ():
         with suppress(MissingField):
@@ -62,7 +65,9 @@ def _found(record: Any, names: dict[str, str]) -> Json:
 
 
 def _renamed(record: Json, names: dict[str, str]) -> Json:
-    """The user's columns under our names, in place of the fields that would compete with them."""
+    """Returns the user's columns under our names, in place of the fields that would compete with
+    them.
+    """
     found = _found(record, names)
     dropped = {_plain(names[field]).partition(".")[0] for field in found}
     # A table may mix layouts, and then leaves the cells of the others empty.
@@ -90,10 +95,7 @@ def _renamed(record: Json, names: dict[str, str]) -> Json:
 
 @dataclass(frozen=True)
 class ConversationFields:
-    """The `Parser` for conversations."""
-
-    column: str
-    """`data.text_column`, which may name a list of messages that has an unusual name."""
+    column: str  # `data.text_column`, which may name a list of messages that has an unusual name.
     named: ColumnsConfig = _UNNAMED
 
     def own_columns(self, names: Sequence[str]) -> list[str]:
@@ -133,7 +135,7 @@ def _first_records(path: str, columns: Columns, count: int) -> Iterator[Any]:
 
 
 def require_columns(named: ColumnsConfig, paths: Sequence[str]) -> None:
-    """Each name in `data.columns` must be in one of these files, or it may be misspelt."""
+    """Refuses a name in `data.columns` that none of these files has, since it may be misspelt."""
     missing = named.named()
     seen: dict[str, None] = {}
     columns = ConversationFields("text", named).own_columns
@@ -163,7 +165,7 @@ def _warn_of_both(path: str) -> None:
 
 
 def _limits_training(record: Json, fields: ConversationFields, has_layout: bool) -> bool:
-    """Whether training on the record's `text` would go against its marks, masks or verdict."""
+    """Returns whether training on the record's `text` would ignore its marks, masks or verdict."""
     record = _with_plain_names(record)
     try:
         conventions.refuse_masks(record)
@@ -179,8 +181,11 @@ def _limits_training(record: Json, fields: ConversationFields, has_layout: bool)
 
 
 def holds_conversations(path: str, fields: ConversationFields) -> bool:
-    """The first record that has text or a conversation decides. One with both counts as text,
-    unless the first records say that some of that text must not be trained on."""
+    """Returns whether a file holds conversations rather than text.
+
+    The first record that has text or a conversation decides. One with both counts as text, unless
+    the first records say that some of that text must not be trained on.
+    """
     column, text = fields.column, TextField(fields.column)
     own = {field: name for field, name in fields.named.named().items() if field != "system"}
     undecided = is_text = False

@@ -1,4 +1,7 @@
-"""What a template would leave out of a conversation. Nothing that a record says goes unnoticed."""
+"""Finds what a template would leave out of a conversation.
+
+Nothing that a record says goes unnoticed.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +26,7 @@ def _omitted(what: str, otherwise: str) -> BadConversation:
 
 
 def fitted(template: ChatTemplate, conversation: Conversation) -> Conversation:
-    """With reasoning under the names that the template reads, and ids if it matches calls by id."""
+    """Puts reasoning under the names that the template reads, and adds ids if it matches by id."""
     names = list(filter(template.mentions, TURN_REASONING))
     messages = [
         one | dict.fromkeys(names, one["reasoning_content"]) if "reasoning_content" in one else one
@@ -45,7 +48,7 @@ def _shows_tools(rendering: Rendering, tools: list[Json]) -> bool:
 
 
 def require_context(rendering: Rendering) -> None:
-    """The tools, the arguments of calls, and variables that hold more than a switch."""
+    """Refuses a rendering that drops tools, arguments, or variables other than switches."""
     template, conversation = rendering.template, rendering.conversation
     messages, tools, variables = conversation.messages, conversation.tools, conversation.variables
     if tools and not _shows_tools(rendering, tools):
@@ -86,7 +89,7 @@ def _in_order(said: Iterable[str], printed: str) -> bool:
 
 
 def shortened(rendering: Rendering, numbers: Iterable[int]) -> list[int]:
-    """Those of these answers that lose some of their reasoning or words."""
+    """Returns those of these answers that lose some of their reasoning or words."""
     lost = []
     for number in numbers:
         message = rendering.conversation.messages[number]

@@ -1,4 +1,4 @@
-"""Whole conversations into rows of one length, by best fit in order of decreasing length."""
+"""Packs whole conversations into rows of one length, by best fit in order of decreasing length."""
 
 from __future__ import annotations
 
@@ -15,14 +15,12 @@ from fsdp_trainer.data.rows import Row
 
 @dataclass(frozen=True)
 class Counts:
-    """What became of some conversations."""
+    """Counts what became of some conversations."""
 
     packed: int = 0
     too_long: int = 0
-    untrained: int = 0
-    """Those with nothing to train on."""
-    tokens: int = 0
-    """Of the packed conversations."""
+    untrained: int = 0  # Those with nothing to train on.
+    tokens: int = 0  # Of the packed conversations.
     trained_tokens: int = 0
     padding: int = 0
     longest: int = 0
@@ -32,7 +30,7 @@ class Counts:
         return replace(Counts(*sums), longest=max(self.longest, other.longest))
 
     def skips(self) -> str:
-        """Empty if none was skipped."""
+        """Describes the skipped conversations, or returns "" if there are none."""
         reasons = {
             f"too long for data.seq_len (the longest has {self.longest:,} tokens)": self.too_long,
             "with nothing to train on": self.untrained,
@@ -49,7 +47,7 @@ class Counts:
 
 
 def _best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """The indices in each row. Rows and their members keep the order of the input."""
+    """Returns the indices in each row. Rows and their members keep the order of the input."""
     rows: list[list[int]] = []
     free: list[tuple[int, int]] = []  # (room, row), sorted
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):

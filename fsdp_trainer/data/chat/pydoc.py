@@ -1,4 +1,4 @@
-"""`pydoc-chat`: questions about the standard library, answered from its docstrings."""
+"""Makes `pydoc-chat`: questions about the standard library, answered from its docstrings."""
 
 from __future__ import annotations
 
@@ -16,8 +16,7 @@ _MODULES = """argparse ast base64 bisect builtins calendar cmath collections csv
     tempfile textwrap threading time traceback unicodedata uuid zipfile"""
 _QUESTIONS = ("What does `{}` do?", "Explain `{}` in Python.", "What is `{}` for?")
 _SYSTEM = "You answer questions about Python's standard library, in the words of its manual."
-_SHORTEST, _LONGEST = 30, 450
-"""Characters in an answer."""
+_SHORTEST, _LONGEST = 30, 450  # Characters in an answer.
 
 
 def _public(owner: object, prefix: str) -> Iterator[tuple[str, object]]:
@@ -27,7 +26,9 @@ def _public(owner: object, prefix: str) -> Iterator[tuple[str, object]]:
 
 
 def _documented() -> Iterator[tuple[str, object]]:
-    """Only what a module defines or takes from its C half, not what a program has added to it."""
+    """Finds only what a module defines or takes from its C half, not what a program has added to
+    it.
+    """
     for module in _MODULES.split():
         for name, value in _public(import_module(module), f"{module}.".removeprefix("builtins.")):
             if str(getattr(value, "__module__", "")).lstrip("_").split(".")[0] == module:

@@ -1,4 +1,4 @@
-"""Records in the usual layouts, turned into the messages that chat templates take."""
+"""Turns records in the usual layouts into the messages that chat templates take."""
 
 from __future__ import annotations
 
@@ -29,20 +29,18 @@ class BadConversation(BadRecord):
 class Conversation:
     messages: list[Json]
     """Each has a `role` (system, user, assistant or tool) and a string as `content`."""
-    trained: list[bool]
-    """For each message, whether it is an answer to learn from."""
+    trained: list[bool]  # For each message, whether it is an answer to learn from.
     tools: list[Json] | None = None
+    # By their index, the messages of which the record itself says whether to train on them.
     marks: dict[int, bool] = field(default_factory=dict)
-    """By their index, the messages of which the record itself says whether to train on them."""
-    variables: Json | None = None
-    """The record's own variables for the template."""
+    variables: Json | None = None  # The record's own variables for the template.
 
     def answers(self) -> list[int]:
         return [n for n, message in enumerate(self.messages) if message["role"] == "assistant"]
 
 
 class Arguments(dict[str, Any]):
-    """A tool call's arguments, with the JSON text that the record gave them as, if it did."""
+    """Holds a tool call's arguments, with the JSON text that the record gave them as, if it did."""
 
     text: str | None = None
 
@@ -57,7 +55,7 @@ class Turn(NamedTuple):
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives a record every field that any record has, as None. pandas writes NaN."""
+    """Drops None and NaN, which Parquet and pandas write for the fields that a record lacks."""
     if isinstance(value, Mapping):
         return {k: without_nulls(v) for k, v in value.items() if v is not None and v == v}
     return [without_nulls(item) for item in value] if isinstance(value, list | tuple) else value
@@ -72,7 +70,7 @@ def expect(value: Any, kind: type, where: str) -> Any:
 
 
 def decoded(value: Any, where: str) -> Any:
-    """CSV files and OpenAI's API hold nested values as JSON text."""
+    """Decodes JSON text, as which CSV files and OpenAI's API hold nested values."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except json.JSONDecodeError as error:

@@ -1,4 +1,4 @@
-"""A corpus of conversations as rows, in rounds that can each be made again from a few integers.
+"""Reads conversations as rows, in rounds that can each be made again from a few integers.
 
 A round is some chunks of the corpus, packed together. A resume tokenises one round again.
 """
@@ -32,22 +32,19 @@ ROUND_ROWS = 256
 
 
 class RoundStart(NamedTuple):
-    """Where a round begins, and what the epoch's earlier rounds held."""
+    """Says where a round begins, and what the epoch's earlier rounds held."""
 
     position: Position = Position()
-    refused: int = 0
-    """Conversations that could be read, but not encoded."""
+    refused: int = 0  # Conversations that could be read, but not encoded.
     counts: Counts = Counts()
 
 
 class PackedRound(NamedTuple):
     start: RoundStart
     rows: list[Row]
-    counts: Counts
-    """Of the epoch so far, as is `bad`."""
+    counts: Counts  # Of the epoch so far, as is `bad`.
     bad: int
-    tally: Tally
-    """Of this round alone."""
+    tally: Tally  # Of this round alone.
 
 
 def _left_out(counts: Counts) -> Tally:
@@ -56,7 +53,10 @@ def _left_out(counts: Counts) -> Tally:
 
 
 def _kind(conversation: Conversation) -> Hashable:
-    """A template that holds one conversation of a kind will most likely hold the others."""
+    """Returns a conversation's shape.
+
+    A template that holds one conversation of a kind will most likely hold the others.
+    """
     turns = [
         (
             one["role"],
@@ -93,7 +93,7 @@ class ConversationStream:
             self._try_each_kind()
 
     def _try_each_kind(self) -> None:
-        """What the template cannot hold is refused now, not at the step that first meets it."""
+        """Refuses now what the template cannot hold, not at the step that first meets it."""
         kinds: set[Hashable] = set()
         budget = SURVEY
         for document in self.corpus.documents(Place()):
@@ -112,7 +112,7 @@ class ConversationStream:
         return [one for result in results if isinstance(result, list) for one in result]
 
     def _examples(self, chunk: Chunk, refused: int, length: int) -> list[list[Example]]:
-        """Those of each conversation that is not refused."""
+        """Returns the examples of each conversation that is not refused."""
         examples = []
         results = self.encoder.encode([document.content for document in chunk.documents], length)
         for document, result in zip(chunk.documents, results, strict=True):
@@ -135,7 +135,7 @@ class ConversationStream:
         return examples
 
     def account(self, key: str, limit: float) -> Account:
-        """A new one, unless a sample shows that too many conversations are left out."""
+        """Returns a new account, unless a sample shows that too many conversations are left out."""
         account, survey = Account(key, limit), self.corpus.survey()
         sample = survey.thinned(self.corpus.parser.size)
         examples = self._usable(sample.contents)
@@ -144,7 +144,7 @@ class ConversationStream:
         return account
 
     def estimate(self) -> int:
-        """The tokens of one epoch, without padding."""
+        """Estimates the tokens of one epoch, without padding."""
         documents, share = self.corpus.sample()
         examples = self._usable([document.content for document in documents])
         return round(pack(examples, self._length)[1].tokens / share)
@@ -157,7 +157,7 @@ class ConversationStream:
     def rounds(
         self, length: int, start: RoundStart, key: object, report: bool, rows: int | None = None
     ) -> Iterator[PackedRound]:
-        """The rest of one epoch, shuffled if there is a `key`, in rounds of about `rows`."""
+        """Yields the rest of one epoch, shuffled if there is a `key`, in rounds of about `rows`."""
         examples: list[Example] = []
         tokens, refused, tally = 0, start.refused, Tally()
         every = itertools.chain(chunks(self.corpus, start.position, key), [None])
@@ -187,14 +187,14 @@ class ConversationStream:
                 start, examples, tokens = RoundStart(following.position, refused, counts), [], 0
 
     def require_one_that_fits(self, length: int) -> None:
-        """For validation data. By the first evaluation, a resume could not change the length."""
+        """Refuses validation data that is all too long, while data.seq_len can still be changed."""
         for document in self.corpus.documents(Place()):
             if pack(self._usable([document.content]), length)[0]:
                 return
         list(self.rounds(length, RoundStart(), None, report=False))  # It says why none does.
 
     def validation_rows(self, rows: int, length: int, most: int | None) -> Iterator[Row]:
-        """Whole rows, enough to hold `most` tokens."""
+        """Returns whole rows, enough to hold `most` tokens."""
         count = most and -(-most // length)
         rounds = self.rounds(length, RoundStart(), None, True, count and min(count, ROUND_ROWS))
         return itertools.islice((row for one in rounds for row in one.rows), count or None)
@@ -214,7 +214,7 @@ def _epochs(
 
 
 class ConversationRows:
-    """A RowSource. The cursor's `used` counts a round's rows."""
+    """Serves conversations as a RowSource. The cursor's `used` counts a round's rows."""
 
     def __init__(self, stream: ConversationStream, order: Order) -> None:
         if order.lanes:
@@ -256,7 +256,7 @@ class ConversationRows:
 
     @cached_property
     def _count(self) -> int:
-        """Rows in the first epoch. Another order packs into very nearly as many."""
+        """Counts the rows in the first epoch. Another order packs into very nearly as many."""
         once = replace(self._order, repeat=False)
         rows, tally = 0, Tally()
         for _, one in _epochs(self._stream, once, 0, RoundStart()):

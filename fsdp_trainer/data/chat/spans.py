@@ -1,4 +1,4 @@
-"""Which characters of a rendered conversation are the assistant's.
+"""Finds which characters of a rendered conversation are the assistant's.
 
 A turn begins where the template's generation prompt would leave the model, and runs through its
 end-of-turn token. Rendering ever longer prefixes does not find those places, because templates
@@ -40,7 +40,7 @@ def _before_trailing_space(message: Json) -> int:
 
 
 def _clear_of_the_ends(message: Json) -> int:
-    """For a template that looks at how a question ends, or trims the inside of an answer."""
+    """Serves a template that looks at how a question ends, or trims the inside of an answer."""
     length = len(message["content"])
     return length if message["role"] == "assistant" else length // 2
 
@@ -59,17 +59,16 @@ def _with_markers(message: Json, number: int, place: Place) -> Json:
 
 @dataclass(frozen=True)
 class Rendering:
-    """A conversation's text, and where its messages are in it."""
+    """Holds a conversation's text, and where its messages are in it."""
 
     template: ChatTemplate
     conversation: Conversation
     text: str
     marked: list[Json]
-    places: list[dict[int, int]]
-    """For each message, the offset in `text` of each part's marker."""
+    places: list[dict[int, int]]  # For each message, the offset in `text` of each part's marker.
 
     def _after_marker(self, number: int) -> str:
-        """The end of a message's content, which is white space in an answer."""
+        """Returns the end of a message's content, which is white space in an answer."""
         return _MARKERS.split(self.marked[number]["content"])[-1]
 
     def _start(self, number: int, known: dict[tuple[str, str], str]) -> int:
@@ -96,7 +95,7 @@ class Rendering:
         return at + len(known[key])
 
     def _opening(self, number: int) -> int:
-        """The start of a turn that no message precedes."""
+        """Returns the start of a turn that no message precedes."""
         header = self.template.header
         at = self.text.find(header, 0, min(self.places[number].values())) if header else -1
         if at < 0:
@@ -119,17 +118,17 @@ class Rendering:
 
     @cached_property
     def _markers(self) -> list[tuple[int, int]]:
-        """The offset and the message of each, in the order of the text."""
+        """Finds the offset and the message of each marker, in the order of the text."""
         return sorted((at, n) for n, parts in enumerate(self.places) for at in parts.values())
 
     def printed(self, number: int) -> str:
-        """The text from the end of the message before it to its own last marker."""
+        """Returns the text from the end of the message before it to its own last marker."""
         own = self.places[number].values()
         before = bisect_left(self._markers, (min(own), number))
         return self.text[self._markers[before - 1][0] if before else 0 : max(own)]
 
     def spans(self, numbers: Iterable[int]) -> list[tuple[int, int]]:
-        """The start and stop in `text` of each of these turns of the assistant."""
+        """Returns the start and stop in `text` of each of these turns of the assistant."""
         spans = []
         known: dict[tuple[str, str], str] = {}
         offsets = [at for at, _ in self._markers]

@@ -1,4 +1,4 @@
-"""A chat template: where it comes from, and what trial conversations show about it."""
+"""Reads a chat template, and finds out about it from trial conversations."""
 
 from __future__ import annotations
 
@@ -31,8 +31,7 @@ _DATE = datetime(2025, 1, 1)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _OPENS_REASONING = re.compile(r"(</?think>\s*)+\Z")
 
-SECONDS = 3.0
-"""For one rendering, which takes about a millisecond. Each 100 messages add a second."""
+SECONDS = 3.0  # For one rendering, which takes about a millisecond. Each 100 messages add a second.
 
 _QUESTION, _ANSWER = "QuestionOfTrial", "AnswerOfTrial"
 _SYSTEM = {"role": "system", "content": "SystemOfTrial"}
@@ -40,12 +39,12 @@ _USER = {"role": "user", "content": _QUESTION}
 _ASSISTANT = {"role": "assistant", "content": _ANSWER}
 _RESULT = {"role": "tool", "content": "ResultOfTrial", "tool_call_id": "abcdefghi"}
 
+# Jinja text, or several by name, as a tokenizer's `chat_template` holds it.
 Source = str | dict[str, str]
-"""Jinja text, or several by name, as a tokenizer's `chat_template` holds it."""
 
 
 def read_template(name: str) -> Source:
-    """From a Jinja file, or from the tokenizer of a model's folder or Hugging Face name."""
+    """Reads a Jinja file, or the template of a model's folder or Hugging Face name."""
     from transformers import AutoTokenizer
 
     path = Path(name).expanduser()
@@ -109,13 +108,15 @@ class ChatTemplate:
         return other
 
     def given(self, variables: Json | None) -> ChatTemplate:
-        """This template with a record's own variables, which may change how turns open and end."""
+        """Returns this template with a record's own variables, which may change how turns open and
+        end.
+        """
         return self._with_variables(json.dumps(variables, default=str)) if variables else self
 
     def render(
         self, messages: list[Json], offered: list[Json] | None = None, *, prompt: bool = False
     ) -> str:
-        """With `prompt`, up to where the assistant would begin its next turn."""
+        """Returns the text; with `prompt`, up to where the assistant would begin its next turn."""
         name = "tool_use" if offered and "tool_use" in self._sources else "default"
         try:
             with time_limit(SECONDS + len(messages) / 100):
@@ -135,7 +136,7 @@ class ChatTemplate:
     def trial(
         self, messages: list[Json], offered: list[Json] | None = None, *, prompt: bool = False
     ) -> str:
-        """As `render`, but it gives no text if the template fails."""
+        """Renders a conversation, and gives no text if the template fails."""
         try:
             return self.render(messages, offered, prompt=prompt)
         except BadConversation:
@@ -151,7 +152,9 @@ class ChatTemplate:
 
     @cached_property
     def prompt_only(self) -> str:
-        """The end of the generation prompt that an earlier turn lacks, such as `<think>\\n`."""
+        """Returns the end of the generation prompt that an earlier turn lacks, such as
+        `<think>\\n`.
+        """
         lead = self.render([_USER], prompt=True).rpartition(_QUESTION)[2]
         between = self._after(_QUESTION, [_USER, _ASSISTANT, _USER, _ASSISTANT])
         between, found, _ = between.partition(_ANSWER)
@@ -161,13 +164,18 @@ class ChatTemplate:
 
     @cached_property
     def header(self) -> str:
-        """What opens the assistant's turn. Empty where the end of the user's turn does that."""
+        """Returns what opens the assistant's turn, or "" where the end of the user's turn does
+        that.
+        """
         plain, prompt = self.render([_USER]), self.render([_USER], prompt=True)
         return prompt.removeprefix(plain).removesuffix(self.prompt_only)
 
     @cached_property
     def _openers(self) -> set[str]:
-        """Tokens that begin a turn. Cohere's templates print them after the last turn too."""
+        """Returns the tokens that begin a turn.
+
+        Cohere's templates print them after the last turn too.
+        """
         text = self.render([_USER, _ASSISTANT])
         text = text.lstrip().removeprefix(self._tokenizer.bos_token or "").lstrip()
         return {
@@ -177,14 +185,14 @@ class ChatTemplate:
         } - {self._tokenizer.eos_token}
 
     def _closing(self, rest: str) -> str:
-        """What follows a turn, through the last token before another turn opens."""
+        """Returns what follows a turn, through the last token before another turn opens."""
         tokens = list(self._added.finditer(rest))
         closers = tokens[:1] + list(takewhile(lambda one: one[0] not in self._openers, tokens[1:]))
         return rest[: closers[-1].end()] if closers else rest.rstrip() or rest
 
     @cached_property
     def endings(self) -> list[str]:
-        """What may follow an answer's text, through its end-of-turn token."""
+        """Returns what may follow an answer's text, through its end-of-turn token."""
         last = self._closing(self._after(_ANSWER, [_USER, _ASSISTANT]))
         between = self._after(_ANSWER, [_USER, _ASSISTANT, _USER]).partition(_QUESTION)[0]
         if between.startswith(last) or not self._added.match(between.lstrip()):
@@ -199,7 +207,7 @@ class ChatTemplate:
 
     @cached_property
     def call_endings(self) -> list[str]:
-        """The tokens that may end a turn of tool calls, the one that a trial shows first."""
+        """Returns the tokens that may end a turn of tool calls, first the one a trial shows."""
         turns = [_USER, tools.trial_call()]
         text = self.trial(turns, tools.TRIAL_TOOLS) or self.trial(turns)
         if tools.CALLED not in text:
@@ -211,7 +219,9 @@ class ChatTemplate:
         return self._added.findall(self._closing(rest))[-1:]
 
     def end_of_turn_ids(self) -> list[int]:
-        """The tokens at which generation should stop. Empty if turns end in ordinary text."""
+        """Returns the tokens at which generation should stop, or none if turns end in ordinary
+        text.
+        """
         tokens = dict.fromkeys([*map(self.end_token, self.endings[:1]), *self.call_endings[:1]])
         encoded = {t: self._tokenizer.encode(t, add_special_tokens=False) for t in tokens if t}
         unknown, spelled = self._tokenizer.unk_token_id, self._tokenizer.unk_token
@@ -222,7 +232,7 @@ class ChatTemplate:
         ]
 
     def token_ids(self) -> list[int]:
-        """The added tokens that its text names, or that it puts together in a trial."""
+        """Returns the added tokens that its text names, or that it puts together in a trial."""
         call = [_USER, tools.trial_call(), _RESULT, _ASSISTANT]
         texts = [
             *self._sources.values(),
@@ -255,3 +265,15 @@ class ChatTemplate:
         return replace(
             conversation, messages=messages, trained=conversation.trained[1:], marks=marks
         )
+
+
+def stop_token_ids(tokenizer: Any) -> list[int]:
+    """Returns the tokens at which generation should stop under the tokenizer's template."""
+    source = tokenizer.chat_template
+    return ChatTemplate(tokenizer, source).end_of_turn_ids() if source else []
+
+
+def template_token_ids(tokenizer: Any, template: str | None = None) -> list[int]:
+    """Returns the added tokens that the template may print. `template` is `data.chat_template`."""
+    source = read_template(template) if template else tokenizer.chat_template
+    return ChatTemplate(tokenizer, source).token_ids() if source else []

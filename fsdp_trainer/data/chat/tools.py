@@ -1,4 +1,4 @@
-"""Tool schemas and calls, in the form that a template wants."""
+"""Puts tool schemas and calls into the form that a template wants."""
 
 from __future__ import annotations
 
@@ -38,8 +38,7 @@ class ToolForm(NamedTuple):
     """Some templates print calls only for a turn that has no content at all."""
     short_ids: bool = False
     """Mistral's templates take only ids of nine letters and digits."""
-    shows_arguments: bool = False
-    """Whether a trial did."""
+    shows_arguments: bool = False  # Whether a trial did.
 
     def schemas(self, tools: list[Json] | None) -> list[Json] | None:
         return (

@@ -1,4 +1,4 @@
-"""What other trainers write on a turn, rewritten as the fields that `records` reads, or refused."""
+"""Rewrites what other trainers put on a turn as the fields that `records` reads, or refuses it."""
 
 from __future__ import annotations
 
@@ -47,7 +47,9 @@ def switch(value: Any) -> bool | None:
 
 
 def nested(value: Any, where: str) -> Any:
-    """JSON text, or a list or dict as Python prints it, which is what pandas puts in a CSV file."""
+    """Decodes JSON text, or a list or dict as Python prints it, which is what pandas puts in a CSV
+    file.
+    """
     try:
         return decoded(value, where)
     except BadConversation:
@@ -58,7 +60,7 @@ def nested(value: Any, where: str) -> Any:
 
 
 def is_trained(fields: Json, names: tuple[str, ...], where: str) -> bool | None:
-    """What the marks among `names` say, if there are any. A weight of 1 changes nothing."""
+    """Returns what the marks among `names` say, if there are any. A weight of 1 changes nothing."""
     said = set()
     for name in given(fields, names):
         if (mark := switch(fields[name])) is None:
@@ -96,7 +98,7 @@ def _without_reasoning_parts(turn: Json, where: str) -> Json:
 
 
 def _with_arguments_as_text(call: Any) -> Any:
-    """As text, they keep their nulls."""
+    """Turns the arguments of calls into text, in which they keep their nulls."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("arguments"), dict)):
         return call
@@ -109,7 +111,9 @@ def _turn(turn: Json, where: str, keeps_nulls: bool) -> Json:
         return turn
     refuse_unread(turn, MEDIA + _UNREAD_MARKS, where)
     # NeMo's `label` on a turn is a description. Only a switch is a mark.
-    marks = (*WEIGHTS, *_MARKS, "masked", *["label"] * (switch(turn.get("label")) is not None))
+    marks: tuple[str, ...] = (*WEIGHTS, *_MARKS, "masked")
+    if switch(turn.get("label")) is not None:
+        marks += ("label",)
     trained = is_trained(turn, marks, where)
     turn = {name: value for name, value in turn.items() if name not in marks}
     if trained is not None:

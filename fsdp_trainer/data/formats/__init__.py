@@ -1,4 +1,7 @@
-"""One reader for each format. Text formats give entries; token formats say where their ids lie."""
+"""Chooses the reader for a file's format.
+
+Text formats give entries; token formats say where their ids lie.
+"""
 
 from __future__ import annotations
 

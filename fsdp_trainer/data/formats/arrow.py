@@ -1,4 +1,4 @@
-"""Tokenised `save_to_disk` data sets. Arrow only says where the columns lie in the file."""
+"""Reads tokenised `save_to_disk` data sets. Arrow only says where the columns lie in the file."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 def record_batches(source: Any) -> tuple[Any, Any]:
-    """The schema and the batches, of Arrow's two file formats or Feather's first."""
+    """Returns the schema and the batches, of Arrow's two file formats or Feather's first."""
     mark = source.read(6)
     source.seek(0)
     if mark.startswith(b"FEA1"):
@@ -62,7 +62,7 @@ def _locate_mask(path: str, whole: Any, name: str, array: Any) -> Column | Bits:
 
 
 def _require_understood(path: str, batch: Any) -> None:
-    """Other columns may say which tokens to train on, or that a row is not to be imitated."""
+    """Refuses unknown columns that may say which tokens to train on, or not to imitate a row."""
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         verdict = name in ("label", "kto_tag") and pa.types.is_boolean(column.type)
         if name.startswith(("chosen", "rejected")) or (verdict and column.false_count):
@@ -105,7 +105,10 @@ def _shard(path: str, whole: Any, batch: Any) -> TokenShard | None:
 
 
 def read_shards(path: str) -> list[TokenShard]:
-    """One for each record batch. The map is closed again, so that no page stays resident."""
+    """Returns a shard for each record batch.
+
+    The map is closed again, so that no page stays resident.
+    """
     with pa.memory_map(path) as source:
         whole = source.read_buffer()
         source.seek(0)

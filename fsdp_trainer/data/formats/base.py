@@ -1,4 +1,4 @@
-"""What the readers share: entries, bad records, and lines with their byte offsets."""
+"""Holds what the readers share: entries, bad records, and lines with their byte offsets."""
 
 from __future__ import annotations
 
@@ -16,8 +16,7 @@ from fsdp_trainer.errors import UserError
 ARROW_SUFFIXES = (".arrow", ".feather")
 TEXT_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", *ARROW_SUFFIXES)
 MARKUP = (".md", ".markdown", ".rst")
-MAX_RECORD = 64_000_000
-"""Characters in one JSON or CSV record."""
+MAX_RECORD = 64_000_000  # Characters in one JSON or CSV record.
 BLOCK = 1 << 16
 LARGE = 16 << 20
 """Larger files are read in blocks, in any order. Smaller ones are read whole, so that the order
@@ -28,8 +27,8 @@ NOT_UTF8 = (
     "Save the file as UTF-8; from Windows' encoding: iconv -f cp1252 -t utf-8",
 )
 
+# Picks the columns to read from a table's names. If it picks none, all are read.
 Columns = Callable[[Sequence[str]], list[str]]
-"""Picks the columns to read from a table's names. If it picks none, all are read."""
 
 
 class BadRecord(Exception):
@@ -41,21 +40,17 @@ class BadRecord(Exception):
 
 
 class Entry(NamedTuple):
-    """A record as the file has it, or a piece of running text."""
+    """Holds a record as the file has it, or a piece of running text."""
 
-    value: Any
-    """A dict, a string, whatever else JSON holds, or a BadRecord."""
-    start: int
-    """For `Reader.where`."""
-    after: int
-    """For `Reader.read`: all that a cursor or a retry needs to go on."""
+    value: Any  # A dict, a string, whatever else JSON holds, or a BadRecord.
+    start: int  # For `Reader.where`.
+    after: int  # For `Reader.read`: all that a cursor or a retry needs to go on.
     begins: bool = True
-    ends: bool = True
-    """Whether a document begins, or ends, with this entry."""
+    ends: bool = True  # Whether a document begins, or ends, with this entry.
 
 
 def undecodable(text: str) -> int | None:
-    """The index of the first lone surrogate, which is how an invalid byte is decoded."""
+    """Returns the index of the first lone surrogate, which is how an invalid byte is decoded."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -64,10 +59,9 @@ def undecodable(text: str) -> int | None:
 
 
 class Reader:
-    """One file, as segments that can be read independently. Offsets count rows by default."""
+    """Reads one file, as segments that can be read independently. Offsets count rows by default."""
 
-    running_text = False
-    """One long document, rather than records."""
+    running_text = False  # One long document, rather than records.
 
     def __init__(self, path: str, columns: Columns) -> None:
         self.path, self.columns = path, columns
@@ -76,11 +70,11 @@ class Reader:
         return 1
 
     def read(self, segment: int, offset: int) -> Iterator[Entry]:
-        """From the segment's start if `offset` is 0, else from an entry's `after`."""
+        """Reads from the segment's start if `offset` is 0, else from an entry's `after`."""
         raise NotImplementedError
 
     def progress(self, segment: int, after: int) -> float:
-        """Roughly, the share of the file that lies before an offset."""
+        """Estimates the share of the file that lies before an offset."""
         raise NotImplementedError
 
     def where(self, start: int, lines_down: int = 0) -> str:
@@ -88,24 +82,24 @@ class Reader:
 
     @cached_property
     def local_size(self) -> int:
-        """0 for a remote file, which is always read from front to back."""
+        """Returns 0 for a remote file, which is always read from front to back."""
         return 0 if files.is_remote(self.path) else os.path.getsize(self.path)
 
 
 class MemoryReader(Reader):
-    """Data that has a name in place of a file."""
+    """Reads data that has a name in place of a file."""
 
     def content(self) -> bytes:
-        """What stands for it in the corpus's digest."""
+        """Returns what stands for it in the corpus's digest."""
         raise NotImplementedError
 
 
 class LineReader(Reader):
-    """A file of characters. Offsets count bytes."""
+    """Reads a file of characters. Offsets count bytes."""
 
     @cached_property
     def encoding(self) -> str:
-        """With the byte order spelled out, so that decoding can start at any offset."""
+        """Names the encoding with its byte order, so that decoding can start at any offset."""
         with files.open_bytes(self.path) as file:
             head = file.read(4096)
         if head.startswith(b"version https://git-lfs"):
@@ -123,7 +117,10 @@ class LineReader(Reader):
 
     @cached_property
     def blocks(self) -> int:
-        """The last takes the remainder. Only plain UTF-8 can be entered at any byte."""
+        """Counts the blocks, of which the last takes the remainder.
+
+        Only plain UTF-8 can be entered at any byte.
+        """
         if self.local_size <= LARGE or self.encoding != "utf-8":
             return 1
         compressed = files.file_type(files.read_range(self.path, 0, 64)) in files.DECOMPRESSORS
@@ -141,11 +138,11 @@ class LineReader(Reader):
                 text.detach()
 
     def width(self, text: str) -> int:
-        """In the file's bytes."""
+        """Returns the text's length in the file's bytes."""
         return len(text.encode(self.encoding, "surrogateescape"))
 
     def lines(self, offset: int) -> Iterator[tuple[str, int, int]]:
-        """Each line with its end, and the bytes at which it starts and stops."""
+        """Yields each line with its end, and the bytes at which it starts and stops."""
         with self.open(offset) as text:
             while line := text.readline(MAX_RECORD + 1):
                 self.check_length(len(line), offset)

@@ -1,4 +1,4 @@
-"""Data that is in memory: `pydoc`, the English that ships with Python."""
+"""Serves data that is in memory: `pydoc`, the English that ships with Python."""
 
 from __future__ import annotations
 
@@ -30,14 +30,15 @@ class ListReader(MemoryReader):
         return after / len(self.entries)
 
     def content(self) -> bytes:
-        """For the digest. Stored runs have one of exactly this spelling."""
+        """Returns the bytes for the digest. Stored runs have one of exactly this spelling."""
         form = "Record(text={0.value!r}, after={0.after}, ends={0.ends})"
         return f"[{', '.join(map(form.format, self.entries))}]".encode()
 
 
 @cache
 def pydoc_pieces() -> list[Entry]:
-    """Python's language reference, in pieces small enough for a held-out share to be typical.
+    """Returns Python's language reference, in pieces small enough for a held-out share to be
+    typical.
 
     Many topics are also sections of larger ones. Each paragraph is kept once, or the held-out
     part would have been trained on.
@@ -61,9 +62,9 @@ def pydoc_pieces() -> list[Entry]:
     return pieces
 
 
+# Names that `data.train` takes in place of a path.
 BUILT_IN: dict[str, Callable[[], MemoryReader]] = {
     DATASET: given,
     PYDOC: lambda: ListReader(PYDOC, pydoc_pieces()),
     PYDOC_CHAT: lambda: ListReader.of(PYDOC_CHAT, conversations()),
 }
-"""Names that `data.train` takes in place of a path."""

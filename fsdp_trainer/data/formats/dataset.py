@@ -1,4 +1,4 @@
-"""The `dataset` that a program passes to `train`. It is read in place, by index."""
+"""Reads the `dataset` that a program passes to `train`. It is read in place, by index."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ from fsdp_trainer.data.formats.base import Entry, MemoryReader
 from fsdp_trainer.data.permutation import Permutation
 from fsdp_trainer.errors import UserError
 
-DATASET = "<dataset>"
-"""What `data.train` says in such a run."""
+DATASET = "<dataset>"  # What `data.train` says in such a run.
 DIGEST_BYTES = 256 << 20
 # Cursors count in these. A data set with more records than that is read in blocks, in any order.
 _READ_WHOLE, _BLOCK = 4096, 256
@@ -24,7 +23,10 @@ _given: DatasetReader | None = None
 
 
 def _plain(value: Any) -> Any:
-    """For JSON. Other objects count only by their type, as a repr may hold an address."""
+    """Converts a value for JSON.
+
+    Other objects count only by their type, as a repr may hold an address.
+    """
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 
@@ -70,7 +72,7 @@ class DatasetReader(MemoryReader):
 
     @cached_property
     def _digest(self) -> bytes:
-        """Of its length and of up to DIGEST_BYTES of records, from all over it."""
+        """Hashes its length and up to DIGEST_BYTES of records, from all over it."""
         state, size = hashlib.sha256(str(self._length).encode()), 0
         blocks = Permutation(-(-self._length // _BLOCK), "digest")
         for turn in range(len(blocks)):

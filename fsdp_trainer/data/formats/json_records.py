@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON files that hold one array of records."""
+"""Reads JSON Lines, and JSON files that hold one array of records."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _decode(line: str) -> Any:
 
 
 def _is_cut_off(error: Exception, text: str) -> bool:
-    """Whether decoding may have failed only because the text stops where it does."""
+    """Returns whether decoding may have failed only because the text stops where it does."""
     return isinstance(error, json.JSONDecodeError) and (
         error.msg.startswith("Unterminated") or error.pos > len(text) - 16
     )
@@ -48,7 +48,9 @@ def _is_cut_off(error: Exception, text: str) -> bool:
 class JsonReader(LineReader):
     @cached_property
     def _opening(self) -> str:
-        """`[` for an array, `{` for records that span lines, and nothing for one on each line."""
+        """Returns `[` for an array, `{` for records that span lines, and nothing for one on each
+        line.
+        """
         with self.open() as file:
             match = re.match(r"[\s\ufeff]*(\[|\{(?=\s*[\r\n]))", file.read(4096))
         return match[1] if match else ""
@@ -75,7 +77,7 @@ class JsonReader(LineReader):
                 yield Entry(_decode(line), start, after)
 
     def _values(self, offset: int) -> Iterator[Entry]:
-        """One at a time and with its offset, which no streaming JSON library reports."""
+        """Yields each value with its offset, which no streaming JSON library reports."""
         brackets = int(self._opening == "[" and not offset)
         with self.open(offset) as file:
             text, at, gap, ended = "", 0, "", False

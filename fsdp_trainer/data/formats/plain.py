@@ -1,4 +1,4 @@
-"""Running text, read in pieces however long its lines."""
+"""Reads running text in pieces, however long its lines."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _IN_BYTES = [re.compile(cut.encode()) for cut in (*_CUTS, r"(?!(?<=\r)\n)[^\x80-
 
 
 def cut_point(text: str, start: int, lookback: int = _LOOKBACK) -> int:
-    """The best place to cut, at `start` or a little after."""
+    """Returns the best place to cut, at `start` or a little after."""
     matches = (cut.search(text, start, start + lookback) for cut in _IN_TEXT)
     return next((match.start() for match in matches if match), start)
 
@@ -62,7 +62,7 @@ class PlainReader(LineReader):
                 lines += piece.count("\n")
 
     def _edge(self, block: int) -> int:
-        """Where a block begins. Its neighbour works out the same place."""
+        """Returns where a block begins. Its neighbour works out the same place."""
         if block in (0, self.blocks):
             return self.local_size if block else 0
         near = read_range(self.path, block * BLOCK - 1, _LOOKBACK)

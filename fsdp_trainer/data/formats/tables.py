@@ -1,4 +1,4 @@
-"""Records in columns: CSV as spreadsheets save it, Parquet and Arrow."""
+"""Reads records in columns: CSV as spreadsheets save it, Parquet and Arrow."""
 
 from __future__ import annotations
 
@@ -49,11 +49,11 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 class CsvReader(LineReader):
-    """One segment: with quoted line ends, only reading from the top tells where a row begins."""
+    """Reads CSV from the top, as one segment, since quoted line ends hide where a row begins."""
 
     @cached_property
     def _header(self) -> _CsvHeader | None:
-        """The first line that names a wanted column, which also shows the delimiter."""
+        """Finds the first line that names a wanted column, which also shows the delimiter."""
         above: list[_CsvHeader] = []
         filled = (one for one in self.lines(0) if one[0].strip(_DELIMITERS + ' "\r\n'))
         for line, start, after in islice(filled, _MOST_TITLES):
@@ -116,7 +116,7 @@ class CsvReader(LineReader):
 
 
 def _entries(batch: Any, first: int, offset: int) -> Iterator[Entry]:
-    """Of a record batch whose first row is the file's row `first`."""
+    """Yields the entries of a record batch whose first row is the file's row `first`."""
     for start in range(max(offset - first, 0), len(batch), 256):
         for row, value in enumerate(batch.slice(start, 256).to_pylist(), first + start):
             yield Entry(value, row, row + 1)
@@ -148,7 +148,10 @@ class ParquetReader(Reader):
 
 @lru_cache(maxsize=8)
 def _footer(reader: ParquetReader) -> tuple[Any, list[int]]:
-    """And the first row of each row group. Footers are too large to keep for every file."""
+    """Returns the footer and the first row of each row group.
+
+    Footers are too large to keep for every file.
+    """
     import pyarrow.parquet as pq
 
     with files.open_raw(reader.path) as raw:

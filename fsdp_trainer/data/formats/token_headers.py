@@ -40,7 +40,7 @@ class Column:
 
 @dataclass(frozen=True, slots=True)
 class Bits:
-    """Arrow's booleans, eight to a byte."""
+    """Reads Arrow's booleans, eight to a byte."""
 
     packed: Column
     first: int
@@ -57,12 +57,12 @@ class TokenShard:
     labels: Column | None = None
     masks: tuple[Column | Bits, ...] = ()
     """A token is a target only where none of them is 0."""
+    # Where a data set's rows begin: Arrow's offsets, or the length that they all have.
     rows: Column | int | None = None
-    """Where a data set's rows begin: Arrow's offsets, or the length that they all have."""
 
 
 def _filling(path: str, offset: int, dtype: np.dtype, count: int) -> Column:
-    """The tokens that a header promises, which must be exactly what follows it."""
+    """Locates the tokens that a header promises, which must be exactly what follows it."""
     expected, size = offset + count * dtype.itemsize, os.path.getsize(path)
     if size != expected:
         raise UserError(

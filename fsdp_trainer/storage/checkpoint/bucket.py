@@ -1,4 +1,4 @@
-"""A run folder in object storage, for reading. A checkpoint there counts once it has a manifest."""
+"""Reads a run folder in object storage. A checkpoint there counts once it has a manifest."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class BucketFolder(RunFolder):
     _local_path = staticmethod(remote.copy_of)
 
     def _steps(self) -> dict[int, tuple[Url, list[str]]]:
-        """Each checkpoint's prefix and files, whole or not, oldest first."""
+        """Returns each checkpoint's prefix and files, whole or not, oldest first."""
         prefix, files = self.place / self.checkpoints.name, defaultdict(list)
         for folder, _, name in (key.partition("/") for key in remote.objects(prefix)):
             if match := STEP.fullmatch(folder):
@@ -38,7 +38,9 @@ class BucketFolder(RunFolder):
         remote.local_if_there(self.place / self.metrics.name)
 
     def drop_copies(self) -> None:
-        """Or following a live run would fill the disk with checkpoints that it has pruned."""
+        """Deletes copies of pruned checkpoints, with which following a live run would fill the
+        disk.
+        """
         copies = remote.copy_of(self.place / self.checkpoints.name)
         for path in set(copies.glob("step-*")) - set(map(remote.copy_of, self.saved())):
             shutil.rmtree(path, ignore_errors=True)

@@ -18,7 +18,7 @@ from torch import Tensor
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import IGNORE, DataSource, LanguageModel, TensorSource, Tokenizer
 from fsdp_trainer.data import load_tokenizer
-from fsdp_trainer.data.chat.special_tokens import template_token_ids
+from fsdp_trainer.data.chat.template import template_token_ids
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import own_tokenizer

@@ -50,7 +50,7 @@ class _ReadElsewhere:
 
 
 def pin_revisions(config: Config, world: World, resumed: Config | None) -> Config:
-    """With a commit for each data set on the Hub. A resumed run keeps its own."""
+    """Pins each data set on the Hub to a commit. A resumed run keeps its own."""
     if resumed is not None:
         before = resumed.data.sources()
         for name, own in config.data.sources().items():
@@ -116,7 +116,7 @@ def open_data(
 
 
 def require_enough(config: Config, source: DataSource, tokens: int, world: World) -> None:
-    """Refuse data that is known to end within `tokens` of its cursor."""
+    """Refuses data that is known to end within `tokens` of its cursor."""
 
     def require() -> None:
         if isinstance(source, TrainingLoader):

@@ -16,7 +16,7 @@ from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.config.parse import parse_overrides, values_of
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import DTYPES, Export, Json, Tokenizer
-from fsdp_trainer.data.chat.special_tokens import stop_token_ids, template_token_ids
+from fsdp_trainer.data.chat.template import stop_token_ids, template_token_ids
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf.model import kept_in_fp32
 from fsdp_trainer.models.hf.tokenizer_files import write_tokenizer

@@ -1,4 +1,4 @@
-"""A run's first rows, without its weights, its folder or its GPUs."""
+"""Reads a run's first rows, without its weights, its folder or its GPUs."""
 
 from __future__ import annotations
 
