@@ -73,15 +73,15 @@ class Meter:
         return measured
 
     def timed(self, accumulate: Accumulate) -> Accumulate:
-        """All that a gradient method does outside its passes over the batch counts as the optimizer."""
+        """Counts all that a gradient method does outside `accumulate` as the optimizer's time."""
 
-        def timed_sweep(work: Callable[[MicroBatch], Output]) -> Totals:
+        def timed_accumulate(work: Callable[[MicroBatch], Output]) -> Totals:
             self._laps.lap(timing.OPTIMIZER)
             totals = accumulate(work)
             self._laps.lap(timing.COMPUTE)
             return totals
 
-        return timed_sweep
+        return timed_accumulate
 
     @contextmanager
     def paused(self, activity: str) -> Iterator[None]:
