@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import itertools
 import json
 import logging
@@ -10,7 +9,6 @@ import math
 import os
 import re
 import shutil
-import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -20,6 +18,7 @@ from pathlib import Path
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.storage.checkpoint.format import MANIFEST, SOURCE, TOKENIZER, Checkpoint, Damaged
+from fsdp_trainer.storage.lock import lock_folder
 from fsdp_trainer.storage.remote import Place
 
 logger = logging.getLogger(__name__)
@@ -117,26 +116,12 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The kernel releases the lock when its holder dies, so there is never a stale one."""
+        busy = (
+            f"out: another run is using {self.place} right now. Stop it, or choose another folder."
+        )
         with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            file = (self.path / ".lock").open("a")
-        with file:
-            deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
-            while True:
-                try:
-                    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except (BlockingIOError, PermissionError):
-                    if time.monotonic() < deadline:
-                        time.sleep(0.1)
-                        continue
-                    raise UserError(
-                        f"out: another run is using {self.place} right now. Stop it, or choose "
-                        "another folder."
-                    ) from None
-                except OSError:
-                    logger.warning("%s has no file locks; never start two runs in it.", self.path)
-                break
+            lock = lock_folder(self.path, busy, LOCK_PATIENCE_SECONDS)
+        with lock:
             try:
                 yield
             finally:

@@ -26,7 +26,7 @@ _STATE_KEYS = (
 _FIXED = ("seed", *_STATE_KEYS, "train.global_batch", "train.length_growth")
 _FREE_MODEL_KEYS = (*LOCATION_KEYS, "fused_loss", "trust_remote_code")
 # Every other key of `data` is fixed. These change no batch that was read:
-_FREE_DATA_KEYS = ("bad_records", "max_left_out", "repeat", "val", "val_split")
+_FREE_DATA_KEYS = ("bad_records", "max_left_out", "public_queries", "repeat", "val", "val_split")
 # And these may name the same thing in another way, so the fingerprint judges them.
 _FINGERPRINTED = (
     *("train", "mix", "subset", "split", "revision", "holdout"),
