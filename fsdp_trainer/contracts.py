@@ -265,7 +265,7 @@ class LanguageModel(nn.Module, WeightRoles, CarriesState, SplitsRows, HasExperts
         """Counts forward and backward, without recomputation. It is called before sharding."""
         raise NotImplementedError
 
-    def begin_step(self, plan: StepPlan) -> None:
+    def begin_step(self, stage: StepPlan) -> None:
         """Follows the schedule. The setting also holds for evaluation after that step."""
 
     def weights_changed(self) -> None:

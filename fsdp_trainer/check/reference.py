@@ -21,7 +21,12 @@ LENGTH, STEPS = 16, 5
 CLIP, DECAY, BETAS, MOMENTUM = 0.5, 0.1, (0.9, 0.95), 0.9
 RATES = {"sgd": 0.2, "adamw": 3e-3, "adamw8bit": 1e-3, "adafactor": 1e-3}
 # Sizes that NF4, 8-bit moments and a GPU's attention take, and rows that span several tiles.
-_WIDE = {"hidden_size": 128, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 32}
+_WIDE: dict[str, float] = {
+    "hidden_size": 128,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "head_dim": 32,
+}
 _WIDE |= {"num_key_value_heads": 2, "num_experts": 6, "num_experts_per_tok": 2}
 _WIDE |= {"moe_intermediate_size": 32, "initializer_range": 0.05}
 WIDE_LENGTH, RANK, ALPHA = 80, 8, 2

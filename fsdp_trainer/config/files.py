@@ -120,7 +120,7 @@ def _check_events(text: str) -> None:
 class _Loader(yaml.CBaseLoader):
     """Reads every scalar as text. Unquoted ones are `Bare`, and keys know their lines."""
 
-    DEFAULT_SCALAR_TAG = "untagged"
+    DEFAULT_SCALAR_TAG = "untagged"  # type: ignore[misc]
     _merged = 0
 
     def construct_scalar(self, node: Any) -> str:

@@ -139,7 +139,8 @@ def add_token_rows(model: LanguageModel, tokens: Sequence[int]) -> None:
         for layer in owners:
             layer.add_module("lora_tokens", _Offsets(weight, tokens))
             if isinstance(layer, nn.Embedding):
-                layer.__class__ = _with_offsets(type(layer))
+                kind: Any = type(layer)
+                layer.__class__ = _with_offsets(kind)
             else:
                 layer.register_forward_pre_hook(_before_head, with_kwargs=True)
                 layer.register_forward_hook(_after_head)

@@ -36,7 +36,7 @@ def _watch() -> None:
         while _ticks_left and time.process_time() - start < TICK:
             time.sleep(TICK / 4)
         for thread, ticks in _ticks_left.copy().items():
-            if next(ticks, None) is None and _ticks_left.pop(thread, None):
+            if next(ticks, None) is None and _ticks_left.pop(thread, None) is not None:
                 error = ctypes.py_object(TemplateLoops)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), error)
 

@@ -63,8 +63,8 @@ class Ternary(GPT):
     def check_sequence_split(self, ranks: int, length: int) -> None:
         raise cannot_split(self, "its extra heads read targets that another rank may hold")
 
-    def begin_step(self, plan: StepPlan) -> None:
-        self.loops = self.config.loops_at(plan.progress)
+    def begin_step(self, stage: StepPlan) -> None:
+        self.loops = self.config.loops_at(stage.progress)
 
     def weights_changed(self) -> None:
         self._codes_for = None

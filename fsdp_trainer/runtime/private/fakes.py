@@ -29,7 +29,7 @@ class _NotCacheable(Exception):
 
 def _describe(values: Iterable[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
     """It also appends the tensors that it finds."""
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for value in values:
         kind = type(value)
         if kind in _PLAIN:

@@ -108,10 +108,11 @@ def _finite_rows(state: Tensor) -> Tensor:
 
 
 def _to_device(batch: Batch, rows: slice, device: torch.device) -> Batch:
-    inputs, targets = (t[rows].to(device, non_blocking=True) for t in (batch.inputs, batch.targets))
-    if batch.positions is None:
-        return Batch(inputs, targets)
-    return Batch(inputs, targets, documents.to_device(batch.positions[rows], device))
+    own = batch.map(lambda tensor: tensor[rows])
+    moved = own._replace(positions=None).map(lambda tensor: tensor.to(device, non_blocking=True))
+    if own.positions is None:
+        return moved
+    return moved._replace(positions=documents.to_device(own.positions, device))
 
 
 @dataclass(frozen=True)
