@@ -1,8 +1,11 @@
 import atexit
 import gc
+import io
 import multiprocessing
 import os
+import pickle
 import sys
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -39,3 +42,15 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the reference files in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def reads_unzipped_pickles():
+    """Newer torch has no safe way to load its format from before version 1.6."""
+    import torch
+
+    file = io.BytesIO()
+    torch.save(torch.ones(1), file, _use_new_zipfile_serialization=False)
+    with suppress(pickle.UnpicklingError):
+        return bool(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    return False

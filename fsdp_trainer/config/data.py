@@ -99,8 +99,8 @@ class DataConfig(Section):
         found = {}
         for name, source in self.mix.items():
             own = source.model_dump(exclude={"path", "weight"})
-            shared = {
-                key: getattr(self, key) for key in ("text_column", "holdout") if own[key] is None
-            }
-            found[name] = self.model_copy(update={**own, **shared, "train": source.path, "mix": {}})
+            for key in ("text_column", "holdout"):
+                if own[key] is None:
+                    del own[key]
+            found[name] = self.model_copy(update={**own, "train": source.path, "mix": {}})
         return found or {"": self}

@@ -124,7 +124,8 @@ class Pipeline:
 
     @property
     def _chat_fields(self) -> ConversationFields:
-        return ConversationFields(self.config.text_column, self.config.columns)
+        chosen = "text_column" in self.config.model_fields_set
+        return ConversationFields(self.config.text_column, self.config.columns, chosen)
 
     def holds_conversations(self, paths: Sequence[str]) -> bool:
         return not holds_tokens(paths[0]) and holds_conversations(paths[0], self._chat_fields)

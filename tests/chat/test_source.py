@@ -81,13 +81,14 @@ def test_every_file_format_gives_the_same_rows(source, tmp_path):
     assert rows(source(renamed, text_column="dialog")) == expected
 
 
-def test_a_record_with_text_too_stays_text_unless_asked(source, tmp_path, caplog):
+def test_a_record_with_text_too_is_refused_until_one_is_chosen(source, tmp_path):
     path = write_jsonl(
         tmp_path / "a.jsonl", [{"instruction": "a", "output": "b", "text": "c"}] * 99
     )
-    assert source(path).read(1, LENGTH).positions is None
-    assert "set data.text_column=messages" in caplog.text
-    assert not needs_positions(DataConfig(train=path))
+    with pytest.raises(UserError, match="text_column=messages .* data.text_column=text"):
+        source(path)
+    assert source(path, text_column="text").read(1, LENGTH).positions is None
+    assert not needs_positions(DataConfig(train=path, text_column="text"))
     assert source(path, text_column="messages").read(1, LENGTH).positions is not None
     assert needs_positions(DataConfig(train=path, text_column="messages"))
 

@@ -53,8 +53,12 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_every_layout_follows_the_sequence_rule(tmp_path, name):
+def test_every_layout_follows_the_sequence_rule(tmp_path, name, reads_unzipped_pickles):
     LAYOUTS[name](tmp_path / name, IDS)
+    if name == "old.pt" and not reads_unzipped_pickles:
+        with pytest.raises(UserError, match="before zip archives"):
+            training(tmp_path / name, **TOKENS)
+        return
     source = training(tmp_path / name, repeat=False, **TOKENS)
     assert sequences(source, rows=5) == cut(IDS)
     assert source.tokens_per_epoch() == 200

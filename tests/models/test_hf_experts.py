@@ -16,8 +16,8 @@ from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.experts import find_experts, runs_grouped, use_grouped_experts
 from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.reporting.console import ConsoleSink
-from fsdp_trainer.runtime import hardware
 from fsdp_trainer.training.loop.collapse import collapse
+from tests.kernels.forms import changed_spec
 from tests.models.common import (
     VOCAB,
     assert_same_gradients,
@@ -53,9 +53,11 @@ def both_forms(kind):
 
 
 @pytest.fixture(params=["as on a CPU", "as on a GPU"])
-def either_form(request, monkeypatch):
+def either_form(request):
     """A GPU's form, but for the products themselves."""
-    monkeypatch.setattr(hardware, "is_gpu", lambda _: request.param == "as on a GPU")
+    on_gpu = request.param == "as on a GPU"
+    with changed_spec(asynchronous=on_gpu, cpu_experts=not on_gpu):
+        yield
 
 
 @pytest.mark.parametrize("kind", KINDS)

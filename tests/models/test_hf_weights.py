@@ -66,12 +66,16 @@ def test_a_tied_weight_may_be_saved_under_either_name_or_both(tmp_path):
 
 
 @pytest.mark.parametrize("archive", [True, False])
-def test_pytorch_model_bin(tmp_path, archive):
+def test_pytorch_model_bin(tmp_path, archive, reads_unzipped_pickles):
     theirs = reference("qwen3")
     theirs.config.save_pretrained(tmp_path)
     file = tmp_path / "pytorch_model.bin"
     torch.save(theirs.state_dict(), file, _use_new_zipfile_serialization=archive)
-    _assert_holds(load(tmp_path), theirs)
+    if archive or reads_unzipped_pickles:
+        _assert_holds(load(tmp_path), theirs)
+    else:
+        with pytest.raises(UserError, match="before zip archives"):
+            load(tmp_path)
     torch.save({"weight": tmp_path}, file, _use_new_zipfile_serialization=archive)
     with pytest.raises(UserError, match="more than tensors"):
         load(tmp_path)

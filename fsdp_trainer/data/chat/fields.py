@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -22,8 +20,6 @@ from fsdp_trainer.data.fields import MissingField, TextField
 from fsdp_trainer.data.formats import holds_tokens, open_reader
 from fsdp_trainer.data.formats.base import BadRecord, Columns
 from fsdp_trainer.errors import UserError
-
-logger = logging.getLogger(__name__)
 
 _LOOKED_AT, _SEARCHED = 100, 10_000
 _UNNAMED = ColumnsConfig()
@@ -97,6 +93,7 @@ def _renamed(record: Json, names: dict[str, str]) -> Json:
 class ConversationFields:
     column: str  # `data.text_column`, which may name a list of messages that has an unusual name.
     named: ColumnsConfig = _UNNAMED
+    chosen: bool = True  # Whether the user named that column, or it is only the default.
 
     def own_columns(self, names: Sequence[str]) -> list[str]:
         own = list(self.named.named().values())
@@ -155,15 +152,6 @@ def require_columns(named: ColumnsConfig, paths: Sequence[str]) -> None:
         raise UserError(f"data.columns.{field}: the data has no column `{name}`. Found: {listed}.")
 
 
-@cache
-def _warn_of_both(path: str) -> None:
-    logger.warning(
-        "%s has both text and conversations, and its text is used. For the conversations, set "
-        "data.text_column=messages.",
-        path,
-    )
-
-
 def _limits_training(record: Json, fields: ConversationFields, has_layout: bool) -> bool:
     """Returns whether training on the record's `text` would ignore its marks, masks or verdict."""
     record = _with_plain_names(record)
@@ -183,8 +171,8 @@ def _limits_training(record: Json, fields: ConversationFields, has_layout: bool)
 def holds_conversations(path: str, fields: ConversationFields) -> bool:
     """Returns whether a file holds conversations rather than text.
 
-    The first record that has text or a conversation decides. One with both counts as text, unless
-    the first records say that some of that text must not be trained on.
+    The first record that has text or a conversation decides. One with both counts as text if the
+    user chose that, unless the first records say that some of it must not be trained on.
     """
     column, text = fields.column, TextField(fields.column)
     own = {field: name for field, name in fields.named.named().items() if field != "system"}
@@ -217,6 +205,9 @@ def holds_conversations(path: str, fields: ConversationFields) -> bool:
         is_text = content is not None
         if is_text and not has_layout:
             break
-    if is_text and undecided and column == "text":
-        _warn_of_both(path)
+    if is_text and undecided and not fields.chosen:
+        raise UserError(
+            f"{path}: has both text and conversations. Set data.text_column=messages to train on "
+            "the answers, or data.text_column=text to train on all of the text."
+        )
     return not is_text and undecided and column in ("text", *LISTS)

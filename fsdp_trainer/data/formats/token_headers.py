@@ -99,8 +99,9 @@ def _torch(path: str, file: BinaryIO) -> Column:
     try:
         tensor = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
     except pickle.UnpicklingError as error:
+        old = "" if zipped else " Newer torch also refuses its format from before zip archives."
         raise UserError(
-            f"{path}: is damaged, or is a pickle that could run code, so it is refused.\n"
+            f"{path}: is damaged, or is a pickle that could run code, so it is refused.{old}\n"
             "Save the ids as one plain tensor, or as .npy."
         ) from error
     except Exception as error:

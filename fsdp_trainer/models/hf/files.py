@@ -102,7 +102,8 @@ def _load_torch_file(path: Path) -> dict[str, Tensor]:
         return {name: value for name, value in state.items() if isinstance(value, Tensor)}
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, AttributeError) as error:
         raise UserError(
-            f"{path}: is damaged, or holds more than tensors and so could run code. "
+            f"{path}: is damaged, or holds more than tensors and so could run code. Newer torch "
+            "also refuses its format from before zip archives. "
             "Use the model's safetensors."
         ) from error
 

@@ -20,9 +20,8 @@ _SHAPE = (*_GROWING, *_OSCILLATORS, "expert_rank", "n_levels", "top_k")
 def inherit(old: FractusConfig, new: FractusConfig) -> FractusConfig:
     """Returns `new`, with what it does not state taken from `old`."""
     values: dict[str, Any] = new.model_dump()
-    # The original's files route by later tokens and never forget, which must not be trained on.
-    is_original = (new.init_from or "").endswith((".pt", ".pth"))
-    for key in _SHAPE if is_original else (*_SHAPE, "router", "state_decay"):
+    # The original's router looks at later tokens and never forgets, which must not be trained on.
+    for key in _SHAPE if old.router == "chunk" else (*_SHAPE, "router", "state_decay"):
         if key not in new.model_fields_set or values[key] is None:
             values[key] = getattr(old, key)
     size, left_over = divmod(values["d_model"], values["n_heads"])
