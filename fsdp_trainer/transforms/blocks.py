@@ -6,6 +6,7 @@ so weights are gathered once for a block's recomputation and its backward pass.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -38,6 +39,9 @@ def _recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., A
     if selective:
         kept = [getattr(torch.ops.aten, name).default for name in _COSTLY] + [document_attention]
         options["context_fn"] = partial(create_selective_checkpoint_contexts, kept)
+        # ZeRO-3's hooks are only for weights. Newer torch refuses to guess that.
+        if "respect_saved_tensors_hooks" in inspect.signature(checkpoint).parameters:
+            options["respect_saved_tensors_hooks"] = False
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():

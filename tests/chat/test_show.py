@@ -61,7 +61,7 @@ def test_json_rows_are_the_first_that_a_run_reads(show, base, tmp_path, kind):
     shown = json.loads(show(recipe, *overrides, "--rows", 3, "--json").splitlines()[-1])["rows"]
     assert not (tmp_path / "run").exists()
     with builder.training(load_recipe(recipe, overrides)) as run:
-        batches = [run.data.read(s.rows, s.length) for s in map(run.schedule.stage, (1, 2))]
+        batches = [run.data.read(s.rows, s.length) for s in map(run.schedule.plan, (1, 2))]
     expected = [
         {name: None if part is None else part[row].tolist() for name, part in b._asdict().items()}
         for b in batches

@@ -62,14 +62,14 @@ def rates_from(first, rate):
     """The learning rate jumps at that step."""
 
     def prepare(run):
-        stage = run.schedule.stage
+        stage = run.schedule.plan
 
         def changed(step):
             made = stage(step)
             rates = {"rates": (rate,) * len(made.rates)} if step >= first else {}
             return type(made)(**vars(made) | rates)
 
-        object.__setattr__(run.schedule, "stage", changed)
+        object.__setattr__(run.schedule, "plan", changed)
 
     return prepare
 
