@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import math
 import os
@@ -124,6 +125,7 @@ def run_checks(config: Config, overrides: Sequence[str] = ()) -> bool:
     parent = None if world.local_size == world.size else "."
     folder = Path(world.first(lambda: mkdtemp(prefix="fsdp-trainer-check-", dir=parent))).absolute()
     tables = Tables(world, folder, overrides)
+    gc.freeze()  # DeepSpeed collects garbage after each run, which takes longer than the run.
     try:
         _compare(tables, world, compiled)
         right = all(result.passed for result in tables.results)
@@ -131,6 +133,7 @@ def run_checks(config: Config, overrides: Sequence[str] = ()) -> bool:
         with patient():
             tables.notes |= world.first(lambda: beside_the_plan(config, on_gpu, compiled, folder))
     finally:
+        gc.unfreeze()
         if world.rank == 0:
             shutil.rmtree(folder, ignore_errors=True)
         if fallbacks.buffer:
