@@ -221,7 +221,7 @@ def check(config: Config, world_size: int, card: Card | None = None) -> None:
 
 
 def warn_of_unused_settings(config: Config) -> None:
-    stated = config.model_dump(exclude_defaults=True)
+    stated = config.model_dump(exclude_defaults=True, exclude_unset=True)
     for section, switch, values, unused in _UNUSED:
         value = config.at(f"{section}.{switch}")
         keys = [f"{section}.{k}" for k in stated.get(section, ()) if not unused or k in unused]

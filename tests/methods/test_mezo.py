@@ -11,6 +11,8 @@ from fsdp_trainer.kernels.base import COSTS
 from fsdp_trainer.optim import make_groups
 from fsdp_trainer.research.mezo.method import MeZO, mezo_move, mezo_update
 from fsdp_trainer.research.noise import Noise, normal_table, sign_table, splitmix64
+from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.device_spec import spec
 from tests.kernels.counting import count_plain
 from tests.methods.harness import PlainBackend, build, flat, stage, sweep_over, tokens, true_grads
 
@@ -126,7 +128,7 @@ def test_any_range_of_the_noise_can_be_drawn_alone(table, fourth_moment):
     ],
 )
 def test_the_declared_cost_is_the_counted_one(operator, rest):
-    arguments = (torch.zeros(3 << 17), normal_table(), 0, 0, *rest)
+    arguments = (torch.zeros(3 * spec(hardware.CPU).piece), normal_table(), 0, 0, *rest)
     declared, counted = COSTS[operator.name()](*arguments), count_plain(operator, arguments)
     assert declared.launches == pytest.approx(counted.launches, rel=0.1)
     assert declared.bytes == pytest.approx(counted.bytes, rel=0.2)
