@@ -10,7 +10,7 @@ import pytest
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc")
 SCRIPT = """
 import json, sys, time, psutil
-from fsdp_trainer import host_memory
+from fsdp_trainer.runtime import host_memory
 
 def resident():
     time.sleep(0.5)

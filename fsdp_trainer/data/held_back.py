@@ -41,7 +41,8 @@ def training_files(found: Selection, reserved: Reserved, key: str) -> list[str]:
     for other, theirs in reserved.items():
         parts = map(os.path.splitext, theirs)
         unpacked = [stem for stem, last in parts if last.lower() in COMPRESSED]
-        taken = set(map(file_identity, [*theirs, *unpacked]))
+        packed = [path + last for path in theirs for last in COMPRESSED]
+        taken = set(map(file_identity, [*theirs, *unpacked, *packed]))
         rest = [path for path in paths if file_identity(path) not in taken]
         if not rest:
             raise UserError(

@@ -35,7 +35,7 @@ _ABOUT_DATA = re.compile(
     r"(.*[_.-])?(stats|statistics|info|summary|config|meta(data)?)\.json", re.I
 )
 _OF_A_RUN = re.compile(
-    r"(?:^|/)(?=(config\.yaml|metrics\.jsonl|wandb\.json|report\.(html|md))$"
+    r"(?:^|/)(?=(config\.yaml|metrics\.jsonl|(wandb|trace-rank\d+)\.json|report\.(html|md))$"
     r"|(checkpoints|base-checkpoint|tokenizer|source-files|set-aside|tensorboard|wandb)/)"
 )
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")

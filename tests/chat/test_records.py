@@ -144,6 +144,7 @@ def test_a_preference_record_is_refused_under_any_names(columns):
         ({"prompt": "a", "completion": "b", "label": "FALSE"}, "should not be imitated"),
         ({"instruction": "a", "output": "b", "kto_tag": 0}, "should not be imitated"),
         ({"messages": MESSAGES, "completion_mask": [0, 1]}, "has `completion_mask`, which is"),
+        ({"question": "a", "context": "b", "completion": "c"}, "nothing as `prompt`"),
         ({"messages": MESSAGES, "context": "d"}, "has `context` beside its messages"),
         ({"messages": MESSAGES, "system_prompt": "t"}, "has `system` beside its messages"),
         ({"messages": CALLS, "system": "s", "system_prompt": "t"}, "has different texts in"),

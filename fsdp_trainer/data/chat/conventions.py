@@ -77,7 +77,7 @@ def _question_and_answer(fields: Json) -> tuple[Json, tuple[str, ...]]:
     answers = next(iter(given(fields, order)), None)
     question = text_or_turns(fields.get(asks, ""), asks)
     answer = text_or_turns(fields[answers], answers) if answers else ""
-    if answer and asks not in fields and not given(fields, _MATERIAL):
+    if answer and asks not in fields and not given(fields, ("instruction", "input")):
         raise BadConversation(
             "has an answer, and nothing as `prompt`", "Name the question in data.columns.prompt"
         )

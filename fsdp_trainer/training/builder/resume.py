@@ -36,11 +36,13 @@ _REMEDY = "Restore that, or start a new run from these weights with model.init_f
 
 
 def _with_saved_defaults(config: Config, saved: Config) -> Config:
-    """Takes the saved run's adapters, optimizer, tokenizer and template, unless they are stated."""
+    """Takes the saved run's adapters, optimizer, holdout, tokenizer and template if unstated."""
     stated = config.adapter.model_dump(exclude_unset=True)
     changes: Json = {"adapter": dict(saved.adapter) | {"tokens": "auto"} | stated}
     if "name" not in config.optim.model_fields_set:
         changes["optim.name"] = saved.at("optim.name")
+    if "holdout" not in config.data.model_fields_set and config.data.train == saved.data.train:
+        changes["data.holdout"] = saved.data.holdout  # Or it would train on that share.
     if config.data.tokenizer in (None, saved.data.tokenizer):
         changes["data.chat_template"] = config.data.chat_template or saved.data.chat_template
     return config.changed(

@@ -69,6 +69,11 @@ def _clear(folder: RunFolder, resolved: Resolved) -> None:
     if not folder.holds_a_run():
         folder.set_aside(folder.recipe)
     if not folder.has_ever_saved():
+        if config.data.chat_template and config.data.tokenizer == str(folder.place / "tokenizer"):
+            raise UserError(
+                "out: holds data.tokenizer where the run would keep its own copy, with "
+                "data.chat_template. Choose another folder."
+            )
         in_use = (config.data.tokenizer, getattr(config.model, "path", None))
         for name in (*PARTS, BASE):
             if str(folder.place / name) not in (*in_use, config.model.init_from):
