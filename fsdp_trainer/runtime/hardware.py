@@ -233,14 +233,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 def best_time(work: Callable[[], object], device: torch.device, seconds: float) -> float:
     """Returns the shortest of the calls that fit in about that long, after one to warm up."""
     work()
-    best, deadline = float("inf"), perf_counter() + seconds
-    while best == float("inf") or perf_counter() < deadline:
+    times: list[float] = []
+    deadline = perf_counter() + seconds
+    # Three, since on a busy machine one call may wait for longer than it works.
+    while len(times) < 3 or perf_counter() < deadline:
         synchronize(device)
         began = perf_counter()
         work()
         synchronize(device)
-        best = min(best, perf_counter() - began)
-    return best
+        times.append(perf_counter() - began)
+    return min(times)
 
 
 def noise(*shape: int, device: torch.device, dtype: torch.dtype) -> Tensor:
