@@ -11,8 +11,7 @@ from fsdp_trainer.reporting.document import Heading, Table, to_markdown
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS, PAGE = ROOT / "benchmarks" / "results", ROOT / "docs" / "benchmarks.md"
-FIRST = ("speed", "speed_smollm2", "speed_moe", "gpu", "continuing", "reference", "fit", "large")
-FIRST += ("sharding", "backends")
+FIRST = ("speed", "speed_others", "speed_moe", "gpu", "continuing", "fit", "large", "sharding")
 HEAD = """\
 # Benchmarks
 
