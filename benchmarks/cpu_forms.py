@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from fsdp_trainer import load_recipe
@@ -68,7 +69,7 @@ def step_seconds(words, *contexts):
                 seconds.append(perf_counter() - began)
             return result
 
-        run.method.step, run.final_save = timed, False
+        run.method, run.final_save = SimpleNamespace(step=timed), False
         loop.train(run)
     return median(seconds[2::2]), median(seconds[3::2])
 
