@@ -1,8 +1,9 @@
 """Measures what each form in kernels/cpu saves of a step. One that saves under 10% should go."""
 
 import argparse
+import json
 import tempfile
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -36,10 +37,10 @@ FORMS = {
         nullcontext,
     ),
     "Attention by document": (
-        "2 blocks of SmolLM2-135M with a vocabulary of 3,277, 2,048 bytes of isolated documents",
+        "2 blocks of SmolLM2-135M with a vocabulary of 3,277, 8 documents of 256 tokens",
         ["smollm2-chat", "precision=fp32", "data.seq_len=2048", "model.pretrained=false", *BYTES]
         + ["model.config.num_hidden_layers=2", "model.config.vocab_size=3277"]
-        + ["data.isolate_documents=true"],
+        + ["data.isolate_documents=true", "data.train={out}/short.jsonl", "data.holdout=0"],
         nullcontext,
         partial(without, attention="masked"),
     ),
@@ -56,11 +57,13 @@ FORMS = {
 def step_seconds(words, *contexts):
     """Returns the median step in each context. They take turns, and the first pair warms up."""
     seconds = []
-    with (
-        tempfile.TemporaryDirectory() as out,
-        patch("fsdp_trainer.training.builder.assembly.fp32_products", lambda _: nullcontext()),
-        builder.training(load_recipe(words[0], [*COMMON, *words[1:], f"out={out}"])) as run,
-    ):
+    with ExitStack() as stack:
+        out = stack.enter_context(tempfile.TemporaryDirectory())
+        Path(out, "short.jsonl").write_text((json.dumps({"text": "x" * 255}) + "\n") * 200)
+        overrides = [word.format(out=out) for word in (*COMMON, *words[1:], "out={out}/run")]
+        target = "fsdp_trainer.training.builder.assembly.fp32_products"
+        stack.enter_context(patch(target, lambda _: nullcontext()))
+        run = stack.enter_context(builder.training(load_recipe(words[0], overrides)))
 
         def timed(*arguments, step=run.method.step):
             with contexts[len(seconds) % 2]():

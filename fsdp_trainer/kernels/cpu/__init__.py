@@ -1,1 +1,1 @@
-"""Forms for a CPU alone. Each saves over a tenth of some step: see benchmarks/cpu_forms.py."""
+"""Forms for a CPU alone. benchmarks/cpu_forms.py measures what each saves of a step."""
