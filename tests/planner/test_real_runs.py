@@ -25,7 +25,7 @@ WIDE = ["model.d_model=512", "model.n_layers=3", "data.seq_len=8", "train.micro_
 BACKENDS = ("ddp", "fsdp2", "zero2", "zero3")
 # 16 rows of these need about 200 MiB of activations, and the process 115 MiB.
 LONG = "demo device=cpu precision=fp32 eval.every=0 train.steps=1 model.n_layers=2"
-FIT = f"{LONG} data.seq_len=256 train.global_batch=16 backend.name=ddp recompute=none --fit 180MB"
+FIT = f"{LONG} data.seq_len=256 train.global_batch=16 backend.name=ddp recompute=none --fit 190MB"
 
 
 def configure(backend, *overrides):
