@@ -118,11 +118,13 @@ def _start_watching() -> None:
 
 def _keep_watch() -> None:
     orphaned_at = None
-    reachable = True
+    reachable, stopping = True, False
     while threading.main_thread().is_alive():
         if launcher.has_died():
             orphaned_at = orphaned_at or time.monotonic()
-            if not _requests or time.monotonic() > orphaned_at + ORPHAN_SECONDS:
+            # A run that has saved still has to close its files, and to keep its ranks company.
+            stopping |= bool(_requests)
+            if not stopping or time.monotonic() > orphaned_at + ORPHAN_SECONDS:
                 _exit(0 if any(r.made for r in _requests) else 1)
             for request in _requests:
                 request.made = request.evicted = True
