@@ -220,7 +220,7 @@ def test_weights_with_no_config_take_that_of_the_path(tmp_path):
     "model",
     [
         {"model.kind": "ternary", "model.loops": 2},
-        {"model.kind": "fractus", "model.state_decay": 0.5, "model.router": "chunk"},
+        {"model.kind": "fractus", "model.state_decay": 0.5},
     ],
 )
 def test_init_from_keeps_the_settings_of_the_other_kinds(tmp_path, model):
