@@ -10,6 +10,7 @@ from fsdp_trainer.config.adapter import AdapterConfig
 from fsdp_trainer.config.base import Count, ModelSection, NonNegative, Positive, Section, Size
 from fsdp_trainer.config.data import DataConfig
 from fsdp_trainer.config.gradient import GradientConfig
+from fsdp_trainer.config.objective import ObjectiveConfig
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.registry import BACKENDS, MODELS
 
@@ -176,6 +177,7 @@ class Config(Section):
         default_factory=lambda: MODELS[DEFAULT_KIND].section()
     )
     adapter: AdapterConfig = AdapterConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()
