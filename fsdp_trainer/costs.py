@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import nn
 
     from fsdp_trainer.config.schema import Config
     from fsdp_trainer.contracts import LanguageModel
@@ -26,8 +27,13 @@ NF4_GROUP, NF4_ROW = 64, 34
 NF4_BYTES = NF4_ROW / NF4_GROUP
 
 
-def _weights(param: Tensor) -> int:
-    return param.numel() if param.is_floating_point() else len(param) * NF4_GROUP
+def _packed(part: nn.Module) -> list[int]:
+    layouts = (vars(module).get("packed_weights", {}) for module in part.modules())
+    return [math.prod(shape) for layout in layouts for _, shape in layout.values()]
+
+
+def _weights(part: nn.Module) -> list[int]:
+    return [p.numel() for p in part.parameters() if p.is_floating_point()] + _packed(part)
 
 
 @dataclass(frozen=True)
@@ -44,13 +50,13 @@ class Sizes:
     """This counts all that is in no block."""
     trained_tensors: int
     packed: int = 0
-    """This many of `total` are held in NF4."""
+    """This many of `total` are held in a quantised format."""
 
     @classmethod
     def of(cls, model: LanguageModel) -> Sizes:
-        every = [_weights(p) for p in model.parameters()]
+        every = _weights(model)
         trained = [p.numel() for p in model.parameters() if p.requires_grad]
-        blocks = [sum(map(_weights, block.parameters())) for block in model.blocks()]
+        blocks = [sum(_weights(block)) for block in model.blocks()]
         return cls(
             total=sum(every),
             trainable=sum(trained),
@@ -59,7 +65,7 @@ class Sizes:
             block=max(blocks, default=0),
             outside=sum(every) - sum(blocks),
             trained_tensors=len(trained),
-            packed=sum(_weights(p) for p in model.parameters() if not p.is_floating_point()),
+            packed=sum(_packed(model)),
         )
 
 

@@ -9,8 +9,8 @@ from fsdp_trainer.contracts import LanguageModel
 from fsdp_trainer.transforms.adapters import add_adapters
 from fsdp_trainer.transforms.blocks import checkpoint_blocks, compile_blocks
 from fsdp_trainer.transforms.fp8 import use_fp8
-from fsdp_trainer.transforms.nf4 import quantise_base
 from fsdp_trainer.transforms.offload import offload_block_inputs
+from fsdp_trainer.transforms.quantised import quantise_base
 
 TRANSFORMS: list[Callable[[LanguageModel, Config], None]] = [
     # Layers are replaced first, so that what wraps a block sees its final layers.

@@ -19,7 +19,7 @@ from fsdp_trainer.kernels import nf4 as kernel
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.tensors import InMemory, named_parameters, read_whole, weight_shapes
 from fsdp_trainer.training import builder
-from fsdp_trainer.transforms import nf4
+from fsdp_trainer.transforms import quantised as nf4
 from fsdp_trainer.transforms.adapters import adapter_weights
 from tests import runs
 from tests.kernels.forms import as_on_a_gpu

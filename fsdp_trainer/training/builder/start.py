@@ -52,7 +52,7 @@ from fsdp_trainer.training.loop.callbacks import carry_shards
 from fsdp_trainer.training.loop.inference import zero_carry
 from fsdp_trainer.training.loop.run import Progress, Run
 from fsdp_trainer.transforms.adapters import adapter_weights
-from fsdp_trainer.transforms.nf4 import quantised
+from fsdp_trainer.transforms.quantised import quantised
 
 logger = logging.getLogger(__name__)
 

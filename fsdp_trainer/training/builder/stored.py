@@ -41,7 +41,8 @@ from fsdp_trainer.training.builder.checkpoints import (
     refuse_missing_checkpoint,
     refuse_script_checkpoint,
 )
-from fsdp_trainer.transforms import adapters, nf4
+from fsdp_trainer.transforms import adapters
+from fsdp_trainer.transforms.quantised import dequantised, quantised
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,7 @@ def from_checkpoint(checkpoint: Checkpoint, moved: Json | None = None) -> Stored
                 base = plain_model(config.changed({"model": with_trust(config.model, trusted)}))
                 require_same_base_config(checkpoint, describe(config, base))
             saved = on_base(checkpoint, config, base)
-            saved = nf4.dequantised(base, saved) if merge else saved
+            saved = dequantised(base, saved) if merge else saved
         return adapters.merged(model, run.adapter, saved) if merge else saved
 
     unmerged = partial(weights, merge=False) if run.adapter.base == "nf4" else None
@@ -189,7 +190,7 @@ def on_base(
     """Returns an adapter run's weights: the checkpoint's adapters over the base."""
     saved, stored = checkpoint.section("weights"), open_base(config, checkpoint)
     weights = starting_weights(config, plain, stored)
-    frozen = nf4.quantised(plain, config.adapter, weights)
+    frozen = quantised(plain, config.adapter, weights)
     if checkpoint.base:
         origin = stored.checkpoint if stored else None
         same = checkpoint.base["sha256"] == base_digest(weights, origin, world)

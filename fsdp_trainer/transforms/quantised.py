@@ -25,6 +25,8 @@ from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel, Shape, TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels.nf4 import GROUP, ROW, dequantise_nf4, level_pairs, quantise_nf4
+from fsdp_trainer.packed import Format, PackedWeight, pack, packed_weight
+from fsdp_trainer.packed.formats import NF4
 from fsdp_trainer.tensors import PIECE, compute_dtype, stored_name, to_autocast, weight_shapes
 from fsdp_trainer.transforms.adapters import forward_code, linear_layers
 from fsdp_trainer.transforms.dora import is_transposed
@@ -53,7 +55,7 @@ def _quantisable(model: LanguageModel) -> dict[str, tuple[nn.Module, str]]:
         name: (module, key)
         for name, (module, key) in places.items()
         if uses[value := module.get_parameter(key)] == 1
-        and value.numel() % GROUP == 0
+        and math.prod(value.shape[-2:]) % GROUP == 0
         and name.rpartition(".")[0] not in model.bypassed_layers()
     }
 
@@ -63,30 +65,26 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        bias: Tensor | None,
-        packed: Tensor,
-        pairs: Tensor,
-        shape: Shape,
-        transposed: bool,
+        ctx: Any, x: Tensor, form: Format, shape: Shape, transposed: bool, *tensors: Any
     ) -> Tensor:
-        ctx.save_for_backward(packed, pairs)
-        ctx.shape, ctx.transposed = shape, transposed
-        weight = dequantise_nf4(packed, pairs, x).view(shape)
+        bias, *parts = tensors
+        ctx.save_for_backward(*parts)
+        ctx.form, ctx.shape, ctx.transposed = form, shape, transposed
+        weight = PackedWeight(form, shape, tuple(parts)).matrix(x)
         return F.linear(x, weight.T if transposed else weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        packed, pairs = ctx.saved_tensors
-        weight = dequantise_nf4(packed, pairs, grad).view(ctx.shape)
-        return grad @ (weight.T if ctx.transposed else weight), None, None, None, None, None
+        parts = tuple(ctx.saved_tensors)
+        weight = PackedWeight(ctx.form, ctx.shape, parts).matrix(grad)
+        return grad @ (weight.T if ctx.transposed else weight), *[None] * (4 + len(parts))
 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:
-    rows, shape = to_autocast(x).reshape(-1, x.shape[-1]), layer.nf4_shapes["weight"]
+    rows, weight = to_autocast(x).reshape(-1, x.shape[-1]), packed_weight(layer, "weight")
+    assert weight is not None
     out: Tensor = _Product.apply(
-        rows, layer.bias, layer.weight_nf4, layer.nf4_pairs, shape, is_transposed(layer)
+        rows, weight.format, weight.shape, is_transposed(layer), layer.bias, *weight.parts
     )
     return out.view(*x.shape[:-1], out.shape[-1])
 
@@ -97,12 +95,12 @@ class _WithStacks:
 
     def __init__(self, module: Any, like: Tensor) -> None:
         self._module = module
-        for key, shape in module.nf4_shapes.items():
-            stack = dequantise_nf4(getattr(module, key + _PACKED), module.nf4_pairs, like)
-            setattr(self, key, stack.view(shape))
+        for key in module.packed_weights:
+            if stack := packed_weight(module, key):
+                setattr(self, key, stack.matrix(like))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
+        return {} if name == "packed_weights" else getattr(self._module, name)
 
 
 def _experts(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -121,22 +119,15 @@ def quantise_base(model: LanguageModel, config: Config) -> None:
         return
     flops = model.flops_per_token
     unpacked_flops = flops(1)
-    shapes: dict[nn.Module, dict[str, Shape]] = {}
-    for module, key in _quantisable(model).values():
-        shape = shapes.setdefault(module, {})[key] = tuple(module.get_parameter(key).shape)
-        delattr(module, key)
-        empty = torch.empty(math.prod(shape) // GROUP, ROW, dtype=torch.uint8, device="meta")
-        module.register_parameter(key + _PACKED, nn.Parameter(empty, requires_grad=False))
-    if not shapes:
+    if not (places := _quantisable(model).values()):
         raise UserError(
             "adapter.base=nf4 has no weight to work on: this model's blocks have no plain linear "
             f"layer whose size is a multiple of {GROUP}. Set adapter.base=full."
         )
     experts = _recomputed_experts if config.recompute == "none" else _experts
-    for module, own in shapes.items():
-        vars(module)["nf4_shapes"] = own
-        module.register_buffer("nf4_pairs", level_pairs(), persistent=False)
-        is_linear = len(own.get("weight", ())) == 2
+    for module, key in places:
+        is_linear = module.get_parameter(key).ndim == 2
+        pack(module, key, NF4())
         module.forward = MethodType(_linear if is_linear else experts, module)
     # A model counts its FLOPs from its parameters' sizes.
     miscounted = unpacked_flops - flops(1)
@@ -177,7 +168,7 @@ def quantised(plain: LanguageModel, config: AdapterConfig, weights: TensorSource
         return weights
     shapes, origins = dict(weights.shapes), {name + _PACKED: name for name in _quantisable(plain)}
     for packed, name in origins.items():
-        shapes[packed] = (math.prod(shapes.pop(name)) // GROUP, ROW)
+        shapes[packed] = NF4().parts(shapes.pop(name))["nf4"]
     return _Converted(weights, shapes, origins, quantise_nf4, GROUP, ROW)
 
 
