@@ -23,6 +23,9 @@ _DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -62,6 +65,10 @@ class TensorFiles:
             for name, tensor in reversed(tensors.items()):
                 offset -= tensor.nbytes
                 self._places[name] = path, offset
+
+    def place(self, name: str) -> tuple[Path, int]:
+        """Returns the tensor's file, and the offset of its first byte."""
+        return self._places[name]
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         path, offset = self._places[name]
