@@ -38,12 +38,12 @@ def _text_lines(ids: list[int], trained: list[bool], decode: Decode) -> Iterator
             yield (f"  train | {line}", "green") if is_trained else (f"        | {line}", "dim")
 
 
-def _row_lines(number: int, row: Json, decode: Decode) -> Iterator[Line]:
+def _row_lines(title: str, row: Json, decode: Decode) -> Iterator[Line]:
     from fsdp_trainer.contracts import IGNORE
 
     ids, targets, positions = list(row["inputs"]), row["targets"], row["positions"]
     trained = [False, *(target != IGNORE for target in targets)]
-    yield f"Row {number}: {sum(trained):,} of {len(ids):,} tokens are trained on.", "bold"
+    yield f"{title}: {sum(trained):,} of {len(ids):,} tokens are trained on.", "bold"
     if trained[-1]:
         ids.append(targets[-1])
     # Rows are padded with untrained zeros.
@@ -55,6 +55,16 @@ def _row_lines(number: int, row: Json, decode: Decode) -> Iterator[Line]:
         yield from _text_lines(ids[start:stop], trained[start:stop], decode)
     if end < len(ids):
         yield f"  -- padding: {len(ids) - end:,} tokens", "bold"
+
+
+def _lines(number: int, row: Json, is_pair: bool, decode: Decode) -> Iterator[Line]:
+    if not is_pair:
+        yield from _row_lines(f"Row {number}", row, decode)
+        return
+    half = len(row["inputs"]) // 2
+    for name, part in (("chosen", slice(half)), ("rejected", slice(half, None))):
+        side = {"inputs": row["inputs"][part], "targets": row["targets"][part], "positions": None}
+        yield from _row_lines(f"Pair {number}, {name}", side, decode)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -69,7 +79,7 @@ def run(args: argparse.Namespace) -> None:
     decode: Decode = tokenizer.decode if tokenizer else lambda ids: " ".join(map(str, ids))
     console, encoding = Console(), sys.stdout.encoding or "utf-8"
     for number, row in enumerate(rows, 1):
-        for text, style in _row_lines(number, row, decode):
+        for text, style in _lines(number, row, config.objective.reads_pairs, decode):
             encodable = text.encode(encoding, "backslashreplace").decode(encoding)
             console.out(encodable, style=style, highlight=False)
     if args.json:

@@ -17,7 +17,7 @@ class ColumnsConfig(Section):
     system: str | None = None
     """Your name for the field that holds the system prompt."""
     chosen: str | None = None
-    """Your name for a preference record's better answer. Such records are refused."""
+    """Your name for a preference record's better answer."""
     rejected: str | None = None
     """Your name for its worse answer."""
 
@@ -30,7 +30,7 @@ class SourceConfig(Section):
     path: str
     """The source, in any form that `data.train` takes."""
     weight: Positive = 1.0
-    """Its share of the run's tokens. Weights need not sum to 1."""
+    """Its share of the run's tokens, or under DPO of its pairs. Weights need not sum to 1."""
     val: str | None = None
     """Its validation data, as `data.val`."""
     subset: str | None = None

@@ -6,7 +6,7 @@ formats/      a file -> entries
 documents.py  entries -> documents, held out and shuffled
 account.py    the records that are left out, counted
 tokens.py     documents or token files -> spans of tokens
-packing.py    spans -> rows (chat/ takes conversations from documents to rows)
+packing.py    spans -> rows (chat/ takes conversations and pairs from documents to rows)
 mixing.py     rows of several sources -> rows
 loader.py     rows -> batches
 

@@ -100,7 +100,9 @@ class Account:
         if tally.empty or tally.no_text:
             remedies.append("Check that data.text_column (--text-column) names the text.")
         if tally.nothing_to_train:
-            remedies.append("A conversation needs an answer to train on.")
+            remedies.append(
+                "A conversation needs an answer to train on, and a pair two that differ."
+            )
         share = math.ceil(100 * tally.left_out / tally.records) / 100
         return UserError(
             f"{self._key}: {when}it leaves out {tally}. That is more than "

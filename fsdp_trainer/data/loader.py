@@ -21,7 +21,13 @@ CURSOR_VERSION = 3
 
 
 def collate(rows: Sequence[Row], width: int, length: int | None = None) -> Batch:
-    """Rows are padded to `width` with no targets, and then split into rows of `length`."""
+    """Rows are padded to `width` with no targets, and then split into rows of `length`.
+
+    The two sides of a pair are padded one by one, and lie end to end in a row of twice `width`.
+    """
+    if rows[0].rejected is not None:
+        sides = [side for row in rows for side in row.sides()]
+        return collate(sides, width, 2 * width)
     inputs = np.zeros((len(rows), width), np.int64)
     targets, ends = np.full_like(inputs, IGNORE), np.zeros_like(inputs, bool)
     for index, row in enumerate(rows):

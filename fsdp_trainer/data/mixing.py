@@ -24,8 +24,14 @@ class MixedRows:
     """
 
     def __init__(
-        self, sources: Mapping[str, RowSource], weights: Mapping[str, float], bad_records: int
+        self,
+        sources: Mapping[str, RowSource],
+        weights: Mapping[str, float],
+        bad_records: int,
+        row_tokens: int | None = None,
     ) -> None:
+        """With `row_tokens`, every row counts as that many, so the shares are of rows."""
+        self._row_tokens = row_tokens
         self._sources = dict(sorted(sources.items()))
         total = sum(weights[name] for name in self._sources)
         self.shares = {name: weights[name] / total for name in self._sources}
@@ -39,7 +45,7 @@ class MixedRows:
             if not (taken := self._sources[name].take(1)):
                 logger.warning("data.mix.%s has run out, and data.repeat is false.", name)
                 break
-            self._tokens[name] += len(taken[0].targets)
+            self._tokens[name] += self._row_tokens or len(taken[0].targets)
             rows += taken
         if (bad := self.metrics().get("bad_records", 0)) > self._bad_records:
             raise UserError(

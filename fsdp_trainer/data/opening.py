@@ -77,8 +77,13 @@ def open_training(
     lanes: bool,
     epochs: float | None,
     isolates: Callable[[], bool] = lambda: True,
+    pairs: bool = False,
 ) -> TrainingLoader:
-    """With `epochs` the data repeats, since the loop decides the length of the run."""
+    """With `epochs` the data repeats, since the loop decides the length of the run.
+
+    With `pairs`, a row holds a prompt with its chosen answer, and then with its rejected one. Each
+    half is padded to `seq_len`, and the row counts as `seq_len` tokens.
+    """
     require_data(config)
     if config.mix and lanes:
         raise UserError(
@@ -88,7 +93,7 @@ def open_training(
     auto = True if config.mix else None  # Shares hold only while every source lasts.
     repeat = epochs is not None or (auto if config.repeat == "auto" else config.repeat)
     rows, fingerprints = {}, []
-    pipelines = _pipelines(config, tokenizer, vocab_size, lanes, isolates)
+    pipelines = _pipelines(config, tokenizer, vocab_size, lanes, isolates, pairs)
     sources = {name: pipelines[name] for name in config.sources()}
     for source in sources.values():
         source.files.announce(source.key("train"))
@@ -110,9 +115,8 @@ def open_training(
     ]
     if not config.mix:
         return TrainingLoader(rows[""], config.seq_len, fingerprints[0], whole_rows, ending)
-    mixed = MixedRows(
-        rows, {name: one.weight for name, one in config.mix.items()}, config.bad_records
-    )
+    weights = {name: one.weight for name, one in config.mix.items()}
+    mixed = MixedRows(rows, weights, config.bad_records, config.seq_len if pairs else None)
 
     def of_all() -> Json:
         facts = {key: fact for one in fingerprints for key, fact in one().items()}
@@ -129,9 +133,10 @@ def open_validations(
     vocab_size: int,
     lanes: bool,
     isolates: Callable[[], bool] = lambda: True,
+    pairs: bool = False,
 ) -> dict[str, ValidationLoader]:
     """Returns a loader for each source, and under "" that of `data.train` or `data.val`."""
-    pipelines = _pipelines(config, tokenizer, vocab_size, lanes, isolates)
+    pipelines = _pipelines(config, tokenizer, vocab_size, lanes, isolates, pairs)
     reserved = partial(_reserved, pipelines)
     opened = {name: one.validation(reserved) for name, one in pipelines.items()}
     return {name: data for name, data in opened.items() if data is not None}

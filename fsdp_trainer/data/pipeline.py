@@ -12,6 +12,7 @@ from fsdp_trainer.config.data import DataConfig, SourceConfig
 from fsdp_trainer.contracts import Json, Tokenizer
 from fsdp_trainer.data import hub, packing
 from fsdp_trainer.data.chat.fields import ConversationFields, holds_conversations
+from fsdp_trainer.data.chat.pairs import PairStream, pair_corpus
 from fsdp_trainer.data.chat.source import ConversationRows, ConversationStream
 from fsdp_trainer.data.documents import Corpus, Parser
 from fsdp_trainer.data.fields import TextField
@@ -50,6 +51,7 @@ class Pipeline:
     lanes: bool = False
     # Whether the model can keep packed conversations apart. Finding out may take a trial.
     isolates: Callable[[], bool] = lambda: True
+    pairs: bool = False
 
     def key(self, leaf: str) -> str:
         return key_of(self.name, leaf)
@@ -134,7 +136,13 @@ class Pipeline:
         """Opens the files; with a `holdout` share, that share if `held` and else the rest."""
         config = self.config
         data: Tokens | Stream
-        if holds_tokens(paths[0]):
+        name = "held-out data" if held else key
+        if self.pairs:
+            corpus = pair_corpus(key, paths, config, self.tokenizer, holdout, held)
+            assert self.tokenizer
+            data = PairStream(corpus, self.tokenizer, self.vocab_size, config, name, alone=False)
+            empty = corpus.is_empty()
+        elif holds_tokens(paths[0]):
             whole = self._token_files(key, paths)
             cut = len(whole) - round(len(whole) * holdout)
             data = TokenRange(whole, cut, len(whole)) if held else TokenRange(whole, 0, cut)
@@ -151,7 +159,6 @@ class Pipeline:
             corpus = Corpus(readers, parser, holdout, held, config.bad_records)
             reading = (corpus, self.tokenizer, self.vocab_size)
             if is_chat:
-                name = "held-out data" if held else key
                 data = ConversationStream(*reading, config, name, alone=not self.isolates())
             else:
                 data = TextStream(*reading, self._bos_id())
@@ -207,6 +214,8 @@ class Pipeline:
                 facts["token_type"] = config.token_type.replace("auto", "uint16")
             if config.revision:
                 facts["revision"] = hub.commit_of(paths[0])
+            if self.pairs:
+                facts["pairs"] = True
             return {"seed": order.seed, **{self.key(key): fact for key, fact in facts.items()}}
 
         if isinstance(data, ConversationStream):

@@ -193,8 +193,8 @@ def prepare(
         files["val"] = files["train"]
     if holds_conversations(files["train"][0], ConversationFields(text_column)):
         raise UserError(
-            f"{files['train'][0]}: holds conversations, and token files have no place for their "
-            "masks.\nGive it to `train` as data.train."
+            f"{files['train'][0]}: holds conversations or pairs, and token files have no place for "
+            "their masks.\nGive it to `train` as data.train."
         )
     field, corpora = TextField(text_column), {}
     for name, paths in files.items():

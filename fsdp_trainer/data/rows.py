@@ -17,6 +17,11 @@ class Row(NamedTuple):
     targets: np.ndarray  # Already shifted, with IGNORE for no target.
     # True at each document's last input. None lets attention cross documents.
     ends: np.ndarray | None
+    # The row of a preference pair is that of its chosen answer, and carries the other.
+    rejected: Row | None = None
+
+    def sides(self) -> list[Row]:
+        return [self] if self.rejected is None else [self._replace(rejected=None), self.rejected]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from fsdp_trainer.contracts import Json
 from fsdp_trainer.data.pipeline import key_of
 
 # Under other values of these, a source's cursor would point at other text.
-_ORDER = ("train", "holdout", "text_column", "tokenizer", "bos", "token_type")
+_ORDER = ("train", "holdout", "text_column", "tokenizer", "bos", "token_type", "pairs")
 _OWN = ("version", "metrics")
 
 
@@ -32,6 +32,8 @@ def carried_cursor(before: Reading, now: Reading, rows: int) -> Json | None:
     `rows` is the new stage's global batch.
     """
     old_length, length = (each.fingerprint["data.seq_len"] for each in (before, now))
+    if now.fingerprint.get("data.pairs"):
+        old_length = length  # A pair is one row at any length.
     unclaimed, carried = list(before.sources()), {}
     for name, order, fresh in now.sources():
         # Each lane is a stretch of the data, so another number of them lies elsewhere.

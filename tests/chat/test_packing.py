@@ -27,7 +27,7 @@ def test_rows_and_counts():
         example([10, 11, 12, 13], [0, 0, 1, 1]),
     ]
     rows, counts = pack(examples, 7)
-    assert [[part.tolist() for part in row] for row in rows] == [
+    assert [[part.tolist() for part in row[:3]] for row in rows] == [
         [[1, 2, 3, 10, 11, 12, 13], [-100, 3, -100, -100, 12, 13, -100], [0, 0, 1, 0, 0, 0, 1]],
         [[4, 5, 6, 7, 8], [5, -100, 7, -100, -100], [0, 0, 0, 0, 1]],
     ]

@@ -32,12 +32,12 @@ ANSWERS = ("completion", "output", "response")
 PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response")
 MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 
-_VERDICTS = ("label", "kto_tag")
+VERDICTS = ("label", "kto_tag")
 SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
-_MATERIAL = ("instruction", "input", "context")
+MATERIAL = ("instruction", "input", "context")
 _VARIABLES = ("documents", "enable_thinking", "reasoning_effort")
 FIELDS = records.FIELDS.union(
-    *(ANSWERS, PREFERENCES, MASKS, REASONING, _VERDICTS, SYSTEM, _MATERIAL, MEDIA, WEIGHTS),
+    *(ANSWERS, PREFERENCES, MASKS, REASONING, VERDICTS, SYSTEM, MATERIAL, MEDIA, WEIGHTS),
     *(_VARIABLES, ("train", "input_ids", "labels", "chat_template_kwargs")),
 )
 
@@ -82,10 +82,10 @@ def _question_and_answer(fields: Json) -> tuple[Json, tuple[str, ...]]:
             "has an answer, and nothing as `prompt`", "Name the question in data.columns.prompt"
         )
     if isinstance(question, list):
-        unplaced = tuple(name for name in _MATERIAL if name != asks)
+        unplaced = tuple(name for name in MATERIAL if name != asks)
         return {"prompt": _history(fields) + question, "completion": answer}, unplaced
     parts = [expect(question, str, f"`{asks}`")]
-    for name, text in _texts(fields, _MATERIAL).items():
+    for name, text in _texts(fields, MATERIAL).items():
         if name != asks and ((is_alpaca and name == "input") or not _holds("\n".join(parts), text)):
             parts.insert(0 if name == "instruction" else len(parts), text)
     content = "\n\n".join(part for part in parts if part.strip())
@@ -105,10 +105,10 @@ def refuse_preference(fields: Json) -> None:
     if found := given(fields, PREFERENCES):
         raise BadConversation(
             f"is a preference record: it has `{found[-1]}`",
-            "Such records are not examples to imitate. To learn the chosen answers alone, set "
-            "data.columns.completion=chosen, or data.columns.messages=chosen for conversations",
+            "Set objective.kind=dpo to train on such pairs. To imitate the chosen answers alone, "
+            "set data.columns.completion=chosen, or data.columns.messages=chosen for conversations",
         )
-    for name in given(fields, _VERDICTS):
+    for name in given(fields, VERDICTS):
         if switch(fields[name]) is False:
             raise BadConversation(
                 f"has `{name}`: {fields[name]}, which marks an answer that should not be imitated",
@@ -189,8 +189,8 @@ def _layout(fields: Json) -> tuple[Json, tuple[str, ...]]:
         answers = given(fields, ANSWERS)
         if answers and turns and role_of(turns[-1]) != "assistant":
             answer = text_or_turns(fields[answers[0]], answers[0])
-            return {"prompt": turns, "completion": answer}, _MATERIAL
-        return {name: turns}, _MATERIAL
+            return {"prompt": turns, "completion": answer}, MATERIAL
+        return {name: turns}, MATERIAL
     if any(name in fields for name in (*QUESTIONS, *ANSWERS)):
         return _question_and_answer(fields)
     return {}, ()

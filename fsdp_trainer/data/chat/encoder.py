@@ -37,10 +37,10 @@ class Example(NamedTuple):
     trained: np.ndarray
 
 
-_NOTHING = Example(np.empty(0, np.int32), np.empty(0, bool))
+NOTHING = Example(np.empty(0, np.int32), np.empty(0, bool))
 
 
-def _too_long(tokens: int) -> Example:
+def too_long(tokens: int) -> Example:
     """Returns a stand-in for a conversation of that length, which takes no memory."""
     return Example(np.broadcast_to(np.int32(0), tokens), np.broadcast_to(True, tokens))
 
@@ -219,7 +219,7 @@ class ChatEncoder:
                 for text, _ in copies:
                     tokens = tokens or self._far_too_long([text], length)
                 if tokens:
-                    results[index] = [_too_long(tokens)]
+                    results[index] = [too_long(tokens)]
                 else:
                     rendered[index] = copies
             except BadConversation as error:
@@ -230,7 +230,7 @@ class ChatEncoder:
         for index, copies in rendered.items():
             encoded = [(text, spans, next(encodings)) for text, spans in copies]
             try:
-                examples = [self._example(*one) for one in encoded] or [_NOTHING]
+                examples = [self._example(*one) for one in encoded] or [NOTHING]
             except BadConversation as error:
                 results[index] = error
                 continue

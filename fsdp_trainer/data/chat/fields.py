@@ -27,13 +27,13 @@ _LAYOUTS = [*((name,) for name in LISTS), *((q, a) for q in QUESTIONS for a in A
 _TELLING = {*LISTS, *QUESTIONS, *ANSWERS, *PREFERENCES, *MASKS, "input_ids"}
 
 
-def _plain(name: object) -> str:
+def plain_name(name: object) -> str:
     """Normalises a name, since spreadsheets' headers come in any case and with spaces."""
     return str(name).strip().casefold()
 
 
 def _with_plain_names(record: Json) -> Json:
-    return {_plain(name): field for name, field in record.items()} | record
+    return {plain_name(name): field for name, field in record.items()} | record
 
 
 def _names_messages(record: Any, column: str) -> bool:
@@ -60,12 +60,13 @@ def _found(record: Any, names: dict[str, str]) -> Json:
     return found
 
 
-def _renamed(record: Json, names: dict[str, str]) -> Json:
+def renamed(record: Json, names: dict[str, str]) -> Json:
     """Returns the user's columns under our names, in place of the fields that would compete with
     them.
     """
+    record = _with_plain_names(record)
     found = _found(record, names)
-    dropped = {_plain(names[field]).partition(".")[0] for field in found}
+    dropped = {plain_name(names[field]).partition(".")[0] for field in found}
     # A table may mix layouts, and then leaves the cells of the others empty.
     given = {field for field, one in found.items() if is_given(one)}
     if "messages" in given:
@@ -81,12 +82,12 @@ def _renamed(record: Json, names: dict[str, str]) -> Json:
         dropped.add("output")
     if "system" in found:
         dropped |= set(conventions.SYSTEM)
-    learnt = {_plain(names[field]) for field in ("messages", "completion") if field in names}
-    if _plain(names.get("chosen", "chosen")) in learnt:
+    learnt = {plain_name(names[field]) for field in ("messages", "completion") if field in names}
+    if plain_name(names.get("chosen", "chosen")) in learnt:
         # The user asked for the better answers, so the worse ones are only bookkeeping.
         dropped |= set(PREFERENCES)
         found = {field: one for field, one in found.items() if field not in PREFERENCES}
-    return {name: one for name, one in record.items() if _plain(name) not in dropped} | found
+    return {name: one for name, one in record.items() if plain_name(name) not in dropped} | found
 
 
 @dataclass(frozen=True)
@@ -105,9 +106,11 @@ class ConversationFields:
     def columns(self, names: Sequence[str]) -> list[str]:
         named = self.own_columns(names)
         # A table of plain text may have a `label` or an `image` too.
-        is_chat = named or not _TELLING.isdisjoint(map(_plain, names))
+        is_chat = named or not _TELLING.isdisjoint(map(plain_name, names))
         known = conventions.FIELDS if is_chat else records.FIELDS
-        return [name for name in names if _plain(name) in known or name in (*named, self.column)]
+        return [
+            name for name in names if plain_name(name) in known or name in (*named, self.column)
+        ]
 
     def parse(self, value: Any) -> Conversation:
         names = self.named.named()
@@ -116,7 +119,7 @@ class ConversationFields:
         try:
             if not isinstance(value, dict):
                 return records.parse(value)
-            return conventions.read(_renamed(_with_plain_names(value), names))
+            return conventions.read(renamed(value, names))
         except RecursionError as error:
             raise BadConversation("is nested too deeply") from error
 
@@ -125,7 +128,7 @@ class ConversationFields:
         return len(repr((content.messages, content.tools))) + variables
 
 
-def _first_records(path: str, columns: Columns, count: int) -> Iterator[Any]:
+def first_records(path: str, columns: Columns, count: int) -> Iterator[Any]:
     reader = open_reader(path, columns)
     if not reader.running_text:
         yield from (entry.value for entry in islice(entries(reader), count))
@@ -139,7 +142,7 @@ def require_columns(named: ColumnsConfig, paths: Sequence[str]) -> None:
     for path in paths:
         if not missing or holds_tokens(path):
             continue
-        for record in _first_records(path, columns, _SEARCHED):
+        for record in first_records(path, columns, _SEARCHED):
             seen |= dict.fromkeys(record if isinstance(record, dict) else ())
             with suppress(BadRecord):
                 found = _found(record, missing)
@@ -181,8 +184,8 @@ def holds_conversations(path: str, fields: ConversationFields) -> bool:
     def columns(names: Sequence[str]) -> list[str]:
         return sorted({*text.columns(names), *fields.columns(names)})
 
-    for record in _first_records(path, columns, _LOOKED_AT):
-        names = set(map(_plain, record)) if isinstance(record, dict) else set()
+    for record in first_records(path, columns, _LOOKED_AT):
+        names = set(map(plain_name, record)) if isinstance(record, dict) else set()
         has_layout = any(map(names.issuperset, _LAYOUTS))
         if column == "text" and names and _limits_training(record, fields, has_layout):
             return True

@@ -70,16 +70,21 @@ def _row(examples: Sequence[Example]) -> Row:
     return Row(ids, np.roll(np.where(trained, ids, IGNORE), -1), ends)
 
 
+def row_of(example: Example) -> Row:
+    """Returns a row for one example alone, which needs no positions."""
+    return _row([example])._replace(ends=None)
+
+
 def pack(examples: Sequence[Example], length: int, alone: bool = False) -> tuple[list[Row], Counts]:
     """The same examples always give the same rows, which is what lets a cursor count rows.
 
-    With `alone`, each has a row to itself, which then needs no positions.
+    With `alone`, each has a row to itself.
     """
     useful = [example for example in examples if example.trained.any()]
     kept = [example for example in useful if len(example.ids) <= length]
     lengths = [len(example.ids) for example in kept]
     if alone:
-        rows = [_row([example])._replace(ends=None) for example in kept]
+        rows = list(map(row_of, kept))
     else:
         rows = [_row([kept[index] for index in members]) for members in _best_fit(lengths, length)]
     return rows, Counts(

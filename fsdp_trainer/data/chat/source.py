@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import astuple, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from fsdp_trainer.config.data import DataConfig
 from fsdp_trainer.contracts import IGNORE, Json, Tokenizer
@@ -52,7 +52,7 @@ def _left_out(counts: Counts) -> Tally:
     return Tally(nothing_to_train=counts.untrained, too_long=counts.too_long, longest=longest)
 
 
-def _kind(conversation: Conversation) -> Hashable:
+def _shape(conversation: Conversation) -> Hashable:
     """Returns a conversation's shape.
 
     A template that holds one conversation of a kind will most likely hold the others.
@@ -72,7 +72,17 @@ def _kind(conversation: Conversation) -> Hashable:
     return in_a_row, marks, bool(conversation.tools), frozenset(conversation.variables or ())
 
 
+class Encoder(Protocol):
+    def identity(self) -> Json: ...
+
+    def encode(
+        self, contents: Sequence[Any], length: int, /
+    ) -> list[list[Example] | BadConversation]: ...
+
+
 class ConversationStream:
+    noun = "conversation"
+
     def __init__(
         self,
         corpus: Corpus,
@@ -84,20 +94,32 @@ class ConversationStream:
     ) -> None:
         """`key` names the data in messages. With `alone`, each conversation has its own row."""
         self.corpus, self.tokenizer, self.alone = corpus, tokenizer, alone
-        pretrained = tokenizer.pretrained  # type: ignore[attr-defined]
-        self.encoder = ChatEncoder(pretrained, config.chat_template, config.train_on)
+        self.encoder = self._encoder(config)
         self._vocab_size, self._most_bad, self._key = vocab_size, config.bad_records, key
         self._length = config.seq_len
         self._reported: set[str] = set()
         if not self._most_bad:
             self._try_each_kind()
 
+    def _encoder(self, config: DataConfig) -> Encoder:
+        pretrained = self.tokenizer.pretrained  # type: ignore[attr-defined]
+        return ChatEncoder(pretrained, config.chat_template, config.train_on)
+
+    def _kind(self, content: Any) -> Hashable:
+        return _shape(content)
+
+    def _pack(self, examples: Sequence[Example], length: int) -> tuple[list[Row], Counts]:
+        return pack(examples, length, self.alone)
+
+    def _summary(self, counts: Counts) -> str:
+        return counts.summary()
+
     def _try_each_kind(self) -> None:
         """Refuses now what the template cannot hold, not at the step that first meets it."""
         kinds: set[Hashable] = set()
         budget = SURVEY
         for document in self.corpus.documents(Place()):
-            if (kind := _kind(document.content)) not in kinds:
+            if (kind := self._kind(document.content)) not in kinds:
                 kinds.add(kind)
                 (result,) = self.encoder.encode([document.content], self._length)
                 if isinstance(result, BadConversation):
@@ -139,7 +161,7 @@ class ConversationStream:
         account, survey = Account(key, limit), self.corpus.survey()
         sample = survey.thinned(self.corpus.parser.size)
         examples = self._usable(sample.contents)
-        account.judge(sample.tally + _left_out(pack(examples, self._length)[1]), sample.whole)
+        account.judge(sample.tally + _left_out(self._pack(examples, self._length)[1]), sample.whole)
         account.expect(survey.tally.records, survey.whole)
         return account
 
@@ -147,10 +169,10 @@ class ConversationStream:
         """Estimates the tokens of one epoch, without padding."""
         documents, share = self.corpus.sample()
         examples = self._usable([document.content for document in documents])
-        return round(pack(examples, self._length)[1].tokens / share)
+        return round(self._pack(examples, self._length)[1].tokens / share)
 
     def _report(self, counts: Counts, part: str = "") -> None:
-        if (line := f"{self._key}{part}: {counts.summary()}") not in self._reported:
+        if (line := f"{self._key}{part}: {self._summary(counts)}") not in self._reported:
             self._reported.add(line)
             logger.info("%s", line)
 
@@ -171,13 +193,13 @@ class ConversationStream:
             tokens += sum(min(len(one.ids), length) for one in encoded)
             if following and tokens < length * (rows or ROUND_ROWS):
                 continue
-            packed, counts = pack(examples, length, self.alone)
+            packed, counts = self._pack(examples, length)
             tally += _left_out(counts)
             counts += start.counts
             if not (following or counts.packed):
                 raise UserError(
-                    f"{self._key} has no conversation to train on. {counts.skips()}\nRaise "
-                    "data.seq_len if they are too long, or give conversations with answers."
+                    f"{self._key} has no {self.noun} to train on. {counts.skips()}\nRaise "
+                    f"data.seq_len if they are too long, or give {self.noun}s with answers."
                 )
             if report and (not following or start.counts == Counts()):
                 self._report(counts, ", so far" if following else "")
@@ -189,7 +211,7 @@ class ConversationStream:
     def require_one_that_fits(self, length: int) -> None:
         """Refuses validation data that is all too long, while data.seq_len can still be changed."""
         for document in self.corpus.documents(Place()):
-            if pack(self._usable([document.content]), length)[0]:
+            if self._pack(self._usable([document.content]), length)[0]:
                 return
         list(self.rounds(length, RoundStart(), None, report=False))  # It says why none does.
 
@@ -219,8 +241,8 @@ class ConversationRows:
     def __init__(self, stream: ConversationStream, order: Order) -> None:
         if order.lanes:
             raise UserError(
-                f"{order.key} holds conversations, which a recurrent model cannot keep apart.\n"
-                "Use another model.kind, or give the conversations as text."
+                f"{order.key} holds {stream.noun}s, which a recurrent model cannot keep apart.\n"
+                f"Use another model.kind, or give the {stream.noun}s as text."
             )
         if stream.alone:
             logger.warning(
@@ -299,8 +321,10 @@ class ConversationRows:
                 self._cursor["used"] += 1
             elif not self._next_round():
                 break
+        sides = [side for row in rows for side in row.sides()]
+        padded = [row for row in rows if row.rejected is None]  # A pair's padding is never run.
         self._metrics.update(
-            trained_tokens=sum(int((row.targets != IGNORE).sum()) for row in rows),
-            padding_tokens=sum(self._order.seq_len - len(row.targets) for row in rows),
+            trained_tokens=sum(int((side.targets != IGNORE).sum()) for side in sides),
+            padding_tokens=sum(self._order.seq_len - len(row.targets) for row in padded),
         )
         return rows

@@ -72,7 +72,8 @@ def _reading(config: Config, model: LanguageModel, tokenizer: Tokenizer | None) 
     lanes = model.initial_carry(1) is not None
     sizes = {"vocab_size": model.vocab_size, "lanes": lanes}
     isolates = partial(_isolates, model, config.data.seq_len)
-    return {"tokenizer": tokenizer, "isolates": isolates, **sizes}
+    pairs = config.objective.reads_pairs
+    return {"tokenizer": tokenizer, "isolates": isolates, "pairs": pairs, **sizes}
 
 
 def training_data(config: Config, model: LanguageModel, tokenizer: Tokenizer | None) -> DataSource:
