@@ -31,12 +31,15 @@ if TYPE_CHECKING:
 POLL_SECONDS = 0.25
 ORPHAN_SECONDS = 600.0
 """Ranks may take this long to save once their launcher is gone."""
+CLOSING_SECONDS = 60.0
+"""And this long after that, since a run ends with collectives and has files to close."""
 STORE_SECONDS = 5.0
 _FAILURE = "failure"
 
 _store: Store | None = None
 _ending = threading.Lock()
 _requests: list[StopRequest] = []
+_closing_until = 0.0
 
 
 def _discard_lost_output() -> None:
@@ -88,6 +91,8 @@ class StopRequest:
         return self
 
     def __exit__(self, *_: object) -> None:
+        global _closing_until
+        _closing_until = time.monotonic() + CLOSING_SECONDS
         _requests.remove(self)
         for number, handler in self._before.items():
             signal.signal(number, handler)
@@ -118,13 +123,12 @@ def _start_watching() -> None:
 
 def _keep_watch() -> None:
     orphaned_at = None
-    reachable, stopping = True, False
+    reachable = True
     while threading.main_thread().is_alive():
         if launcher.has_died():
             orphaned_at = orphaned_at or time.monotonic()
-            # A run that has saved still has to close its files, and to keep its ranks company.
-            stopping |= bool(_requests)
-            if not stopping or time.monotonic() > orphaned_at + ORPHAN_SECONDS:
+            is_busy = _requests or time.monotonic() < _closing_until
+            if not is_busy or time.monotonic() > orphaned_at + ORPHAN_SECONDS:
                 _exit(0 if any(r.made for r in _requests) else 1)
             for request in _requests:
                 request.made = request.evicted = True
