@@ -13,13 +13,24 @@ if TYPE_CHECKING:
     from fsdp_trainer.config.load import load_recipe
     from fsdp_trainer.config.schema import Config
     from fsdp_trainer.contracts import LanguageModel
+    from fsdp_trainer.objectives import Objective
     from fsdp_trainer.training.loop import Result
 
-__all__ = ["Config", "LanguageModel", "Result", "UserError", "load", "load_recipe", "train"]
+__all__ = [
+    "Config",
+    "LanguageModel",
+    "Objective",
+    "Result",
+    "UserError",
+    "load",
+    "load_recipe",
+    "train",
+]
 
 _MODULES = {
     "Config": "config.schema",
     "LanguageModel": "contracts",
+    "Objective": "objectives",
     "Result": "training.loop",
     "load": "api",
     "load_recipe": "config.load",

@@ -20,6 +20,7 @@ from fsdp_trainer.distributed.world import connect
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.models.custom.model import copy_back
+from fsdp_trainer.objectives import Objective
 from fsdp_trainer.planner.worker import out_of_memory, with_backend
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.training import builder, loop
@@ -36,6 +37,7 @@ def train(
     model: nn.Module | None = None,
     resume: bool | str | Path = False,
     dataset: Any = None,
+    objective: Objective | None = None,
     callbacks: Iterable[UserCallback] = (),
 ) -> Result:
     """Train, in one process, under a launcher, or in the process group that already exists.
@@ -49,6 +51,8 @@ def train(
     `dataset` replaces the recipe's training data: a sequence or a `datasets.Dataset` of texts or
     records. Give every rank all of it.
 
+    `objective` replaces the recipe's loss. Give it again to resume.
+
     Each of `callbacks` is called with each record (`.kind`, `.step`, `.values`), on every rank
     that gave it. It may return "save", or "stop" to save and return.
 
@@ -59,6 +63,15 @@ def train(
     config = load_recipe(recipe, overrides)
     if model is not None and config.model.kind != "custom":
         config = config.changed({"model": {"kind": "custom", "init_from": config.model.init_from}})
+    if objective is not None:
+        if not isinstance(objective, Objective):
+            raise UserError("objective: must be an instance of a subclass of Objective.")
+        if config.objective.kind not in ("lm", objective.kind):
+            raise UserError(
+                f"objective: is of the kind {objective.kind}, and the recipe's is "
+                f"{config.objective.kind}. Subclass that kind's class."
+            )
+        config = config.changed({"objective.kind": objective.kind})
     if not isinstance(callbacks, Iterable) or not all(map(callable, callbacks := list(callbacks))):
         raise UserError("callbacks: must be a list of functions, each of which takes a record.")
     name = Path(recipe).stem if isinstance(recipe, str | Path) else "run"
@@ -66,7 +79,7 @@ def train(
     if reader is not None:
         config = _on_dataset(config)
     with giving(reader):
-        return run_config(config, name, resume, model, reader, list(callbacks))
+        return run_config(config, name, resume, model, reader, list(callbacks), objective)
 
 
 def load(
@@ -117,6 +130,7 @@ def run_config(
     module: nn.Module | None = None,
     dataset: DatasetReader | None = None,
     callbacks: Sequence[UserCallback] = (),
+    objective: Objective | None = None,
 ) -> Result:
     rendezvous.warn_of_launchers_store()
     with shutdown.failing_together():
@@ -127,7 +141,12 @@ def run_config(
                         _require_one_dataset(config, dataset)
                     run = stack.enter_context(
                         builder.training(
-                            config, resume, module=module, name=name, choose=with_backend
+                            config,
+                            resume,
+                            module=module,
+                            objective=objective,
+                            name=name,
+                            choose=with_backend,
                         )
                     )
                 config = run.config

@@ -50,7 +50,7 @@ class Output(NamedTuple):
     """A forward pass's result. Everything is a sum, so that batches can be split at will."""
 
     loss: Tensor | None
-    """fp32 cross-entropy summed over targets; None when the batch had `targets=None`."""
+    """The head's fp32 loss, summed over targets; None when the batch had `targets=None`."""
     aux: Tensor | None = None
     """fp32 auxiliary loss, with its weight applied, summed over rows."""
     carry: Carry | None = None
@@ -310,6 +310,8 @@ class Totals:
     aux: Tensor | None
     stats: dict[str, Tensor]
     carry: Carry | None
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)
+    """The objective's own."""
 
 
 @dataclass(frozen=True)

@@ -22,19 +22,22 @@ def run(args: argparse.Namespace) -> None:
 
     with shutdown.failing_together():
         loaded = builder.load(args.model, overrides_from(args))
-        losses, tokens = loaded.losses()
+        losses, count = loaded.losses()
     if loaded.world.rank != 0:
         return
     loss = losses.pop("val_loss")
     sources = {name.removeprefix("val_"): value for name, value in losses.items()}
-    perplexity = math.inf if loss > 700 else math.exp(loss)
+    precision = loaded.config.precision
+    if loaded.config.objective.reads_pairs:
+        result = {"loss": loss, "pairs": count}
+        line = f"loss {loss:.4f}  over {count:,} pairs in {precision}"
+    else:
+        perplexity = math.inf if loss > 700 else math.exp(loss)
+        result = {"loss": loss, "perplexity": perplexity, "tokens": count}
+        line = f"loss {loss:.4f}  perplexity {perplexity:.2f}  over {count:,} tokens in {precision}"
     if args.json:
-        result = {"loss": loss, "perplexity": perplexity, "tokens": tokens}
         print(json.dumps(strict(result | sources)))
     else:
-        precision = loaded.config.precision
-        print(
-            f"loss {loss:.4f}  perplexity {perplexity:.2f}  over {tokens:,} tokens in {precision}"
-        )
+        print(line)
         for name, value in sources.items():
             print(f"{name} {value:.4f}")

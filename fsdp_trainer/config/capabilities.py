@@ -31,6 +31,8 @@ _NOT_WITH_SPLITS = (
 _UNUSED = (
     ("adapter", "kind", ("none",), ()),
     ("gradient", "mode", ("bp",), ()),
+    ("objective", "kind", ("lm", "distill"), ("beta",)),
+    ("objective", "kind", ("lm", "dpo"), ("temperature", "label_weight")),
     ("optim", "name", ("adamw", "adamw8bit", "adafactor"), ("momentum",)),
     ("optim", "name", ("sgd", "adafactor"), ("betas", "eps")),
     ("optim", "schedule", ("cosine", "linear", "constant"), ("decay_share",)),
@@ -149,6 +151,26 @@ def _model_refusals(config: Config) -> Iterator[str]:
     yield from kind.refusals(config)
 
 
+def _objective_refusals(config: Config) -> Iterator[str]:
+    setting = f"objective.kind={config.objective.kind}"
+    if METHODS[config.gradient.mode].finite_differences:
+        yield f"{setting} is tested only with backpropagation. Set gradient.mode=bp."
+    if config.backend.context_parallel > 1:
+        cause = "sums over" if config.objective.reads_pairs else "gives its teacher"
+        yield f"{setting} {cause} whole sequences, which no rank would have. Set {CONTEXT}=1."
+    if not config.objective.reads_pairs:
+        return
+    if config.precision != config.base_precision:
+        yield (
+            f"{setting} would take fp8's rounding for a preference. "
+            f"Set precision={config.base_precision}."
+        )
+    if config.train.length_growth:
+        yield f"{setting} cannot cut its pairs. Set train.length_growth=false."
+    if config.train.tokens:
+        yield f"{setting} has steps of any number of tokens. Set train.steps or train.epochs."
+
+
 def _fp8_refusals(config: Config) -> Iterator[str]:
     setting, remedy = f"precision={config.precision}", f"Set precision={config.base_precision}."
     if not MODELS[config.model.kind].has_linear_layers:
@@ -211,6 +233,7 @@ def check(config: Config, world_size: int, card: Card | None = None) -> None:
         *_backend_refusals(config, world_size),
         *_model_refusals(config),
         *_method_refusals(config, world_size),
+        *(_objective_refusals(config) if config.objective.kind != "lm" else ()),
         *(_fp8_refusals(config) if config.precision != config.base_precision else ()),
         *(_nf4_refusals(config) if config.adapter.base == "nf4" else ()),
         *(_split_refusals(config, world_size) if config.backend.splits else ()),
@@ -228,6 +251,9 @@ def warn_of_unused_settings(config: Config) -> None:
         if value in values and keys:
             message = "%s: no effect, since %s.%s=%s."
             logger.warning(message, ", ".join(keys), section, switch, value)
+    dropping = [f"{s}.dropout" for s in ("model", "adapter") if stated.get(s, {}).get("dropout")]
+    if dropping and config.objective.reads_pairs:
+        logger.warning("%s: no effect, since objective.kind=dpo.", ", ".join(dropping))
 
 
 def table() -> str:

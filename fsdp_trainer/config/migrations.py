@@ -139,7 +139,8 @@ def upgrade_manifest(manifest: Json) -> Json:
     - `holds_its_parts`, which is false if only the run folder has the tokenizer and source files.
     - `base_sample`, a digest of the start of each frozen weight, if no more is known of the base.
     """
-    new: Json = {"upgraded_keys": {}, **manifest, "holds_its_parts": manifest["version"] >= 3}
+    new: Json = {"upgraded_keys": {}, "objective": None, **manifest}
+    new["holds_its_parts"] = manifest["version"] >= 3
     if manifest["config"]["version"] < VERSION:
         values = values_of(flatten(manifest["config"]))
         changes = _config_changes(values) | _checkpoint_changes(values, manifest)

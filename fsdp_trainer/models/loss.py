@@ -2,7 +2,8 @@
 
 from torch import Tensor, nn
 
-from fsdp_trainer.kernels.loss import head_loss
+from fsdp_trainer.kernels.loss import Logits
+from fsdp_trainer.kernels.scoring import score
 
 
 class Head(nn.Module):
@@ -23,4 +24,4 @@ class Head(nn.Module):
         """Returns the summed loss, or without targets the logits."""
         if targets is None:
             return nn.functional.linear(hidden.to(self.weight.dtype), self.weight).float()
-        return head_loss(hidden, self.weight, targets, extra=extra)
+        return score(Logits(hidden, self.weight, targets, extra=extra))

@@ -21,6 +21,7 @@ from fsdp_trainer.planner.predicting import (
     predict,
     sizes_of,
     step_flops,
+    step_tokens,
     whole_model,
     with_model,
 )
@@ -88,7 +89,7 @@ def _speed(config: Config, target: Target, plan: Plan) -> tuple[Json, str]:
     with hardware.simulate(None if target.installed else target.card):
         device = torch.device(0) if target.installed else hardware.CPU
         ceiling = hardware.matmul_ceiling(device, DTYPES[config.precision])
-    rate = config.train.global_batch * config.data.seq_len / speed.seconds
+    rate = step_tokens(config) / speed.seconds
     mfu = step_flops(config) / speed.seconds / target.world_size / ceiling
     hours = None if steps is None else steps * speed.seconds / 3600
     text = f"Predicted speed: {rate:,.0f} tok/s ({mfu:.0%} MFU), {speed.seconds:.3g} s a step"

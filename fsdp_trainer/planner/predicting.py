@@ -92,13 +92,15 @@ def _flops_per_token(model: LanguageModel, length: int) -> float:
 def count_steps(config: Config) -> int | None:
     """Returns None if only the data can tell."""
     train = config.train
-    step_tokens = train.global_batch * config.data.seq_len
-    return -(-train.tokens // step_tokens) if train.tokens else train.steps
+    return -(-train.tokens // step_tokens(config)) if train.tokens else train.steps
+
+
+def step_tokens(config: Config) -> int:
+    return config.train.global_batch * config.objective.sequences * config.data.seq_len
 
 
 def step_flops(config: Config) -> float:
-    length = config.data.seq_len
-    return config.train.global_batch * length * _flops_per_token(whole_model(config), length)
+    return step_tokens(config) * _flops_per_token(whole_model(config), config.data.seq_len)
 
 
 def resolved(config: Config, target: Target) -> Config:
@@ -179,7 +181,7 @@ def _add_overheads(config: Config, target: Target, device: Phases, host: Phases)
     sizes, carry = sizes_of(model), model.initial_carry(1) or {}
     lanes = sum(state.nbytes for state in carry.values()) * own_rows(config, target)
     # Inputs and targets of the batch at work, of those that are ready, and of the one being read.
-    batches = (BATCHES_AHEAD + 2) * 16 * config.train.global_batch * config.data.seq_len
+    batches = (BATCHES_AHEAD + 2) * 16 * step_tokens(config)
     if config.checkpoint.background is True:  # `auto` makes its copy only where there is room.
         # Replicas share the writing, but not evenly, so the fullest may copy all that it holds.
         saved = device[SAVING] + host[SAVING]

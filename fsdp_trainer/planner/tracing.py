@@ -16,8 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fsdp_trainer.backends.setup import Setup
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.contracts import Batch, LanguageModel, MicroBatch, Output, Totals
+from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, Totals
 from fsdp_trainer.costs import (
     ACTIVATIONS,
     BUFFERS,
@@ -36,6 +37,8 @@ from fsdp_trainer.costs import (
 from fsdp_trainer.data import needs_positions
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.kernels.transfer import streams_update
+from fsdp_trainer.objectives.base import Objective, apply
+from fsdp_trainer.objectives.distill import Distillation
 from fsdp_trainer.planner.allocations import MemoryTracker
 from fsdp_trainer.planner.calls import Watcher, tensors_in
 from fsdp_trainer.planner.counter import StepCounter
@@ -47,6 +50,9 @@ from fsdp_trainer.runtime.cards import Card
 from fsdp_trainer.runtime.device_spec import simulate
 from fsdp_trainer.runtime.private.torch import fake_ranks, fake_tensors
 from fsdp_trainer.training.builder import assemble, build_model
+from fsdp_trainer.training.builder.assembly import make_backend
+from fsdp_trainer.training.builder.objective import make_objective
+from fsdp_trainer.training.builder.teacher import teacher_config
 from fsdp_trainer.training.loop.inference import zero_carry
 
 MICRO_BATCHES = {1: (FIRST,), 2: (FIRST, LAST), 3: (FIRST, MIDDLE, LAST)}
@@ -103,21 +109,33 @@ class _Tracer:
         self.memory.mark(f"{where}/{KEPT}/{call}")
         self._enter(f"{where}/{BACKWARD}/{call}", True)
 
-    def micro_batch(self, world: World, last: bool = True, times: int = 1) -> MicroBatch:
+    def run(
+        self,
+        objective: Objective,
+        world: World,
+        work: Callable[[MicroBatch], Output],
+        last: bool = True,
+        times: int = 1,
+    ) -> None:
+        """Runs the costliest micro-batch, with that many times the rows."""
         rows, length = times * self._config.train.micro_batch, self._config.data.seq_len
-        ids = partial(torch.zeros, rows, length, dtype=torch.int64)
-        batch = Batch(ids(), ids(), ids() if self._isolates else None)
-        return MicroBatch(batch, zero_carry(self._model, rows, world), last=last)
+        examples = objective.largest(rows, length, self._isolates)
+        micro = MicroBatch(examples.batch, zero_carry(self._model, rows, world), last=last)
+        apply(objective, examples, partial(work, micro))
 
     def accumulate(
-        self, world: World, card: Card | None, work: Callable[[MicroBatch], Output]
+        self,
+        objective: Objective,
+        world: World,
+        card: Card | None,
+        work: Callable[[MicroBatch], Output],
     ) -> Totals:
         parts = MICRO_BATCHES[self._config.accumulation(world.size)]
         for part in parts:
             self.begin(TRAINING, part)
             times = self._growth if part == LAST else 1
             with simulate(card, self._config.kernels):
-                work(self.micro_batch(world, part == parts[-1] and times == 1, times))
+                self.run(objective, world, work, part == parts[-1] and times == 1, times)
             self.memory.label((param.grad for param in self._model.parameters()), GRADIENTS)
         self.begin(UPDATING, UPDATE)
         return Totals(torch.zeros(()), None, {}, None)
@@ -135,12 +153,19 @@ def trace(config: Config, target: Target, gradients: str = "made", growth: int =
     uncompiled, ranks = config.changed({"compile": False}), target.world_size
     with simulate(target.card, config.kernels):
         model = build_model(uncompiled)
+        taught_by = teacher_config(uncompiled) if config.objective.kind == "distill" else None
+        teacher = taught_by and build_model(taught_by).requires_grad_(False).eval()
+    objective = make_objective(config, model)
+    model.train(objective.regularised)
     tracer = _Tracer(config, target, model, growth)
     memory, world = tracer.memory, World(hardware.CPU, 0, ranks, min(ranks, GPUS_A_NODE))
     world = replace(world, context_size=config.backend.context_parallel)
     watcher = Watcher(memory, tracer.counter)
     with simulate(target.card, config.kernels), fake_ranks(ranks), fake_tensors(), watcher:
-        parts = assemble(uncompiled, model, world, 1)
+        if isinstance(objective, Distillation) and teacher and taught_by:
+            objective.teacher = make_backend(teacher, Setup(taught_by, world))
+            memory.label((shard.data for shard in objective.teacher.weights()), WEIGHTS)
+        parts = assemble(uncompiled, model, world, 1, objective.regularised)
         backend = parts.backend
         memory.label((shard.data for shard in backend.weights()), WEIGHTS)
         memory.label((shard.data for shard in backend.optimizer_state()), OPTIMIZER)
@@ -154,12 +179,14 @@ def trace(config: Config, target: Target, gradients: str = "made", growth: int =
         tracer.begin(UPDATING, UPDATE)
         on_host = config.backend.offload != "none" and not streams_update(config)
         with simulate(None, config.kernels) if on_host else nullcontext():
-            parts.method.step(backend, plan, partial(tracer.accumulate, world, target.card))
+            parts.method.step(
+                backend, plan, partial(tracer.accumulate, objective, world, target.card)
+            )
         tracer.begin(SAVING)
         if config.eval.every:
             tracer.begin(EVALUATING)
             model.eval()
-            backend.forward(tracer.micro_batch(world))
+            tracer.run(objective.for_validation(), world, backend.forward)
         # Loading ends with all weights in place, wherever that is.
         peaks = memory.peaks(on_device(config, target)) | {LOADING: memory.peaks(KINDS)[LOADING]}
     return Trace(peaks, work_by_part(tracer.counter.operations, rates_of(target)))

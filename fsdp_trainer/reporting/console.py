@@ -61,6 +61,15 @@ def _encodable(text: str, stream: TextIO) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def _validation(values: Mapping[str, Any]) -> str:
+    parts = [f"validation loss {number(values.get('val_loss'), '.4f')}"]
+    for key, value in values.items():
+        if key.startswith("val_") and key != "val_loss":
+            name = key.removeprefix("val_loss/").removeprefix("val_")
+            parts.append(f"{visible(name)} {number(value, '.4f')}")
+    return "  ".join(parts)
+
+
 class ConsoleSink:
     def __init__(
         self,
@@ -94,6 +103,8 @@ class ConsoleSink:
             gib(values.get("peak_mem_bytes")),
             f"{duration(self._seconds_left(step))} left",
         ]
+        if "accuracy" in values:
+            parts.append(f"accuracy {number(values['accuracy'], '.3f')}")
         if "experts_used" in values and (loads := values.get("expert_histogram")):
             parts.append(f"{values['experts_used']}/{len(loads)} experts")
         if values.get("skipped"):
@@ -107,8 +118,7 @@ class ConsoleSink:
             if record.kind == "train":
                 self._display.progress(record.step, self._status(record.step, values))
             elif record.kind == "eval":
-                loss = number(values.get("val_loss"), ".4f")
-                self._display.say(f"step {record.step}  validation loss {loss}")
+                self._display.say(f"step {record.step}  {_validation(values)}")
             elif record.kind == "sample":
                 text = visible(f"{values['prompt']}{values['text']}")
                 self._display.say(f"step {record.step}  sample:\n{text}")

@@ -64,5 +64,6 @@ def checkpoint_blocks(model: LanguageModel, config: Config) -> None:
 def compile_blocks(model: LanguageModel, config: Config) -> None:
     if config.compile is True:
         configure_compiler(_SHAPES_COMPILED)
-        # Static shapes, so that a resumed run gets the same kernels as one that went on.
-        _wrap_blocks(model, partial(torch.compile, dynamic=False))
+        # Static shapes, so that a resumed run gets the same kernels as one that went on. Packed
+        # pairs have another length in every pass.
+        _wrap_blocks(model, partial(torch.compile, dynamic=config.objective.reads_pairs))

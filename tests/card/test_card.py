@@ -9,13 +9,13 @@ import torch
 
 from fsdp_trainer import load_recipe
 from fsdp_trainer.kernels.norm import rms_norm
-from fsdp_trainer.models.loss import head_loss
 from fsdp_trainer.planner.predicting import predict
 from fsdp_trainer.planner.usage import Target
 from fsdp_trainer.runtime import cards, hardware
 from tests.card.process import card_process
 from tests.card.recipes import CASES, RECORD, count, small
 from tests.card.simulated import GPU, counting, take_step
+from tests.kernels.forms import head_loss
 
 pytestmark = pytest.mark.skipif(
     torch.backends.cuda.is_built() or not hardware.has_cxx_compiler(),

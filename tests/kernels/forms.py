@@ -10,10 +10,15 @@ import torch
 
 from fsdp_trainer.kernels import all_kernels
 from fsdp_trainer.kernels.compiled import CompiledKernel
+from fsdp_trainer.kernels.loss import LogitMap, Logits
 from fsdp_trainer.runtime import device_spec
 
 CPU = torch.device("cpu")
 COMPILED = {kernel.name: kernel for kernel in all_kernels() if isinstance(kernel, CompiledKernel)}
+
+
+def head_loss(hidden, weight, targets, bias=None, shape=None, extra=None):
+    return Logits(hidden, weight, targets, bias, shape or LogitMap(), extra).cross_entropy()
 
 
 def changed_spec(**changes):

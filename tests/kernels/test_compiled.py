@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fsdp_trainer.kernels.loss import LogitMap, head_loss
+from fsdp_trainer.kernels.loss import LogitMap
 from fsdp_trainer.kernels.nf4 import dequantise_nf4, level_pairs, quantise_nf4
-from tests.kernels.forms import COMPILED, as_on_a_gpu, changed_spec
+from tests.kernels.forms import COMPILED, as_on_a_gpu, changed_spec, head_loss
 from tests.optim.harness import NAMES, SHAPES, Run
 
 COMPILE = torch.compile

@@ -14,7 +14,6 @@ from fsdp_trainer.contracts import ParamGroup
 from fsdp_trainer.kernels import cross_entropy
 from fsdp_trainer.kernels.base import COSTS
 from fsdp_trainer.kernels.compiled import _adapted
-from fsdp_trainer.kernels.loss import head_loss
 from fsdp_trainer.kernels.nf4 import ROW
 from fsdp_trainer.kernels.updates import muon
 from fsdp_trainer.optim import make_optimizer
@@ -22,7 +21,7 @@ from fsdp_trainer.runtime import device_spec, hardware
 from fsdp_trainer.runtime.cards import CARDS
 from fsdp_trainer.tensors import whole_shard
 from tests.kernels.counting import Dispatches, count_fused, count_plain
-from tests.kernels.forms import COMPILED, CPU, changed_spec
+from tests.kernels.forms import COMPILED, CPU, changed_spec, head_loss
 from tests.optim.harness import stage
 
 GPU = CARDS["rtx4080"]

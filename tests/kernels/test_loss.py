@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fsdp_trainer.contracts import IGNORE, Batch
 from fsdp_trainer.kernels import loss
-from fsdp_trainer.kernels.loss import LogitMap, head_loss
+from fsdp_trainer.kernels.loss import LogitMap
 from fsdp_trainer.models.gpt.config import GPTConfig
 from fsdp_trainer.models.gpt.model import GPT
 from fsdp_trainer.models.hf.config import HFConfig
@@ -15,7 +15,10 @@ from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.runtime import device_spec
 from fsdp_trainer.runtime.cards import CARDS
 from tests.kernels.counting import Dispatches
-from tests.kernels.forms import form  # noqa: F401
+from tests.kernels.forms import (
+    form,  # noqa: F401
+    head_loss,
+)
 from tests.models.common import LargestTensor, distance, filled, tiny_config
 
 both_forms = pytest.mark.usefixtures("form")

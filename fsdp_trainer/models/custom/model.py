@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from fsdp_trainer.contracts import Batch, Carry, LanguageModel, Output, TensorSource
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.kernels.loss import logits_loss
+from fsdp_trainer.kernels.loss import Logits
+from fsdp_trainer.kernels.scoring import score
 from fsdp_trainer.models.common.structure import find_blocks, matrix_flops, meta_copy
 from fsdp_trainer.models.common.usage import trace
 from fsdp_trainer.models.hf.config import HFConfig
@@ -65,7 +66,7 @@ class LogitsModel(LanguageModel):
         logits = _logits(self.wrapped, batch.inputs)
         if batch.targets is None:
             return Output(None, logits=logits[:, -1].float())
-        return Output(logits_loss(logits, batch.targets))
+        return Output(score(Logits(logits, None, batch.targets)))
 
     def blocks(self) -> Sequence[nn.Module]:
         return self._blocks

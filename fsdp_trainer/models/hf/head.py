@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.kernels.loss import LogitMap, head_loss
+from fsdp_trainer.kernels.loss import LogitMap, Logits
+from fsdp_trainer.kernels.scoring import score
 from fsdp_trainer.runtime.private.torch import is_fake
 
 # A soft cap leaves the first alone and saturates on the second.
@@ -81,7 +82,7 @@ class FusedHead(nn.Linear):
     ) -> Tensor:
         if targets is None or shape is None:
             return super().forward(hidden)
-        return head_loss(hidden, self.weight, targets, self.bias, shape, extra)
+        return score(Logits(hidden, self.weight, targets, self.bias, shape, extra))
 
     def loss(self, run_model: Callable[[], Any], targets: Tensor) -> tuple[Tensor, Any]:
         """Returns the summed loss, and the model's output, whose logits are not real."""

@@ -26,7 +26,8 @@ from fsdp_trainer.contracts import (
 )
 from fsdp_trainer.distributed.sequences import active_split, cannot_split, check_heads
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.kernels.loss import logits_loss
+from fsdp_trainer.kernels.loss import Logits
+from fsdp_trainer.kernels.scoring import score, skip_score
 from fsdp_trainer.models.common.structure import find_blocks, matrix_flops
 from fsdp_trainer.models.common.usage import Usage, trace
 from fsdp_trainer.models.hf.causality import (
@@ -202,12 +203,12 @@ class HFModel(LanguageModel):
     def _loss(self, batch: Batch, targets: Tensor) -> tuple[Tensor, Any]:
         """Returns the loss and the output of transformers, whose logits may not be real."""
         if self._routers.only_counting and "logits_to_keep" in self._accepts:
-            return torch.zeros((), device=targets.device), self._run(batch, logits_to_keep=1)
+            return skip_score(targets.device), self._run(batch, logits_to_keep=1)
         if self.config.fused_loss:
             head: FusedHead = self.wrapped.get_output_embeddings()
             return head.loss(partial(self._run, batch), targets)
         output = self._run(batch)
-        return logits_loss(output.logits, targets), output
+        return score(Logits(output.logits, None, targets)), output
 
     def _unpadded(self, batch: Batch) -> Tensor:
         split = active_split(self)

@@ -55,14 +55,16 @@ def make_backend(model: LanguageModel, setup: Setup) -> Backend:
     return BACKENDS[setup.config.backend.name].make(model, setup)
 
 
-def assemble(config: Config, model: LanguageModel, world: World, total_steps: int) -> Parts:
+def assemble(
+    config: Config, model: LanguageModel, world: World, total_steps: int, balances: bool = True
+) -> Parts:
     """Takes a resolved config and the result of its `build_model`."""
     groups = make_groups(model, config.optim)
     schedule = Schedule(config, total_steps, groups, len(model.blocks()))
     check_run(config, world.size, total_steps, schedule.warmup_steps)
     method_kind = METHODS[config.gradient.mode]
     method = method_kind.make(config, model, groups)
-    if balancer := model.load_balancer():
+    if balances and (balancer := model.load_balancer()):
         method = Balanced(method, balancer, world)
 
     def optimizer(

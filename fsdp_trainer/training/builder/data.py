@@ -60,7 +60,7 @@ def pin_revisions(config: Config, world: World, resumed: Config | None) -> Confi
     return config.changed(world.first(lambda: data.revisions(config.data)))
 
 
-def _isolates(model: LanguageModel, length: int) -> bool:
+def can_isolate(model: LanguageModel, length: int) -> bool:
     try:
         model.check_isolation(length)
     except UserError:
@@ -71,7 +71,7 @@ def _isolates(model: LanguageModel, length: int) -> bool:
 def _reading(config: Config, model: LanguageModel, tokenizer: Tokenizer | None) -> Json:
     lanes = model.initial_carry(1) is not None
     sizes = {"vocab_size": model.vocab_size, "lanes": lanes}
-    isolates = partial(_isolates, model, config.data.seq_len)
+    isolates = partial(can_isolate, model, config.data.seq_len)
     pairs = config.objective.reads_pairs
     return {"tokenizer": tokenizer, "isolates": isolates, "pairs": pairs, **sizes}
 

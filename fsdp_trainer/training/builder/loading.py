@@ -15,6 +15,7 @@ from fsdp_trainer.data.tokenizer import identity
 from fsdp_trainer.distributed.world import World, connect
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import plain_model
+from fsdp_trainer.objectives import CrossEntropy, Objective
 from fsdp_trainer.registry import BACKENDS, MODELS, Ability
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.storage.checkpoint.format import TOKENIZER, Checkpoint
@@ -22,6 +23,7 @@ from fsdp_trainer.training.builder import resolve
 from fsdp_trainer.training.builder.assembly import device_settings, make_backend
 from fsdp_trainer.training.builder.base_model import relocated
 from fsdp_trainer.training.builder.data import validation_data
+from fsdp_trainer.training.builder.objective import make_objective
 from fsdp_trainer.training.builder.source_files import stored_source
 from fsdp_trainer.training.builder.stored import (
     Stored,
@@ -30,12 +32,13 @@ from fsdp_trainer.training.builder.stored import (
     open_stored,
     trusts,
 )
+from fsdp_trainer.training.loop.callbacks import EVAL_TOKENS
 from fsdp_trainer.training.loop.inference import validate
 from fsdp_trainer.training.loop.sampling import sample
 from fsdp_trainer.transforms import transform
 
 # How the model was trained has no bearing on how it is run.
-_TRAINING_ONLY = {
+TRAINING_ONLY = {
     "device": "auto",
     "kernels": "auto",
     "compile": False,
@@ -43,6 +46,7 @@ _TRAINING_ONLY = {
     "backend": {},
     "optim": {},
     "gradient": {},
+    "objective": {},
     "eval.tokens": None,
     "train.length_growth": False,
 }
@@ -60,9 +64,11 @@ class Opened:
 
 def _with_overrides(stored: Stored, overrides: Sequence[str]) -> tuple[Stored, Config]:
     assert stored.config is not None
-    config = stored.config.changed({**_TRAINING_ONLY, "precision": stored.config.base_precision})
+    config = stored.config.changed({**TRAINING_ONLY, "precision": stored.config.base_precision})
     if stored.checkpoint is None:
         return stored, apply_overrides(config, overrides)
+    if stored.config.objective.reads_pairs:
+        config = config.changed({"objective": stored.config.objective})
     # For a run, `path` and `init_from` say where its base is now, and `config` holds changes.
     empty: dict[str, object] = {"path": None, "config": {}}
     cleared = {key: value for key, value in empty.items() if hasattr(config.model, key)}
@@ -119,14 +125,29 @@ class Loaded:
     tokenizer: Tokenizer | None
     stored: Stored
 
+    def _preferences(self) -> tuple[Config, Objective]:
+        """Returns how a DPO run validated, since its reference has scored those pairs alone."""
+        checkpoint, config = self.stored.checkpoint, self.config
+        if checkpoint is None or not checkpoint.config.objective.reads_pairs:
+            raise UserError(
+                "objective.kind=dpo: only a DPO run has a reference to compare with. Give the "
+                "run, or text or conversations with objective.kind=lm."
+            )
+        limit = config.eval.tokens or checkpoint.config.eval.tokens or EVAL_TOKENS
+        objective = make_objective(config, plain_model(config))
+        objective.load_state(checkpoint.section("objective"))
+        return config.changed({"eval.tokens": limit}), objective
+
     def losses(self) -> tuple[dict[str, float], int]:
-        """Returns the losses as an `eval` record names them, and the number of targets."""
-        config = self.config
+        """Returns the losses as an `eval` record names them, and the number of targets or pairs."""
+        reads_pairs = self.config.objective.reads_pairs
+        config, objective = self._preferences() if reads_pairs else (self.config, CrossEntropy())
         validation = validation_data(config, self.backend.model, self.tokenizer)
         if not validation:
             raise UserError("There is no validation data. Give some with data.val=PATH.")
         with device_settings(config, self.world.device):
-            return validate(self.backend, self.world, validation, config, config.eval.tokens)
+            limit = config.eval.tokens
+            return validate(self.backend, objective, self.world, validation, config, limit)
 
     def evaluate(self) -> tuple[float, int]:
         """Returns the mean loss on the validation data, and its number of targets."""
@@ -163,7 +184,8 @@ class Loaded:
             )
 
 
-def load(name: str, overrides: Sequence[str] = ()) -> Loaded:
+def load(name: str, overrides: Sequence[str] = (), frozen: bool = False) -> Loaded:
+    """With `frozen` it keeps no fp32 weights, as a model under adapters does not."""
     opened = open_model(name, overrides)
     config, model = opened.config, opened.model
     resolve.check_model(model, config)
@@ -181,6 +203,9 @@ def load(name: str, overrides: Sequence[str] = ()) -> Loaded:
         weights = stored.unmerged(plain_model(config))
         config = config.changed({"adapter": stored.checkpoint.config.adapter})
     with device_settings(config, world.device):
-        backend = make_backend(transform(model, config), Setup(config, world))
+        model = transform(model, config)
+        backend = make_backend(
+            model.requires_grad_(False) if frozen else model, Setup(config, world)
+        )
         backend.load_weights(weights)
     return Loaded(config, world, backend, opened.tokenizer, stored)

@@ -47,7 +47,7 @@ from fsdp_trainer.training.loop.run import Validations
 logger = logging.getLogger(__name__)
 
 _PATHS = (
-    *("model.init_from", "model.path", "train.continue_from"),
+    *("model.init_from", "model.path", "train.continue_from", "objective.teacher"),
     *("data.train", "data.val", "data.tokenizer", "data.chat_template"),
 )
 # A rank's work at which compiling, about a minute, is repaid: several minutes of training.
@@ -134,7 +134,12 @@ def resolve(
     config = resolve_adapter(
         config, plain, tokenizer, data, steps, world, stored, resumed, previous
     )
-    flops = tokens * plain.flops_per_token(config.data.seq_len) / world.size
+    flops = (
+        config.objective.sequences
+        * tokens
+        * plain.flops_per_token(config.data.seq_len)
+        / world.size
+    )
     config = resolve_compile(config, world.device, flops)
     if stored and stored.checkpoint and config.adapter.kind != "none":
         names["model.init_from"] = str(stored.checkpoint.folder)  # The run may go on.
@@ -292,6 +297,11 @@ def check_model(model: LanguageModel, config: Config) -> None:
         check_experts(model, config.backend.expert_parallel)
     if config.backend.context_parallel > 1:
         model.check_sequence_split(config.backend.context_parallel, config.data.seq_len)
+    if config.objective.kind != "lm" and model.initial_carry(1) is not None:
+        raise UserError(
+            f"objective.kind={config.objective.kind} scores each row by itself, and this model "
+            "carries state from one step's row to the next. Set objective.kind=lm."
+        )
     if model.max_length and config.data.seq_len > model.max_length:
         raise UserError(
             f"data.seq_len={config.data.seq_len} is longer than the model's {model.max_length} "

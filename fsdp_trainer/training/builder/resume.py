@@ -23,7 +23,7 @@ _STATE_KEYS = (
     *("adapter.kind", "adapter.base", "adapter.rank", "adapter.alpha", "adapter.targets"),
     "optim.name",
 )
-_FIXED = ("seed", *_STATE_KEYS, "train.global_batch", "train.length_growth")
+_FIXED = ("seed", *_STATE_KEYS, "objective.kind", "train.global_batch", "train.length_growth")
 _FREE_MODEL_KEYS = (*LOCATION_KEYS, "fused_loss", "trust_remote_code")
 # Every other key of `data` is fixed. These change no batch that was read:
 _FREE_DATA_KEYS = ("bad_records", "max_left_out", "public_queries", "repeat", "val", "val_split")
@@ -190,3 +190,12 @@ def require_same_model(checkpoint: Checkpoint, identity: Json) -> None:
     """Refuse transformers' config if its file, or the reading of it, has changed."""
     before, now = (each["hf_config"] for each in (checkpoint.manifest, identity))
     _require_unchanged(checkpoint, "model", "model.config.", before, now)
+
+
+def require_same_objective(checkpoint: Checkpoint, identity: Json) -> None:
+    before, now = (each["objective"] for each in (checkpoint.manifest, identity))
+    if before != now:
+        raise UserError(
+            f"Cannot resume {checkpoint.folder}: `objective=` of fsdp_trainer.train was {before} "
+            f"and is now {now}.\n{_REMEDY}"
+        )

@@ -18,6 +18,7 @@ from fsdp_trainer.data.tokenizer import identity as tokenizer_identity
 from fsdp_trainer.distributed.world import World, connect
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import describe
+from fsdp_trainer.objectives import DPO, Distillation, Objective
 from fsdp_trainer.reporting import open_sinks
 from fsdp_trainer.reporting.tensorboard_sink import require_tensorboard
 from fsdp_trainer.storage.checkpoint.format import TOKENIZER, Checkpoint
@@ -33,10 +34,13 @@ from fsdp_trainer.training.builder.checkpoints import (
     find_checkpoint,
     find_previous_stage,
 )
+from fsdp_trainer.training.builder.objective import make_objective
+from fsdp_trainer.training.builder.reference import score_ahead
 from fsdp_trainer.training.builder.resolve import Resolved, resolve
 from fsdp_trainer.training.builder.resume import (
     require_same_data,
     require_same_model,
+    require_same_objective,
     validates_alike,
 )
 from fsdp_trainer.training.builder.run_folder import write_run_folder
@@ -47,6 +51,7 @@ from fsdp_trainer.training.builder.stored import (
     starting_weights,
     trusts,
 )
+from fsdp_trainer.training.builder.teacher import check_teacher, load_teacher
 from fsdp_trainer.training.loop.batches import own_rows
 from fsdp_trainer.training.loop.callbacks import carry_shards
 from fsdp_trainer.training.loop.inference import zero_carry
@@ -66,6 +71,12 @@ def _weights(
         adapted = adapter_weights(model, config.adapter, base, config.seed)
         return quantised(plain, config.adapter, adapted)
     return check_fit(model, _saved_weights(resolved, checkpoint, world), str(checkpoint.folder))
+
+
+def _first_weights(resolved: Resolved, module: nn.Module | None, world: World) -> TensorSource:
+    """Opens again the weights that the run started from, also after a resume."""
+    previous = find_previous_stage(resolved.config, world)
+    return _weights(resolved, build_model(resolved.config, module), previous, world)
 
 
 def _saved_weights(resolved: Resolved, checkpoint: Checkpoint, world: World) -> TensorSource:
@@ -100,7 +111,9 @@ def _load_optimizer(backend: Backend, checkpoint: Checkpoint) -> None:
     backend.load_optimizer_state(state)
 
 
-def _restore(run: Run, checkpoint: Checkpoint) -> None:
+def _restore(run: Run, resolved: Resolved, checkpoint: Checkpoint) -> None:
+    run.restored_weights = partial(_saved_weights, resolved, checkpoint, run.world)
+    run.objective.load_state(checkpoint.section("objective"))
     _load_optimizer(run.backend, checkpoint)
     fill(carry_shards(run), checkpoint.section("carry"))
     run.progress = Progress.stored(checkpoint.manifest["progress"])
@@ -113,7 +126,7 @@ def _restore(run: Run, checkpoint: Checkpoint) -> None:
 
 def _go_back(run: Run, resolved: Resolved, checkpoint: Checkpoint) -> None:
     run.backend.load_weights(_saved_weights(resolved, checkpoint, run.world))
-    _restore(run, checkpoint)
+    _restore(run, resolved, checkpoint)
 
 
 def _inherit_chat_settings(run: Run, previous: Checkpoint) -> None:
@@ -134,10 +147,11 @@ def _begin_stage(run: Run, previous: Checkpoint) -> None:
 def _announce(run: Run, parameters: int) -> None:
     config, world = run.config, run.world
     accumulation = config.accumulation(world.size)
+    rows = "pairs of up to" if config.objective.reads_pairs else "x"
     logger.info(
         f"Training {parameters:,} parameters with {config.backend.label} on {world.size} x "
         f"{world.device.type} in {config.precision}{', compiled' if config.compile else ''}: "
-        f"{run.schedule.total_steps:,} steps of {config.train.global_batch} x "
+        f"{run.schedule.total_steps:,} steps of {config.train.global_batch} {rows} "
         f"{config.data.seq_len} tokens, in {accumulation} micro-batch(es) on each rank."
     )
 
@@ -165,6 +179,7 @@ def _require_carries_on(
     if resumed is not None:
         require_same_data(resumed, identity)
         require_same_model(resumed, identity)
+        require_same_objective(resumed, identity)
     elif previous is not None:
         changeable = {"config", "vocab_size"}
         sections = (previous.config.model, resolved.config.model)
@@ -178,11 +193,12 @@ def _make_run(
     world: World,
     model: LanguageModel,
     weights: TensorSource,
+    objective: Objective,
     saver: Saver,
 ) -> Run:
     config, plain = resolved.config, resolved.plain
     trained = sum(p.numel() for p in named_parameters(model).values() if p.requires_grad)
-    parts = assemble(config, model, world, resolved.steps)
+    parts = assemble(config, model, world, resolved.steps, objective.regularised)
     parts.backend.load_weights(weights)
 
     def flops_per_token(plan: StepPlan) -> float:
@@ -193,6 +209,7 @@ def _make_run(
         resolved.recorded,
         world,
         parts.backend,
+        objective,
         parts.method,
         parts.schedule,
         resolved.data,
@@ -213,6 +230,7 @@ def training(
     resume: Resume = None,
     *,
     module: nn.Module | None = None,
+    objective: Objective | None = None,
     name: str = "run",
     choose: Callable[[Config], Config] | None = None,
 ) -> Iterator[Run]:
@@ -231,7 +249,13 @@ def training(
             config = choose(config)
         resolved = resolve(config, world, folder.place, resumed, previous, module)
         identity = _identity(resolved, module, resumed)
+        identity["objective"] = objective and type(objective).__qualname__
         _require_carries_on(resolved, identity, resumed, previous)
+        objective = make_objective(resolved.config, resolved.plain, objective)
+        if isinstance(objective, Distillation):
+            check_teacher(resolved.config, resolved.plain, resolved.tokenizer)
+            objective.teacher, objective.digest = load_teacher(resolved.config)
+            stack.callback(delattr, objective, "teacher")
         stack.enter_context(device_settings(resolved.config, world.device))
         model = build_model(resolved.config, module)
         weights = _weights(resolved, model, resumed or previous, world)
@@ -242,14 +266,17 @@ def training(
             frozen = {name for name, p in named_parameters(model).items() if not p.requires_grad}
             identity["base"], base = _base(resolved, resumed or previous, world)
         saver = saver_for(folder)(folder, world, config.checkpoint, identity, frozen)
-        run = _make_run(resolved, world, model, weights, saver)
+        run = _make_run(resolved, world, model, weights, objective, saver)
         del model, weights  # A source holds the last tensor that it made.
         stack.callback(run.backend.close)
         stack.callback(run.saver.close)
         run.checkpoints = OwnCheckpoints(folder, world, partial(_go_back, run, resolved))
         stack.callback(setattr, run, "checkpoints", None)  # The cycle would keep the weights.
+        if isinstance(objective, DPO):
+            first_weights = partial(_first_weights, resolved, module, world)
+            run.prepare = partial(score_ahead, objective, first_weights)
         if resumed is not None:
-            _restore(run, resumed)
+            _restore(run, resolved, resumed)
         elif previous is not None:
             _begin_stage(run, previous)
         world.first(lambda: write_run_folder(folder, resolved, resumed, previous, base))

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from operator import itemgetter
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from fsdp_trainer.contracts import (
-    IGNORE,
     Batch,
     Carry,
     DataSource,
@@ -31,6 +32,7 @@ from fsdp_trainer.distributed.node import any_on_node, shared_items
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels import documents
+from fsdp_trainer.objectives.base import CrossEntropy, Examples, Objective, apply
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.tensors import derive_seed
 
@@ -96,23 +98,21 @@ def own_rows(rows: int, world: World) -> range:
     return range(first, first + each + (place < extra))
 
 
-def count_targets(batch: Batch) -> int:
-    assert batch.targets is not None
-    return int((batch.targets != IGNORE).sum())
-
-
 def _finite_rows(state: Tensor) -> Tensor:
     """One bad step must not poison its lane for ever."""
     finite = state.isfinite().reshape(len(state), -1).all(1)
     return torch.where(finite.view(-1, *[1] * (state.ndim - 1)), state, 0.0)
 
 
-def _to_device(batch: Batch, rows: slice, device: torch.device) -> Batch:
-    own = batch.map(lambda tensor: tensor[rows])
-    moved = own._replace(positions=None).map(lambda tensor: tensor.to(device, non_blocking=True))
-    if own.positions is None:
-        return moved
-    return moved._replace(positions=documents.to_device(own.positions, device))
+def to_device(examples: Examples, device: torch.device) -> Examples:
+    def move(tensor: Tensor) -> Tensor:
+        return hardware.pin(tensor.contiguous(), device).to(device, non_blocking=True)
+
+    batch, positions = examples.batch._replace(positions=None).map(move), examples.batch.positions
+    if positions is not None:
+        pinned = hardware.pin(positions.contiguous(), device)
+        batch = batch._replace(positions=documents.to_device(pinned, device))
+    return Examples(batch, {name: move(tensor) for name, tensor in examples.extras.items()})
 
 
 @dataclass(frozen=True)
@@ -125,40 +125,47 @@ class Accumulator:
     carry: Carry | None
     seed: int
     stopping: Callable[[], bool] = lambda: False
+    objective: Objective = field(default_factory=CrossEntropy)
 
-    def _micro_batches(self) -> Iterator[tuple[MicroBatch, bool]]:
+    def _micro_batches(self) -> Iterator[tuple[MicroBatch, Examples, bool]]:
         """A rank that runs short repeats a row with no weight, since all must call in step."""
         rows, device = len(self.batch.inputs), self.world.device
         mine = own_rows(rows, self.world)
         count = -(-rows // (self.world.mesh.size(*DATA) * self.micro_rows))
-        weights = (1 / max(1, count_targets(self.batch)), 1 / rows)
+        objective = self.objective
+        weights = (1 / max(1, objective.denominator(self.batch)), objective.regularised / rows)
         for number in range(count):
             at = slice(number * self.micro_rows, (number + 1) * self.micro_rows)
             part = mine[at] or range(1)
-            batch = _to_device(self.batch, slice(part.start, part.stop), device)
+            own = self.batch.map(itemgetter(slice(part.start, part.stop)))
+            examples = to_device(objective.examples(own), device)
             real = bool(mine[at])
             carry = self.carry and {
                 key: value[at] if real else value.new_zeros(1, *value.shape[1:])
                 for key, value in self.carry.items()
             }
             shares = weights if real else (0.0, 0.0)
-            yield MicroBatch(batch, carry, *shares, number == count - 1, part.start), real
+            micro = MicroBatch(examples.batch, carry, *shares, number == count - 1, part.start)
+            yield micro, examples, real
 
     def __call__(self, work: Callable[[MicroBatch], Output]) -> Totals:
         loss = torch.zeros((), device=self.world.device)
         aux: Tensor | None = None
         stats: dict[str, Tensor] = {}
+        metrics: dict[str, Tensor] = {}
         carries: list[Carry] = []
-        for micro, real in self._micro_batches():
+        for micro, examples, real in self._micro_batches():
             if self.world.any(self.stopping()):
                 raise Interrupted
             # Each stretch of a split row gets its own dropout.
             seed = derive_seed(self.seed, micro.first_row) + self.world.mesh.index(CONTEXT)
             hardware.seed(self.world.device, seed)
-            output = work(micro)
+            output, measured = apply(self.objective, examples, partial(work, micro))
             assert output.loss is not None
             loss += output.loss.detach() * micro.loss_weight
-            if output.aux is not None:
+            for key, value in measured.items():
+                metrics[key] = value.double() * micro.loss_weight + metrics.get(key, 0)
+            if output.aux is not None and self.objective.regularised:
                 aux = output.aux.detach() * micro.aux_weight + (0.0 if aux is None else aux)
             for key, value in (output.stats or {}).items():
                 stats[key] = value.detach() * real + stats.get(key, 0)
@@ -169,4 +176,4 @@ class Accumulator:
             carry = {
                 k: _finite_rows(torch.cat([c[k].detach() for c in carries])) for k in carries[0]
             }
-        return Totals(loss, aux, stats, carry)
+        return Totals(loss, aux, stats, carry, metrics)

@@ -75,9 +75,8 @@ class Evaluation(Callback):
             self.meter.health.check()
             if run.validation:
                 limit = config.eval.tokens or EVAL_TOKENS
-                losses, _ = validate(
-                    run.backend, run.world, run.validation, config, limit, run.stop.is_made
-                )
+                parts = run.backend, run.objective, run.world, run.validation
+                losses, _ = validate(*parts, config, limit, run.stop.is_made)
                 self.meter.val_loss = losses["val_loss"]
                 run.report("eval", {**losses, "elapsed_s": self.meter.elapsed()})
                 self.meter.health.validated(losses["val_loss"])
@@ -109,7 +108,7 @@ class Saving(Callback):
     def __init__(self, run: Run, meter: Meter) -> None:
         super().__init__(run, meter)
         self._saved_step, self._saved_at = self.first_step, monotonic()
-        self._keep = 0
+        self._keep, self._tokens = 0, run.progress.tokens
         # A rollback needs somewhere to go back to, and then a checkpoint that knows of it.
         restored = [rollback["restored"] for rollback in run.progress.rollbacks[-1:]]
         self._due = run.config.train.rollbacks > 0 and self.first_step in (0, *restored)
@@ -118,11 +117,13 @@ class Saving(Callback):
         self.run.saver.poll()
         config, tokens = self.run.config.checkpoint, self.run.progress.tokens
         every, seconds = config.every_tokens, config.every_minutes * 60
-        by_tokens = every > 0 and tokens % every < plan.rows * plan.length
+        by_tokens = every > 0 and tokens // every > self._tokens // every
+        self._tokens = tokens
         by_time = seconds > 0 and self.run.world.any(monotonic() > self._saved_at + seconds)
         self._due |= _every(config.every, plan.step) or by_tokens or by_time
         requests = self.run.steering.requests() if self.run.steering else set()
-        self._due |= SAVE in requests
+        self._due |= SAVE in requests or self.run.wants_save
+        self.run.wants_save = False
         if STOP in requests and plan.step < self.run.schedule.last_step:
             self.run.stop.made = True
         if self._due:
@@ -154,6 +155,7 @@ class Saving(Callback):
                 "weights": run.backend.weights(),
                 "optimizer": run.backend.optimizer_state(),
                 "carry": carry_shards(run),
+                "objective": run.objective.state(),
             }
             run.saver.save(asdict(run.progress), sections, keep)
         self._keep = keep

@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 _CHUNK = 256
 """Steps whose losses share one tensor until they are read."""
+_ZEROED = 1e-5
+"""A loss this close to that of guessing comes from logits that are all zero."""
 
 
 class Diverged(UserError):
@@ -46,6 +48,7 @@ class _Seen(NamedTuple):
 class Health:
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._guessing = run.objective.guessing_loss(run.backend.model.vocab_size)
         self._unread: list[Tensor] = []
         self._count = 0
         self._latest: _Seen | None = None
@@ -107,33 +110,42 @@ class Health:
         none.
 
         After a good step only a blow-up is looked for, which one micro-batch on each rank shows.
+        A few rows may be hard by chance, so what looks like one is tried on all of them.
         """
         run, seen = self._run, self._reference or self._latest
         assert seen is not None
-        model, world, plan = run.backend.model, run.world, seen.plan
-        rows = plan.rows
-        if run.progress.trend.onset is None:
-            rows = min(rows, plan.micro_rows * world.mesh.size(*DATA))
+        plan, is_good = seen.plan, run.progress.trend.onset is None
+        rows = (
+            min(plan.rows, plan.micro_rows * run.world.mesh.size(*DATA)) if is_good else plan.rows
+        )
         if self._trial[0] != (run.progress.step, rows):
-            batch = seen.batch.map(lambda tensor: tensor[:rows])
-            carry = zero_carry(model, len(own_rows(rows, world)), world)
-            # A save must not wait for the compiler.
-            eager = torch.compiler.set_stance if run.config.compile is True else nullcontext
-            with evaluating(model), eager("eager_on_recompile"):
-                loss = Accumulator(world, batch, plan.micro_rows, carry, 0)(
-                    run.backend.forward
-                ).loss
-            self._trial = (run.progress.step, rows), float(world.sum(loss))
+            loss = self._loss_on(seen, rows)
+            above = loss - self._guessing
+            if rows < plan.rows and (abs(above) < _ZEROED or above >= run.config.train.spike_size):
+                loss = self._loss_on(seen, plan.rows)
+            self._trial = (run.progress.step, rows), loss
         return self._trial[1]
+
+    def _loss_on(self, seen: _Seen, rows: int) -> float:
+        run, model, world = self._run, self._run.backend.model, self._run.world
+        batch = seen.batch.map(lambda tensor: tensor[:rows])
+        carry = zero_carry(model, len(own_rows(rows, world)), world)
+        accumulate = Accumulator(
+            world, batch, seen.plan.micro_rows, carry, 0, objective=run.objective
+        )
+        # A save must not wait for the compiler.
+        eager = torch.compiler.set_stance if run.config.compile is True else nullcontext
+        with evaluating(model), eager("eager_on_recompile"):
+            return float(world.sum(accumulate(run.backend.forward).loss))
 
     def _loss_rise(self) -> float:
         """Returns how much that loss has risen, which is infinite if the forward pass overflows."""
         before = self._reference.loss if self._reference else self._run.progress.trend.best
-        loss, guessing = self._tried(), math.log(self._run.backend.model.vocab_size)
+        loss, guessing = self._tried(), self._guessing
         if before is None:
             return 0.0 if math.isfinite(loss) else math.inf
         # A norm turns squares that overflow into zeros, and so every logit too.
-        zeroed = abs(loss - guessing) < 1e-5 and abs(before - guessing) > 5e-3
+        zeroed = abs(loss - guessing) < _ZEROED and abs(before - guessing) > 5e-3
         if zeroed or not math.isfinite(loss):
             return math.inf
         # A loss far above that of guessing varies in proportion, with dropout for one.
@@ -142,7 +154,7 @@ class Health:
     def _damage(self) -> Finding | None:
         run, trend = self._run, self._run.progress.trend
         limit, rise = run.config.train.spike_size or math.inf, self._loss_rise()
-        guessing = math.log(run.backend.model.vocab_size)
+        guessing = self._guessing
         # A good step is believed unless they blew up, since a model may differ in eval mode.
         believed = trend.onset is None and rise < math.inf and self._tried() < guessing + limit
         if rise < limit or believed:

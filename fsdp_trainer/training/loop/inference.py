@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-import torch
+from torch import Tensor
 
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import (
@@ -15,10 +16,10 @@ from fsdp_trainer.contracts import (
     LanguageModel,
 )
 from fsdp_trainer.distributed.world import World
+from fsdp_trainer.objectives import Objective
 from fsdp_trainer.training.loop.batches import (
     Accumulator,
     BadData,
-    count_targets,
     own_rows,
     reading_ahead,
 )
@@ -42,42 +43,48 @@ def zero_carry(model: LanguageModel, rows: int, world: World) -> Carry | None:
 
 def evaluate(
     backend: Backend,
+    objective: Objective,
     world: World,
     batches: Iterable[Batch],
     micro_rows: int,
     stopping: Callable[[], bool] = lambda: False,
-) -> tuple[float, int]:
-    """Returns the mean loss over all ranks, and the number of targets."""
-    total, targets = torch.zeros((), dtype=torch.float64, device=world.device), 0
-    carry, rows = None, 0
+) -> tuple[dict[str, float], int]:
+    """Returns the means of the loss and the metrics over all ranks, and their denominator."""
+    sums: dict[str, Tensor] = {}
+    carry, rows, total = None, 0, 0
     with evaluating(backend.model), reading_ahead(batches, world, stopping) as ready:
         for batch in ready:
             if len(batch.inputs) != rows:
                 rows = len(batch.inputs)
                 carry = zero_carry(backend.model, len(own_rows(rows, world)), world)
-            totals = Accumulator(world, batch, micro_rows, carry, 0, stopping)(backend.forward)
-            carry, count = totals.carry, count_targets(batch)
-            total += totals.loss.double() * count
-            targets += count
-    if not targets:
+            accumulate = Accumulator(world, batch, micro_rows, carry, 0, stopping, objective)
+            totals, count = accumulate(backend.forward), objective.denominator(batch)
+            for name, mean in {"loss": totals.loss, **totals.metrics}.items():
+                sums[name] = mean.double() * count + sums.get(name, 0)
+            carry, total = totals.carry, total + count
+    if not total:
         raise BadData("data.val: there is nothing to evaluate. Give more validation data.")
-    return float(world.sum(total)) / targets, targets
+    return {name: float(world.sum(value)) / total for name, value in sums.items()}, total
 
 
 def validate(
     backend: Backend,
+    objective: Objective,
     world: World,
     sources: Validations,
     config: Config,
     max_tokens: int | None,
     stopping: Callable[[], bool] = lambda: False,
 ) -> tuple[dict[str, float], int]:
-    """Returns `val_loss`, each source's `val_loss/NAME`, and the number of targets."""
-    results = {}
+    """Returns `val_loss`, `val_METRIC`, each source's `val_loss/NAME`, and their denominator."""
+    results, objective, train = {}, objective.for_validation(), config.train
     for name, source in sources.items():
-        batches = source.batches(config.train.global_batch, config.data.seq_len, max_tokens)
-        results[name] = evaluate(backend, world, batches, config.train.micro_batch, stopping)
-    targets = sum(count for _, count in results.values())
-    mean = sum(loss * (count / targets) for loss, count in results.values())
-    named = {f"val_loss/{name}": loss for name, (loss, _) in results.items() if name}
-    return {"val_loss": mean, **named}, targets
+        batches = source.batches(train.global_batch, config.data.seq_len, max_tokens)
+        results[name] = evaluate(backend, objective, world, batches, train.micro_batch, stopping)
+    total = sum(count for _, count in results.values())
+    values: dict[str, float] = defaultdict(float)
+    for means, count in results.values():
+        for key, mean in means.items():
+            values[f"val_{key}"] += mean * (count / total)
+    named = {f"val_loss/{name}": means["loss"] for name, (means, _) in results.items() if name}
+    return {**values, **named}, total

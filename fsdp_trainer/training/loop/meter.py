@@ -99,7 +99,7 @@ class Meter:
         self._laps.lap(timing.OPTIMIZER)
         self.health.add(plan, batch, totals, update)
         self._latest = (plan, totals, update, data)
-        self._tokens += plan.rows * plan.length
+        self._tokens += self._run.objective.tokens(batch)
         self._steps += 1
 
     def log(self) -> None:
@@ -141,6 +141,7 @@ class Meter:
         values: Json = {"loss": self.loss}
         if totals.aux is not None:
             values["aux_loss"] = float(world.sum(totals.aux.clone()))
+        values |= {key: float(world.sum(value.clone())) for key, value in totals.metrics.items()}
         values |= {"grad_norm": float(update.grad_norm), "lr": plan.lr, **self._speed(plan)}
         values |= {"skipped": run.progress.skipped, "seq_len": plan.length}
         values |= self._statistics(plan, totals) | self._laps.take(self._steps)

@@ -21,10 +21,12 @@ from fsdp_trainer.contracts import (
     Shard,
     Sink,
     StepPlan,
+    TensorSource,
     Tokenizer,
 )
 from fsdp_trainer.distributed.shutdown import StopRequest
 from fsdp_trainer.distributed.world import World
+from fsdp_trainer.objectives import Objective
 from fsdp_trainer.optim.schedule import Schedule
 from fsdp_trainer.training.loop.steering import Steering
 from fsdp_trainer.training.loop.trend import Trend
@@ -93,6 +95,7 @@ class Run:
     """With nothing left to `auto`."""
     world: World
     backend: Backend
+    objective: Objective
     method: GradientMethod
     schedule: Schedule
     data: DataSource
@@ -111,6 +114,12 @@ class Run:
     stop: StopRequest = field(default_factory=StopRequest)
     steering: Steering | None = None
     """Also among the sinks."""
+    prepare: Callable[[Run], None] = field(default=lambda run: None)
+    """Does what the objective needs ahead of the steps, at the start and after a rollback."""
+    restored_weights: Callable[[], TensorSource] | None = None
+    """Opens those of the checkpoint that the run was last restored from."""
+    wants_save: bool = False
+    """Whether a checkpoint is due, whatever the config says."""
 
     def report(self, kind: str, values: Json, step: int | None = None) -> None:
         record = Record(

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from fsdp_trainer.contracts import Interrupted
 from fsdp_trainer.data import left_out
-from fsdp_trainer.runtime import hardware
 from fsdp_trainer.storage.remote import is_url
 from fsdp_trainer.tensors import derive_seed
+from fsdp_trainer.training.loop import timing
 from fsdp_trainer.training.loop.batches import Accumulator, BadData, fetch, reading_ahead
 from fsdp_trainer.training.loop.callbacks import CALLBACKS, Callback
 from fsdp_trainer.training.loop.health import Diverged
@@ -29,14 +29,13 @@ def _take_steps(run: Run, meter: Meter, callbacks: list[Callback]) -> None:
         for plan, batch, cursor, data_metrics in meter.waiting_for(batches):
             run.backend.model.begin_step(plan)
             seed = derive_seed(run.config.seed, "step", plan.step)
-            batch = batch.map(lambda t: hardware.pin(t.contiguous(), run.world.device))
             accumulate = Accumulator(
-                run.world, batch, plan.micro_rows, run.carry, seed, run.stop.is_made
+                run.world, batch, plan.micro_rows, run.carry, seed, run.stop.is_made, run.objective
             )
             plan = replace(plan, measured=meter.begin_step(plan))
             totals, update = run.method.step(run.backend, plan, meter.timed(accumulate))
 
-            progress.tokens += plan.rows * plan.length
+            progress.tokens += run.objective.tokens(batch)
             progress.step, progress.cursor, run.carry = plan.step, cursor, totals.carry
             meter.add(plan, batch, totals, update, data_metrics)
             for callback in callbacks:
@@ -73,6 +72,8 @@ def _attempt(run: Run, meter: Meter) -> str:
     run.backend.model.begin_step(schedule.plan(min(max(1, progress.step), schedule.total_steps)))
     callbacks = [make(run, meter) for make in CALLBACKS]
     try:
+        with meter.paused(timing.EVALUATION):
+            run.prepare(run)
         _take_steps(run, meter, callbacks)
         complete = not schedule.last_step <= progress.step < schedule.total_steps
         # Saves first: a failure in the last evaluation must not cost the run.
@@ -103,7 +104,7 @@ def _summarise(run: Run, ending: str) -> None:
 
 
 def train(run: Run) -> Result:
-    run.backend.model.train()
+    run.backend.model.train(run.objective.regularised)
     with run.stop:
         while True:
             meter = Meter(run)

@@ -1,0 +1,93 @@
+"""Opens a distilled run's teacher, on a backend of its own that is laid out as the student's is."""
+
+from __future__ import annotations
+
+from fsdp_trainer.config.load import apply_overrides
+from fsdp_trainer.config.schema import Config
+from fsdp_trainer.contracts import Backend, LanguageModel, Tokenizer
+from fsdp_trainer.errors import UserError
+from fsdp_trainer.models import plain_model
+from fsdp_trainer.registry import BACKENDS
+from fsdp_trainer.training.builder import loading, resolve
+from fsdp_trainer.training.builder.base_model import base_digest
+from fsdp_trainer.training.builder.stored import open_stored, trusts
+
+
+def _stored_config(config: Config) -> Config:
+    if config.objective.teacher is None:
+        raise UserError("objective.kind=distill needs a teacher. Set objective.teacher.")
+    try:
+        stored = open_stored(config.objective.teacher).config
+    except UserError as error:
+        raise UserError(f"objective.teacher: {error}") from error
+    if stored is None:
+        raise UserError(f"objective.teacher: {config.objective.teacher} has no model config.")
+    return stored
+
+
+def _overrides(config: Config, teacher: Config) -> list[str]:
+    """DeepSpeed's engines only train, so FSDP2 stands in for ZeRO-3 and DDP for the others."""
+    backend = config.backend
+    is_sharded = BACKENDS[backend.name].shards_weights
+    settings = {
+        **{key: config.at(key) for key in ("device", "kernels", "compile", "data.seq_len")},
+        "precision": config.base_precision,
+        "objective.kind": "lm",
+        "memory.fraction": config.memory.fraction,
+        "backend.name": "fsdp2" if is_sharded else "ddp",
+        "backend.offload": "all" if backend.offload == "all" else "none",
+        "backend.shard_size": backend.shard_size or "null",
+    }
+    if hasattr(teacher.model, "trust_remote_code"):
+        settings["model.trust_remote_code"] = trusts(config.model)
+    return [f"{key}={str(value).lower()}" for key, value in settings.items()]
+
+
+def teacher_config(config: Config) -> Config:
+    """Returns the config that the teacher runs with. It reads no weights."""
+    stored = _stored_config(config)
+    return apply_overrides(stored.changed(loading.TRAINING_ONLY), _overrides(config, stored))
+
+
+def _first_difference(ours: Tokenizer, theirs: Tokenizer) -> str | None:
+    """The teacher may know more tokens, and end a text with another."""
+    if ours.vocab_size > theirs.vocab_size:
+        return f"it has {theirs.vocab_size:,} tokens, and the student {ours.vocab_size:,}"
+    for at in range(ours.vocab_size):
+        if (own := ours.decode([at])) != (other := theirs.decode([at])):
+            return f"its token {at} is {other!r}, and the student's {own!r}"
+    ids = range(ours.vocab_size)  # Parts of characters show only among others.
+    same = ours.decode(ids) == theirs.decode(ids)
+    return None if same else "its bytes have other ids"
+
+
+def check_teacher(config: Config, student: LanguageModel, tokenizer: Tokenizer | None) -> None:
+    own, theirs = resolve.resolve_model(teacher_config(config))
+    teacher, name = plain_model(own), f"objective.teacher: {config.objective.teacher}"
+    if tokenizer is not None and theirs is not None:
+        cause = _first_difference(tokenizer, theirs)
+    elif tokenizer is None and theirs is None and teacher.vocab_size == student.vocab_size:
+        cause = None  # Both know only token files.
+    else:
+        lacking = "it has no tokenizer" if theirs is None else "data.tokenizer is not set"
+        cause = f"{lacking}, so nothing shows that they agree"
+    needed = min(tokenizer.vocab_size, student.vocab_size) if tokenizer else 0
+    if cause is None and teacher.vocab_size < needed:
+        cause = f"its model has only {teacher.vocab_size:,} of the tokens"
+    if cause:
+        raise UserError(f"{name} must have the student's token ids, but {cause}.")
+    if teacher.initial_carry(1) is not None:
+        raise UserError(f"{name} carries state from row to row, which a teacher is not given.")
+
+
+def load_teacher(config: Config) -> tuple[Backend, bytes]:
+    """Returns it with its weights, and their digest."""
+    try:
+        overrides = _overrides(config, _stored_config(config))
+        loaded = loading.load(config.objective.teacher or "", overrides, frozen=True)
+    except UserError as error:
+        raise UserError(f"objective.teacher: {error}") from error
+    loaded.backend.model.eval()
+    weights = loaded.stored.weights(plain_model(loaded.config))
+    digest = base_digest(weights, loaded.stored.checkpoint, loaded.world)
+    return loaded.backend, bytes.fromhex(digest)
