@@ -104,6 +104,8 @@ class MethodKind:
     """Whether `compile=auto` may compile the model."""
     finite_differences: bool = False
     """Whether it measures small differences between outputs, which fp8 rounds away."""
+    whole_rows: str = ""
+    """Why it cannot work when a rank has only a stretch of each row, if it cannot."""
 
     def make(
         self, config: Config, model: LanguageModel, groups: Sequence[ParamGroup]

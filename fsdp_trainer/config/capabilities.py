@@ -17,16 +17,6 @@ from fsdp_trainer.runtime.cards import Card
 logger = logging.getLogger(__name__)
 
 EXPERTS, CONTEXT = "backend.expert_parallel", "backend.context_parallel"
-# What no test has with either of those: a key, its values that are refused, and what to set.
-_NOT_WITH_SPLITS = (
-    ("compile", (True,), "false"),
-    ("precision", ("fp8", "fp8_pure"), "bf16"),
-    ("recompute", ("offload",), "full"),
-    ("backend.offload", ("optimizer", "all"), "none"),
-    ("adapter.base", ("nf4",), "full"),
-    ("optim.in_backward", (True,), "false"),
-    ("train.length_growth", (True,), "false"),
-)
 # In this section, when this key has one of these values, these keys (or all others) do nothing.
 _UNUSED = (
     ("adapter", "kind", ("none",), ()),
@@ -48,6 +38,8 @@ class Feature:
     instead: str = ""
     is_on: Callable[[Config], object] | None = None
     """For a feature that other values turn on as well."""
+    whole_rows: str = ""
+    """Why it cannot work when a rank has only a stretch of each row, if it cannot."""
 
     @property
     def setting(self) -> str:
@@ -91,7 +83,8 @@ _FEATURES = (
 def features() -> list[Feature]:
     """Returns those above, and one for each gradient method but the default."""
     methods = [method for method in METHODS.values() if method.name != "bp"]
-    return [*_FEATURES, *(Feature("gradient.mode", m.name, m.needs) for m in methods)]
+    modes = (Feature("gradient.mode", m.name, m.needs, whole_rows=m.whole_rows) for m in methods)
+    return [*_FEATURES, *modes]
 
 
 def allows(backend: str, feature: Feature, world_size: int) -> bool:
@@ -133,7 +126,7 @@ def _method_refusals(config: Config, world_size: int) -> Iterator[str]:
         if optim.clip:
             yield f"{prefix} it cannot clip. Set optim.clip=0."
         if config.accumulation(world_size) > 1:
-            needed = -(-config.train.global_batch // world_size)
+            needed = -(-config.train.global_batch // config.data_ranks(world_size))
             yield f"{prefix} it cannot accumulate. Set train.micro_batch={needed}."
         if config.precision == "fp16":
             yield f"{prefix} it cannot skip the overflows of precision=fp16. Use bf16 or fp32."
@@ -191,25 +184,27 @@ def _nf4_refusals(config: Config) -> Iterator[str]:
         yield "adapter.base=nf4 is tested only with backpropagation. Set gradient.mode=bp."
 
 
+def experts_outside_shards(experts: int, shards: int) -> str:
+    return (
+        f"{EXPERTS}={experts} must divide the {shards} ranks of backend.shard_size, since those "
+        "hold each weight once, the experts included. Change either."
+    )
+
+
 def _split_refusals(config: Config, world_size: int) -> Iterator[str]:
-    backend = config.backend
-    axis = EXPERTS if backend.expert_parallel > 1 else CONTEXT
-    setting = f"{axis}={config.at(axis)}"
-    if world_size % config.at(axis):
-        yield f"{setting} must divide the number of ranks, {world_size}."
-    if config.data.seq_len % backend.context_parallel:
-        yield f"{CONTEXT}={backend.context_parallel} must divide data.seq_len."
-    untested = [(key, good) for key, bad, good in _NOT_WITH_SPLITS if config.at(key) in bad]
-    if config.gradient.mode != "bp":
-        untested.append(("gradient.mode", "bp"))
-    if backend.shard_size is not None:
-        untested.append(("backend.shard_size", "null"))
-    if axis == EXPERTS and backend.context_parallel > 1:
-        untested.append((CONTEXT, "1"))
-    if axis == EXPERTS and config.adapter.kind != "none":
-        untested.append(("adapter.kind", "none"))
-    for key, good in untested:
-        yield f"{setting} is not tested with {key}={str(config.at(key)).lower()}. Set {key}={good}."
+    for axis in (EXPERTS, CONTEXT):
+        if world_size % config.at(axis):
+            yield f"{axis}={config.at(axis)} must divide the number of ranks, {world_size}."
+    experts, shards = config.backend.expert_parallel, config.backend.shard_size
+    if isinstance(shards, int) and shards % experts:
+        yield experts_outside_shards(experts, shards)
+    if (ranks := config.backend.context_parallel) > 1:
+        for feature in features():
+            if feature.whole_rows and feature.used_by(config):
+                yield (
+                    f"{feature.setting} does not work with {CONTEXT}={ranks}: "
+                    f"{feature.whole_rows}. Set {CONTEXT}=1."
+                )
 
 
 def _card_refusals(config: Config, card: Card) -> Iterator[str]:
@@ -261,7 +256,8 @@ def table() -> str:
 
     def cell(backend: str, feature: Feature) -> str:
         if allows(backend, feature, 2):
-            return "yes"
+            splits = BACKENDS[backend].can(Ability.SPLITS, 2)
+            return "whole rows" if splits and feature.whole_rows else "yes"
         return "one process" if allows(backend, feature, 1) else "refused"
 
     rows = [["Setting", *BACKENDS], ["---"] * (1 + len(BACKENDS))]

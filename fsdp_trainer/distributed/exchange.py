@@ -10,18 +10,31 @@ import torch.distributed as dist
 from torch import Tensor
 
 
+def _all_to_all(
+    x: Tensor, group: dist.ProcessGroup, sent: list[int], received: list[int]
+) -> Tensor:
+    out = x.new_empty(sum(received), *x.shape[1:])
+    dist.all_to_all_single(out, x.contiguous(), received, sent, group)
+    return out
+
+
 class _Exchange(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *arguments: Any) -> Tensor:
-        group, sent, received, _ = ctx.arguments = arguments
-        out = x.new_empty(sum(received), *x.shape[1:])
-        dist.all_to_all_single(out, x.contiguous(), received, sent, group)
-        return out
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        group: dist.ProcessGroup,
+        sent: list[int],
+        received: list[int],
+        scale: float,
+    ) -> Tensor:
+        ctx.arguments = group, sent, received, scale
+        return _all_to_all(x, group, sent, received)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         group, sent, received, scale = ctx.arguments
-        back = exchange(grad, group, received, sent)
+        back = _all_to_all(grad, group, received, sent)
         return back if scale == 1 else back.mul_(scale), None, None, None, None
 
 

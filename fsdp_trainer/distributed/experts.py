@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -33,49 +33,50 @@ def split_experts(model: HasExperts, mesh: Mesh) -> list[nn.Module]:
     """Cuts a meta model's expert layers to this rank's experts, and returns those that were cut."""
     if (group := mesh.group(EXPERT)) is None:
         return []
-    for layer in model.expert_layers():
-        _Dispatch(layer, group)
-    return list(model.expert_layers())
+    layers, ranks = list(model.expert_layers()), group.size()
+    for layer in layers:
+        own = len(next(layer.parameters())) // ranks
+        replace_parameters(layer, lambda old: old.new_empty(len(old) // ranks, *old.shape[1:]))
+        layer.forward = _Dispatch(layer.forward, group, own).forward
+    return layers
 
 
 class _Dispatch:
-    def __init__(self, layer: nn.Module, group: dist.ProcessGroup) -> None:
-        self._group = group
-        self._own = len(next(layer.parameters())) // group.size()
-        replace_parameters(layer, lambda old: old.new_empty(self._own, *old.shape[1:]))
-        layer.register_forward_pre_hook(self._send)
-        layer.register_forward_hook(self._return)
+    """Takes the place of a layer's `forward`, which then sees only the rows for its own experts.
 
-    def _send(self, layer: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """Sends the rows off, and returns those that arrive, each with its one expert and
-        no gate."""
-        x, chosen, gates = arguments
+    It keeps nothing between calls and never branches on a size, so a block compiles as one graph
+    that serves every routing.
+    """
+
+    def __init__(self, experts: Callable[..., Tensor], group: dist.ProcessGroup, own: int) -> None:
+        self._experts, self._group, self._own = experts, group, own
+
+    def _sizes(self, leaving: Tensor, arriving: Tensor, rows: int) -> list[list[int]]:
+        """Counts the rows for each rank and from each. It is the layer's one wait for the GPU."""
         ranks = self._group.size()
+        if not torch.compiler.is_compiling() and is_faking():  # `plan` assumes even loads.
+            return 2 * [[(rows + rank) // ranks for rank in range(ranks)]]
+        return torch.stack((leaving, arriving)).view(2, ranks, -1).sum(2).cpu().tolist()
+
+    def forward(self, x: Tensor, chosen: Tensor, gates: Tensor) -> Tensor:
+        group, ranks = self._group, self._group.size()
         owners, order = chosen.flatten().sort(stable=True)
-        counts = owners.new_zeros(ranks * self._own).scatter_add_(
-            0, owners, torch.ones_like(owners)
-        )
-        arriving = torch.empty_like(counts)
-        dist.all_to_all_single(arriving, counts, group=self._group)
-        # The one host wait: the all-to-all needs its sizes. A trace assumes even loads.
-        totals = torch.stack((counts, arriving)).view(2, ranks, -1).sum(2)
-        even = [len(part) for part in order.tensor_split(ranks)]
-        sent, received = (even, even) if is_faking() else totals.tolist()
-        self._call = order, gates, sent, received
+        leaving = owners.new_zeros(ranks * self._own)
+        leaving = leaving.scatter_add(0, owners, torch.ones_like(owners))
+        arriving = torch.empty_like(leaving)
+        dist.all_to_all_single(arriving, leaving, group=group)
+        sent, received = self._sizes(leaving, arriving, len(order))
 
         # Experts' gradients are averaged over fewer ranks than the others', so they are scaled
         # down on the way in to the experts, and what goes on to earlier layers is scaled up again.
         rows = x.index_select(0, order // chosen.shape[1])
-        rows = exchange(rows, self._group, sent, received, grad_scale=ranks)
-        experts = torch.arange(len(counts), device=x.device) % self._own
-        experts = experts.repeat_interleave(arriving, output_size=len(rows))
+        rows = exchange(rows, group, sent, received, grad_scale=ranks)
+        experts = torch.arange(len(leaving), device=x.device) % self._own
+        experts = experts.repeat_interleave(arriving, output_size=rows.shape[0])
         # One spare row, so that a rank with no tokens still runs the same backward pass.
         rows, experts = F.pad(rows, (0, 0, 0, 1)), F.pad(experts, (0, 1)).unsqueeze(1)
-        return rows, experts, torch.ones_like(experts, dtype=rows.dtype)
+        out = self._experts(rows, experts, torch.ones_like(experts, dtype=rows.dtype))
 
-    def _return(self, layer: nn.Module, _: Any, out: Tensor) -> Tensor:
-        order, gates, sent, received = self._call
-        del self._call
-        out = exchange(out[:-1], self._group, received, sent, grad_scale=1 / self._group.size())
+        out = exchange(out[:-1], group, received, sent, grad_scale=1 / ranks)
         out = out.index_select(0, order.argsort()).unflatten(0, gates.shape)
         return (out * gates.unsqueeze(-1)).sum(1).to(out.dtype)

@@ -11,18 +11,21 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fsdp_trainer.runtime.private.torch import real_tensors
 
-REPLICATE, SHARD, EXPERT, CONTEXT = AXES = ("replicate", "shard", "expert", "context")
-"""Along these, ranks hold the same weights, split all weights, split the experts, and split each
-sequence. Neighbouring ranks, which share a node, lie along the last."""
-DATA = (REPLICATE, SHARD, EXPERT)
-"""These are the axes of data parallelism, along which ranks take different rows of a batch."""
-WEIGHTS = (SHARD, EXPERT, CONTEXT)
+# The same ranks are counted out twice, so those that split a sequence may also split the experts.
+# Neighbouring ranks, which share a node, lie along the last axis of each.
+REPLICATE, SHARD, EXPERT = _BY_WEIGHTS = ("replicate", "shard", "expert")
+"""Along these, ranks hold the same weights, split all weights, and split the experts."""
+ROWS, CONTEXT = _BY_TOKENS = ("rows", "context")
+"""Along these, ranks take different rows of a batch, and split each sequence."""
+DATA = (ROWS,)
+"""These are the axes of data parallelism."""
+WEIGHTS = (SHARD, EXPERT)
 """Together, the ranks along these hold each sharded weight exactly once."""
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """Its methods take neighbouring axes, in the order of `AXES`, and treat them as one."""
+    """Its methods take neighbouring axes of one count, in their order, and treat them as one."""
 
     device_type: str
     rank: int
@@ -43,7 +46,7 @@ class Mesh:
     def device_mesh(self, *axes: str, replicated: bool = False) -> DeviceMesh:
         """Returns torch's mesh of these axes. `replicated` adds earlier axes as a dimension."""
         size, inner = self.size(*axes), self._stride(axes)
-        dims = {"outer": self.size(*AXES) // (size * inner), "own": size, "inner": inner}
+        dims = {"outer": self.size(*_BY_WEIGHTS) // (size * inner), "own": size, "inner": inner}
         # A dimension of size 1 would cost a group for each rank.
         dims = {name: length for name, length in dims.items() if length > 1 or name == "own"}
         with real_tensors():
@@ -55,4 +58,5 @@ class Mesh:
             return self._grids[size, inner][wanted]
 
     def _stride(self, axes: tuple[str, ...]) -> int:
-        return self.size(*AXES[AXES.index(axes[-1]) + 1 :])
+        order = _BY_WEIGHTS if axes[-1] in _BY_WEIGHTS else _BY_TOKENS
+        return self.size(*order[order.index(axes[-1]) + 1 :])

@@ -22,6 +22,8 @@ from fsdp_trainer.errors import UserError
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 """On q, k and v of [rows, heads, length, head size]."""
+Pad = Callable[[Tensor, int], Tensor]
+"""Adds that many zeros to the end of each row."""
 
 
 def cannot_split(model: nn.Module, cause: str) -> UserError:
@@ -47,9 +49,9 @@ def active_split(module: nn.Module) -> SequenceSplit | None:
     return split if split is not None and split.active else None
 
 
-def split_sequences(model: LanguageModel, mesh: Mesh) -> None:
+def split_sequences(model: LanguageModel, mesh: Mesh, pad_positions: Pad) -> None:
     if (group := mesh.group(CONTEXT)) is not None:
-        split = SequenceSplit(group)
+        split = SequenceSplit(group, pad_positions)
         attach(model, split)
         model.register_forward_pre_hook(lambda _, args: (split.own_stretch(args[0]), *args[1:]))
 
@@ -58,8 +60,8 @@ class SequenceSplit:
     whole: Batch
     """The latest batch, padded to a length that the ranks divide."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group, self.active = group, False
+    def __init__(self, group: dist.ProcessGroup, pad_positions: Pad) -> None:
+        self.group, self._pad_positions, self.active = group, pad_positions, False
 
     def own_stretch(self, batch: Batch) -> Batch:
         """Returns this rank's stretch, always with positions.
@@ -69,14 +71,15 @@ class SequenceSplit:
         self.active = batch.targets is not None
         if batch.targets is None:
             return batch
-        if missing := -batch.inputs.shape[1] % self.group.size():
+        inputs, targets, positions = batch
+        if positions is None:
+            positions = torch.arange(inputs.shape[1], device=inputs.device).expand_as(inputs)
+        if missing := -inputs.shape[1] % self.group.size():
+            inputs = F.pad(inputs, (0, missing))
             targets = F.pad(batch.targets, (0, missing), value=IGNORE)
-            batch = batch.map(lambda t: F.pad(t, (0, missing)))._replace(targets=targets)
-        own = self.whole = batch
-        if own.positions is None:
-            positions = torch.arange(own.inputs.shape[1], device=own.inputs.device)
-            own = own._replace(positions=positions.expand_as(own.inputs))
-        return own.map(self.cut)
+            positions = self._pad_positions(positions, missing)
+        self.whole = Batch(inputs, targets, None if batch.positions is None else positions)
+        return Batch(inputs, targets, positions).map(self.cut)
 
     def cut(self, rows: Tensor) -> Tensor:
         return rows.chunk(self.group.size(), 1)[self.group.rank()].contiguous()
@@ -87,14 +90,18 @@ class SequenceSplit:
         copies = ranks // math.gcd(ranks, k.shape[1])
         if copies > 1:
             k, v = k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
-        whole = (
-            self._trade(t, "b (r h) t d -> r b h t d", "r b h t d -> b h (r t) d")
-            for t in (q, k, v)
+        # In one exchange, since a compiler is free to reorder those that are independent.
+        parts = [rearrange(t, "b (r h) t d -> r b t (h d)", r=ranks) for t in (q, k, v)]
+        joined = rearrange(self._trade(torch.cat(parts, 3)), "r b t w -> b (r t) w")
+        q, k, v = (
+            rearrange(whole, "b t (h d) -> b h t d", d=own.shape[3])
+            for whole, own in zip(
+                joined.split([part.shape[3] for part in parts], 2), (q, k, v), strict=True
+            )
         )
-        return self._trade(
-            attention(*whole), "b h (r t) d -> r b h t d", "r b h t d -> b (r h) t d"
-        )
+        out = self._trade(rearrange(attention(q, k, v), "b h (r t) d -> r b t h d", r=ranks))
+        return rearrange(out, "r b t h d -> b t (r h) d").transpose(1, 2)
 
-    def _trade(self, x: Tensor, cut: str, join: str) -> Tensor:
+    def _trade(self, x: Tensor) -> Tensor:
         ones = [1] * self.group.size()
-        return rearrange(exchange(rearrange(x, cut, r=len(ones)), self.group, ones, ones), join)
+        return exchange(x, self.group, ones, ones)

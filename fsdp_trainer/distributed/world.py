@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import math
 import os
 import socket
 import sys
@@ -20,7 +19,7 @@ from torch import Tensor
 
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.distributed import rendezvous, shutdown, tasks
-from fsdp_trainer.distributed.mesh import CONTEXT, EXPERT, REPLICATE, SHARD, Mesh
+from fsdp_trainer.distributed.mesh import CONTEXT, EXPERT, REPLICATE, ROWS, SHARD, Mesh
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.runtime import hardware, host_memory
 
@@ -49,7 +48,8 @@ class World:
     @cached_property
     def mesh(self) -> Mesh:
         sizes = {SHARD: self.shard_size, EXPERT: self.expert_size, CONTEXT: self.context_size}
-        sizes[REPLICATE] = self.size // math.prod(sizes.values())
+        sizes[REPLICATE] = self.size // (self.shard_size * self.expert_size)
+        sizes[ROWS] = self.size // self.context_size
         return Mesh(self.device.type, self.rank, sizes)
 
     def sum(self, tensor: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -75,6 +76,13 @@ def within(lookback: Tensor, window: int) -> Tensor:
     limited = lookback.to(torch.int32, copy=True).clamp_(max=window - 1)
     known = None if lookback.is_cpu else _on_host(lookback)
     return _remember(limited, known.lookback.clamp(max=window - 1)) if known else limited
+
+
+def padded(lookback: Tensor, count: int) -> Tensor:
+    """Adds that many tokens to each row, which see only themselves."""
+    longer = F.pad(lookback, (0, count))
+    known = None if lookback.is_cpu else _on_host(lookback)
+    return _remember(longer, F.pad(known.lookback, (0, count))) if known else longer
 
 
 def layout(lookback: Tensor, rows: int) -> Layout:

@@ -31,7 +31,7 @@ def work_dtype(stack: Tensor, rows: int) -> torch.dtype:
 
 
 def _new_product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> Tensor:
-    return x.new_empty(len(x), stack.shape[1 if transposed else 2])
+    return x.new_empty(x.shape[0], stack.shape[1 if transposed else 2])
 
 
 def _new_outer(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:

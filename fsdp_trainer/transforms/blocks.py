@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel
 from fsdp_trainer.kernels.attention import document_attention
-from fsdp_trainer.runtime.private.torch import configure_compiler
+from fsdp_trainer.runtime.private.torch import capturing_sizes, configure_compiler
 
 _COSTLY = (
     "mm",
@@ -67,3 +67,5 @@ def compile_blocks(model: LanguageModel, config: Config) -> None:
         # Static shapes, so that a resumed run gets the same kernels as one that went on. Packed
         # pairs have another length in every pass.
         _wrap_blocks(model, partial(torch.compile, dynamic=config.objective.reads_pairs))
+        if config.backend.expert_parallel > 1:
+            _wrap_blocks(model, capturing_sizes)

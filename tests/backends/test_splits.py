@@ -182,16 +182,15 @@ def test_four_ranks_match_one_process_with_and_without_sharding(folder, everythi
     [
         (f"{EXPERTS}=3", "must divide the number of ranks"),
         (f"{EXPERTS}=2 backend.name=zero3", "Use backend.name=fsdp2"),
-        (f"{EXPERTS}=2 {CONTEXT}=2", f"Set {CONTEXT}=1"),
-        (f"{CONTEXT}=2 compile=true", "Set compile=false"),
-        (f"{CONTEXT}=2 backend.offload=all", "Set backend.offload=none"),
-        (f"{CONTEXT}=2 data.seq_len=15", "must divide data.seq_len"),
+        (f"{EXPERTS}=2 {CONTEXT}=3", f"{CONTEXT}=3 must divide the number of ranks"),
+        (f"{EXPERTS}=4 backend.shard_size=2", "must divide the 2 ranks of backend.shard_size"),
+        (f"{CONTEXT}=2 gradient.mode=zbp", f"later tokens. Set {CONTEXT}=1"),
         (f"{CONTEXT}=4", "must divide the model's 2 heads"),
         (f"{EXPERTS}=2", "no stacked experts"),
         (f"{CONTEXT}=2 model.kind=fractus model.vocab_size=9", "cannot split a sequence"),
     ],
 )
-def test_what_is_not_tested_is_refused(overrides, said):
+def test_what_cannot_be_split_is_refused(overrides, said):
     config = load_recipe(runs.tiny("x"), ["backend.name=fsdp2", *overrides.split()])
     with pytest.raises(UserError, match=said):
         capabilities.check(config, 4)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any, cast
 
 import torch
@@ -13,13 +14,16 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 
 from fsdp_trainer.backends.native import NativeBackend
 from fsdp_trainer.backends.setup import Setup, UsageCheck, place_buffers
+from fsdp_trainer.config.capabilities import experts_outside_shards
 from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, Shard, StepPlan
 from fsdp_trainer.distributed.experts import split_experts
 from fsdp_trainer.distributed.mesh import EXPERT, SHARD, WEIGHTS, Mesh
 from fsdp_trainer.distributed.sequences import split_sequences
 from fsdp_trainer.distributed.world import ensure_group
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.kernels import documents
 from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.private.fsdp2 import move_hooks
 from fsdp_trainer.runtime.private.torch import initialise_fsdp, local_tensor
 from fsdp_trainer.tensors import named_parameters, replace_parameters, self_contained
 
@@ -35,9 +39,10 @@ def _sharded(setup: Setup) -> Setup:
             "backend.offload: the process group cannot reduce tensors on the host. Create it "
             f"with backend={hardware.collective_backend(world.device)!r}."
         )
-    most = world.size // (experts * world.context_size)
-    shards = world.local_size if size == "node" else size or most
-    return replace(setup, world=replace(world, shard_size=shards, expert_size=experts))
+    shards = world.local_size if size == "node" else size or world.size
+    if shards % experts:
+        raise UserError(experts_outside_shards(experts, shards))
+    return replace(setup, world=replace(world, shard_size=shards // experts, expert_size=experts))
 
 
 def _own_rows(name: str, param: Tensor, mesh: Mesh, is_split: bool) -> Shard:
@@ -50,6 +55,18 @@ def _own_rows(name: str, param: Tensor, mesh: Mesh, is_split: bool) -> Shard:
     return Shard(name, (rows, *param.shape[1:]), start, local_tensor(param).detach())
 
 
+def _gather_with_blocks(experts: Sequence[nn.Module], blocks: Sequence[nn.Module]) -> None:
+    """Gathers split experts when their block is called, outside its compiled or recomputed code."""
+    holders = {layer: [b for b in blocks if layer in b.modules()] for layer in experts}
+    for layer in filter(holders.get, experts):
+        move_hooks(layer, holders[layer])
+    # By itself FSDP2 would fetch only one of a block's units ahead.
+    for earlier, block in pairwise(blocks if experts else ()):
+        if isinstance(block, FSDPModule):
+            units = [unit for unit in earlier.modules() if isinstance(unit, FSDPModule)]
+            block.set_modules_to_backward_prefetch(cast(list[FSDPModule], units))
+
+
 class FSDP2(NativeBackend):
     def __init__(self, model: LanguageModel, setup: Setup) -> None:
         for name, param in named_parameters(model).items():
@@ -58,7 +75,7 @@ class FSDP2(NativeBackend):
         setup = _sharded(setup)
         device, backend, mesh = setup.world.device, setup.config.backend, setup.world.mesh
         replace_parameters(model, lambda old: old.to("meta", setup.storage_dtype(old)))
-        split_sequences(model, mesh)
+        split_sequences(model, mesh, documents.padded)
         experts = split_experts(model, mesh)
         self._check_usage = UsageCheck(model)
         # Inputs are left alone: rotary angles and carries stay fp32.
@@ -70,12 +87,13 @@ class FSDP2(NativeBackend):
             # streaming.py pins the shards instead.
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=False)
         for layer in experts:
-            among = mesh.device_mesh(SHARD)
+            among = mesh.device_mesh(SHARD, replicated=True)
             fully_shard(layer, mesh=among, reshard_after_forward=backend.reshard, **options)
         options["mesh"] = mesh.device_mesh(*WEIGHTS, replicated=True)
         blocks = self_contained(model.blocks(), model)  # The others stay in the root's group.
         for block in blocks:
             fully_shard(block, reshard_after_forward=backend.reshard, **options)
+        _gather_with_blocks(experts, model.blocks())
         # The head's backward pass comes straight after its forward pass.
         outer = [*self._head_units(model), model]
         for unit in outer:

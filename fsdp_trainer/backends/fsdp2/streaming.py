@@ -17,7 +17,7 @@ from fsdp_trainer.backends.fsdp2.backend import FSDP2
 from fsdp_trainer.backends.scaling import squared_norm
 from fsdp_trainer.backends.setup import Setup
 from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, StepPlan, Update
-from fsdp_trainer.distributed.mesh import SHARD
+from fsdp_trainer.distributed.mesh import WEIGHTS
 from fsdp_trainer.kernels.transfer import prefetched
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.runtime.private.fsdp2 import (
@@ -63,7 +63,7 @@ class StreamedFSDP2(FSDP2):
         if not _has_own_memory(device := self._device):
             return
         reallocate_shards(cast(nn.Module, self._root), self._pinned_like)
-        if setup.world.mesh.size(SHARD) == 1:  # Otherwise the all-gather's own stream fetches.
+        if setup.world.mesh.size(*WEIGHTS) == 1:  # Otherwise the all-gather's own stream fetches.
             for block in blocks:
                 fetch_on_request(block, lambda data: prefetched(data, device).wait, self._pending)
             for block, following in pairwise(cast(Sequence[Any], blocks)):

@@ -21,7 +21,7 @@ def _groups(stack: Tensor, ends: Tensor, *tensors: Tensor) -> Iterator[tuple[Ten
 
 
 def _new_rows(x: Tensor, stack: Tensor, tokens: Tensor, ends: Tensor, transposed: bool) -> Tensor:
-    return x.new_empty(len(tokens), stack.shape[1 if transposed else 2])
+    return x.new_empty(tokens.shape[0], stack.shape[1 if transposed else 2])
 
 
 def _new_sums(
@@ -101,7 +101,7 @@ def _spread_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x, stack, tokens, ends), grad = ctx.saved_tensors, grad.contiguous()
     d_x = d_stack = None
     if ctx.needs_input_grad[0]:
-        d_x = collect_product(grad, stack, tokens, ends, not ctx.transposed, len(x))
+        d_x = collect_product(grad, stack, tokens, ends, not ctx.transposed, x.shape[0])
     if ctx.needs_input_grad[1]:
         d_stack = spread_outer(x, grad, tokens, ends, ctx.transposed, stack.dtype)
     return d_x, d_stack, None, None, None

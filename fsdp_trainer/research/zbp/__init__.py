@@ -16,6 +16,7 @@ class ZBPKind(MethodKind):
     name = "zbp"
     compiles = False
     finite_differences = True
+    whole_rows = "it credits each key with the scores of its row's later tokens"
 
     def make(
         self, config: Config, model: LanguageModel, groups: Sequence[ParamGroup]

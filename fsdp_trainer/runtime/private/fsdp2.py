@@ -24,6 +24,16 @@ def _all_groups(root: nn.Module) -> list[Any]:
     return [g for unit in root.modules() if isinstance(unit, FSDPModule) for g in _groups(unit)]
 
 
+def move_hooks(unit: Any, callers: Sequence[nn.Module]) -> None:
+    """Gathers, frees and reduces a unit's weights around the calls of these modules instead."""
+    state = unit._get_fsdp_state()
+    state._pre_forward_hook_handle.remove()
+    state._post_forward_hook_handle.remove()
+    for caller in callers:
+        caller.register_forward_pre_hook(state._pre_forward, prepend=True, with_kwargs=True)
+        caller.register_forward_hook(state._post_forward)
+
+
 def reallocate_shards(root: nn.Module, allocate: Callable[[Tensor], Tensor]) -> None:
     """Allocates new storage for each shard and its padding. The values are not kept."""
     for group in _all_groups(root):

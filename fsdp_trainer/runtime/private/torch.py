@@ -76,6 +76,14 @@ def configure_compiler(shapes: int) -> None:
     config.optimize_ddp = False
 
 
+def capturing_sizes(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a compiled function read sizes from a tensor, and stay one graph for all of them."""
+    from torch._dynamo import config
+
+    patched: Callable[..., Any] = config.patch(capture_scalar_outputs=True)(compiled)
+    return patched
+
+
 def side_effects_in_checkpoints() -> AbstractContextManager[Any]:
     """Lets hooks inside a compiled, recomputed block act in its first pass, in one graph."""
     from torch._dynamo import config

@@ -141,6 +141,8 @@ def resolve(
         / world.size
     )
     config = resolve_compile(config, world.device, flops)
+    # Compiling may reorder a block's exchanges, so one node without a compiler decides for all.
+    config = config.changed({"compile": not world.any(not config.compile)})
     if stored and stored.checkpoint and config.adapter.kind != "none":
         names["model.init_from"] = str(stored.checkpoint.folder)  # The run may go on.
     recorded = config.changed(names)
@@ -207,8 +209,7 @@ def resolve_compile(config: Config, device: torch.device, flops_per_rank: float)
     if config.compile != "auto":
         return config
     enough = _COMPILE_FLOPS_ON_GPU if hardware.gpu(device) else _COMPILE_FLOPS_ON_CPU
-    allowed = METHODS[config.gradient.mode].compiles and not config.backend.splits
-    wanted = allowed and flops_per_rank >= enough
+    wanted = METHODS[config.gradient.mode].compiles and flops_per_rank >= enough
     return config.changed({"compile": wanted and hardware.can_compile(device)})
 
 
