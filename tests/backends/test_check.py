@@ -1,24 +1,78 @@
 """`check` holds the parity matrix: every backend and offload mode beside plain PyTorch."""
 
+import io
 import re
 import subprocess
+from contextlib import redirect_stdout
 from dataclasses import astuple
+from itertools import cycle
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from fsdp_trainer.backends import native
 from fsdp_trainer.check import fractus_direct, reference
-from fsdp_trainer.check.compare import CASES, PARTS, RECIPES, Comparison, Variant, layouts
+from fsdp_trainer.check.compare import (
+    CASES,
+    PARTS,
+    RECIPES,
+    SPLIT,
+    SPLIT_LAYOUTS,
+    Comparison,
+    Variant,
+    layouts,
+)
 from fsdp_trainer.check.summary import summary
-from fsdp_trainer.check.table import Tables
+from fsdp_trainer.check.table import Tables, run_checks
 from fsdp_trainer.config import capabilities
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.distributed.world import connect
+from tests.grids import grid
 from tests.kernels.forms import whole_tensors
+from tests.ranks import run_ranks
 from tests.runs import PROGRAM
 
 ALLOWED = {"fp32": 1e-4, "bf16": 3e-2, "bf16_pure": 3e-2, "fp16": 5e-3}
+
+
+def some_cells():
+    """Each layout's first case, and every other case on one layout at least."""
+    rows = list(layouts(2).values())
+    recipes = [{"name": "fsdp2"}, {"name": "fsdp2", "offload": "all"}]
+    return [
+        *((row, CASES[0]) for row in rows),
+        *zip(cycle(rows[::-1]), CASES[1:]),
+        *zip(SPLIT_LAYOUTS.values(), cycle(SPLIT)),
+        *zip(cycle(recipes), PARTS),
+        *(({"name": "ddp"}, case) for case in RECIPES if case.model in ("packed", "nf4")),
+    ]
+
+
+def check_some_cells(compiled=False):
+    allows, cells = Comparison.allows, some_cells()
+
+    def is_wanted(self, backend, case):
+        return (case.compiled or (backend, case) in cells) and allows(self, backend, case)
+
+    with (
+        patch.object(Comparison, "allows", is_wanted),
+        patch("fsdp_trainer.check.table.beside_the_plan", lambda *_: {}),
+        redirect_stdout(io.StringIO()) as printed,
+    ):
+        right = run_checks(Config(device="cpu", compile=compiled))
+    return right, printed.getvalue()
+
+
+def table_of(printed):
+    return {line[:26].strip(): line[26:].split() for line in printed.splitlines()}
+
+
+@pytest.fixture(scope="module")
+def some():
+    right, printed = run_ranks(check_some_cells, 2)[0]
+    assert right, printed
+    return printed
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +85,7 @@ def printed():
 
 @pytest.fixture(scope="module")
 def table(printed):
-    return {line[:26].strip(): line[26:].split() for line in printed.splitlines()}
+    return table_of(printed)
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +94,24 @@ def comparison(tmp_path_factory):
 
 
 @pytest.mark.parametrize("layout", layouts(2))
+def test_every_layout_matches_plain_pytorch_on_some_cases(some, layout):
+    *errors, verdict = table_of(some)[layout]
+    for case, error in zip(CASES, errors, strict=True):
+        if (layouts(2)[layout], case) in some_cells():
+            assert float(error) <= ALLOWED[case.precision], case
+    assert verdict == "ok"
+
+
+def test_those_cases_leave_out_no_split_and_no_topic(some):
+    for layout in SPLIT_LAYOUTS:
+        errors = [float(error) for error in table_of(some)[layout][:-1] if error != "-"]
+        assert max(errors) <= ALLOWED["fp32"]
+    report = some.rpartition("\n\n")[2]
+    assert report.count("| ok, within") >= 10 and "not run" not in report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", layouts(2))
 def test_two_ranks_match_plain_pytorch_in_loss_and_gradient_norm(table, layout):
     *errors, verdict = table[layout]
     for case, error in zip(CASES, errors, strict=True):
@@ -47,12 +119,14 @@ def test_two_ranks_match_plain_pytorch_in_loss_and_gradient_norm(table, layout):
     assert verdict == "ok"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", ["expert_parallel", "context_parallel"])
 def test_so_does_each_split(table, axis):
     *errors, verdict = table[f"fsdp2, {axis}"]
     assert max(map(float, errors)) <= ALLOWED["fp32"] and verdict == "ok"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "streamed", "fsdp2"])
 def test_so_does_what_the_recipes_use(table, layout):
     *errors, verdict = table[f"{layout}, recipes"]
@@ -65,6 +139,7 @@ def test_so_does_what_the_recipes_use(table, layout):
     assert verdict == "ok"
 
 
+@pytest.mark.slow
 def test_it_ends_with_a_table_for_a_bug_report(printed):
     lines = printed.rpartition("\n\n")[2].splitlines()
     rows = dict(line.strip("| ").split(" | ") for line in lines)
@@ -113,7 +188,9 @@ def test_attention_that_crosses_conversations_is_caught(comparison, monkeypatch)
     assert comparison.error({"name": "ddp"}, case) > 10 * case.tolerance
 
 
-@pytest.mark.parametrize("case", [*PARTS, *RECIPES], ids=lambda c: "-".join(astuple(c)[:3]))
+@pytest.mark.parametrize(
+    "case", grid([*PARTS, *RECIPES], PARTS), ids=lambda c: "-".join(astuple(c)[:3])
+)
 def test_a_gpu_s_path_matches_plain_pytorch_before_it_is_compiled(comparison, case):
     with whole_tensors():
         assert comparison.error({"name": "ddp"}, case, ["kernels=fused"]) <= case.tolerance
@@ -124,7 +201,7 @@ def test_every_backend_matches_plain_pytorch_on_the_fused_kernels():
     command = [*PROGRAM, "check", "device=cpu", "kernels=fused"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    table = {line[:26].strip(): line[26:].split() for line in done.stdout.splitlines()}
+    table = table_of(done.stdout)
     for layout in layouts(2):
         for case, error in zip(CASES, table[layout][:-1], strict=True):
             assert float(error) <= ALLOWED[case.precision], (layout, case)
@@ -168,8 +245,7 @@ def test_a_fault_in_the_gradient_of_fractuss_experts_is_caught(comparison, monke
 
 @pytest.mark.slow
 def test_compiled_runs_match_plain_pytorch():
-    command = [*PROGRAM, "check", "device=cpu", "compile=true"]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count(", compiled") == len({row["name"] for row in layouts(2).values()})
-    assert re.search(r"\| NF4 \| ok.*Compiled: ok", done.stdout)
+    right, printed = run_ranks(check_some_cells, 2, True, timeout=3600)[0]
+    assert right, printed
+    assert printed.count(", compiled") == len({row["name"] for row in layouts(2).values()})
+    assert re.search(r"\| NF4 \| ok.*Compiled: ok", printed)

@@ -19,6 +19,7 @@ from fsdp_trainer.tensors import named_parameters
 from fsdp_trainer.training import builder, loop
 from fsdp_trainer.training.builder import build_model
 from tests import runs
+from tests.grids import chosen, grid
 from tests.ranks import run_ranks
 from tests.weights import materialise
 
@@ -26,6 +27,8 @@ LAYOUTS = {name: [f"backend.name={name}"] for name in runs.BACKENDS}
 LAYOUTS["zero2 offload"] = ["backend.name=zero2", "backend.offload=optimizer"]
 LAYOUTS["zero3 offload"] = ["backend.name=zero3", "backend.offload=all"]
 SPOILED = [(layout, precision) for layout in LAYOUTS for precision in ("fp32", "bf16")]
+PLAIN = ("ddp", "fp32")
+QUICK = [PLAIN, ("fsdp2", "bf16"), ("zero1", "bf16"), ("zero2 offload", "bf16"), ("zero3", "fp32")]
 
 
 class Own(nn.Module):
@@ -101,12 +104,12 @@ def _gathered_weights_alive(data, out):
     return alive
 
 
-def _on_two(folder, data):
+def _on_two(folder, data, spoiled, backends):
     found = {
         case: _spoil(data, folder / "-".join(case), [*LAYOUTS[case[0]], f"precision={case[1]}"])
-        for case in SPOILED
+        for case in dict.fromkeys([PLAIN, *spoiled])
     }
-    for backend in runs.BACKENDS:
+    for backend in backends:
         model = Own()
         runs.train(data, folder / f"own-{backend}", *LAYOUTS[backend], *OWN, model=model)
         found["own", backend] = model.state_dict()
@@ -119,21 +122,23 @@ def _on_two(folder, data):
 
 
 @pytest.fixture(scope="module")
-def two(tmp_path_factory):
+def two(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("engines")
     data = runs.write_tokens(folder / "tokens.npy")
-    return folder, data, run_ranks(_on_two, 2, folder, data)
+    cases = chosen(request, "layout", "precision"), chosen(request, "backend")
+    return folder, data, run_ranks(_on_two, 2, folder, data, *cases)
 
 
-@pytest.mark.parametrize("case", SPOILED, ids="-".join)
-def test_one_ranks_infinite_loss_makes_all_skip_that_step_alone(two, case):
+@pytest.mark.parametrize(("layout", "precision"), grid(SPOILED, QUICK))
+def test_one_ranks_infinite_loss_makes_all_skip_that_step_alone(two, layout, precision):
     folder, _, ranks = two
+    case = layout, precision
     assert [rank[case] for rank in ranks] == [[True, False, False]] * 2
     steps = runs.records(folder / "-".join(case))
     assert [step["skipped"] for step in steps] == [0, 1, 1, 1]
     assert steps[1]["loss"] is None
     expected = runs.curve(folder / "ddp-fp32")[2:]
-    tolerance = 1e-4 if case[1] == "fp32" else 5e-2
+    tolerance = 1e-4 if precision == "fp32" else 5e-2
     np.testing.assert_allclose(runs.curve(folder / "-".join(case))[2:], expected, tolerance)
 
 

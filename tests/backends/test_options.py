@@ -1,13 +1,18 @@
 """Recomputation, compilation, 16 bits on more ranks, and stepping inside the backward pass."""
 
+from functools import partial
+from unittest.mock import patch
+
 import numpy as np
 import pytest
+import torch
 
 from fsdp_trainer import UserError
 from fsdp_trainer.check.compare import Comparison, Variant
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.distributed.world import connect
 from tests import runs
+from tests.grids import chosen, grid
 from tests.ranks import run_ranks
 
 ON_TWO = {
@@ -34,6 +39,13 @@ ON_TWO = {
         'backend.deepspeed={"zero_optimization": {"reduce_bucket_size": 1000}}',
     ),
 }
+QUICK = [
+    *(f"{backend} recompute=selective" for backend in ("ddp", "zero2")),
+    *(f"{backend} recompute=full" for backend in ("fsdp2", "zero1", "zero3")),
+    "zero3 with torch's Adam",
+    "zero3 releasing every weight",
+    "zero2 with small buckets",
+]
 EARLY = ("optim.clip=0", "train.micro_batch=5")
 
 
@@ -45,25 +57,33 @@ def _errors(folder, cases):
     }
 
 
-def _on_two(folder, data):
+def _on_two(folder, data, names):
     runs.train(data, folder / "early", *EARLY, "optim.in_backward=true", "backend.name=fsdp2")
-    return _errors(folder, ON_TWO)
+    errors = _errors(folder, {name: ON_TWO[name] for name in names})
+    with patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
+        errors |= _errors(folder, {"traced": ON_TWO["fsdp2 compiled"]})
+    return errors
 
 
 @pytest.fixture(scope="module")
-def two(tmp_path_factory):
+def two(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("options")
     data = runs.write_tokens(folder / "tokens.npy")
-    return folder, data, run_ranks(_on_two, 2, folder, data)[0]
+    return folder, data, run_ranks(_on_two, 2, folder, data, chosen(request, "case"))[0]
 
 
-@pytest.mark.parametrize("case", ON_TWO)
+@pytest.mark.parametrize("case", grid(ON_TWO, QUICK))
 def test_option_matches_plain_pytorch(two, case):
     assert two[2][case] < 1e-4
 
 
-def test_hybrid_sharding_on_two_groups_of_two(tmp_path):
-    cases = {reshard: ({"shard_size": 2, "reshard": reshard}, "gpt") for reshard in (True, False)}
+def test_traced_blocks_match_plain_pytorch_before_code_is_generated(two):
+    assert two[2]["traced"] < 1e-4
+
+
+@pytest.mark.parametrize("reshard", grid([True, False], [True]))
+def test_hybrid_sharding_on_two_groups_of_two(tmp_path, reshard):
+    cases = {reshard: ({"shard_size": 2, "reshard": reshard}, "gpt")}
     assert max(run_ranks(_errors, 4, tmp_path, cases)[0].values()) < 1e-4
 
 

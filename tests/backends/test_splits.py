@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from fsdp_trainer.training import builder
 from fsdp_trainer.training.builder.resolve import check_model
 from tests import runs
 from tests.chat.helpers import write_jsonl
+from tests.grids import chosen, grid
 from tests.ranks import run_ranks
 
 ROWS, LENGTH, STEPS, RATE = 5, 16, 3, 0.1
@@ -105,16 +107,21 @@ def cases(folder):
     return found | {"expert-biases": (EXPERTS, {"model.path": folder / "gpt_oss"})}
 
 
-def split_runs(folder, world_size, sizes, names):
+NAMES = list(cases(Path()))
+ON_TWO = ["fractus", "fractus-idle", "fractus-muon", "gpt", "mixtral-lora", f"chats-{CONTEXT}"]
+ON_TWO += [f"{name}-{EXPERTS}" for name in ("balanced", "router-bias", "bf16")]
+ON_FOUR = [("fractus", 2), (f"balanced-{CONTEXT}", 2)]
+
+
+def split_runs(folder, world_size, wanted):
     """The first step is one process's and the last is unsplit, so checkpoints go in and out."""
-    for size in sizes:
-        for name in names:
-            axis, settings = cases(folder)[name]
-            run = recipe(folder, f"{name}-{size}-of-{world_size}")
-            first = folder / name / "checkpoints/step-00000001"
-            split = {axis: size, "train.stop_after": 2}
-            fsdp_trainer.train(run, settings | split, resume=first)
-            fsdp_trainer.train(run, settings | {"backend.name": "fsdp2"}, resume=True)
+    for name, size in wanted:
+        axis, settings = cases(folder)[name]
+        run = recipe(folder, f"{name}-{size}-of-{world_size}")
+        first = folder / name / "checkpoints/step-00000001"
+        split = {axis: size, "train.stop_after": 2}
+        fsdp_trainer.train(run, settings | split, resume=first)
+        fsdp_trainer.train(run, settings | {"backend.name": "fsdp2"}, resume=True)
 
 
 @pytest.fixture(scope="module")
@@ -128,9 +135,30 @@ def folder(tmp_path_factory):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(family, **SIZES | own)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / family)
-    for name, (_, settings) in cases(folder).items():
-        fsdp_trainer.train(recipe(folder, name), settings | {"checkpoint.every": 1})
     return folder
+
+
+def one_process(folder, name):
+    if not (folder / name).exists():
+        fsdp_trainer.train(recipe(folder, name), cases(folder)[name][1] | {"checkpoint.every": 1})
+    return folder / name
+
+
+def launch(folder, world_size, wanted):
+    for name, _ in wanted:
+        one_process(folder, name)
+    run_ranks(split_runs, world_size, folder, world_size, wanted)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def two(request, folder):
+    return launch(folder, 2, [(case, 2) for case in chosen(request, "case")])
+
+
+@pytest.fixture(scope="module")
+def four(request, folder):
+    return launch(folder, 4, chosen(request, "name", "size"))
 
 
 def assert_like_one_process(folder, name, size, world_size):
@@ -155,26 +183,23 @@ def test_the_one_process_that_is_compared_with_is_plain_transformers(folder, fam
         expected.append((loss.item(), norm.item()))
         optimizer.step()
         optimizer.zero_grad()
-    np.testing.assert_allclose(runs.curve(folder / f"{family}-{EXPERTS}"), expected, 1e-4)
+    np.testing.assert_allclose(
+        runs.curve(one_process(folder, f"{family}-{EXPERTS}")), expected, 1e-4
+    )
 
 
-def test_two_ranks_match_one_process(folder):
-    run_ranks(split_runs, 2, folder, 2, [2], list(cases(folder)))
-    for name in cases(folder):
-        assert_like_one_process(folder, name, 2, 2)
-    assert runs.records(folder / "fractus-idle")[1]["experts_used"] <= ROWS
+@pytest.mark.parametrize("case", grid(NAMES, ON_TWO))
+def test_two_ranks_match_one_process(two, case):
+    assert_like_one_process(two, case, 2, 2)
 
 
-SOME = ["fractus", "fractus-idle", "gpt", f"balanced-{EXPERTS}", f"balanced-{CONTEXT}"]
+def test_most_experts_of_the_idle_case_get_no_token(folder):
+    assert runs.records(one_process(folder, "fractus-idle"))[1]["experts_used"] <= ROWS
 
 
-@pytest.mark.parametrize("everything", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_four_ranks_match_one_process_with_and_without_sharding(folder, everything):
-    names = [name for name in cases(folder) if (name not in SOME) == everything]
-    run_ranks(split_runs, 4, folder, 4, [2, 4], names)
-    for name in names:
-        for size in (2, 4):
-            assert_like_one_process(folder, name, size, 4)
+@pytest.mark.parametrize(("name", "size"), grid(product(NAMES, (2, 4)), ON_FOUR))
+def test_four_ranks_match_one_process_with_and_without_sharding(four, name, size):
+    assert_like_one_process(four, name, size, 4)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from fsdp_trainer.runtime import hardware
 from fsdp_trainer.training import builder, loop
 from fsdp_trainer.transforms import offload
 from tests import runs
+from tests.grids import chosen, grid
 from tests.ranks import run_ranks
 from tests.weights import materialise
 
@@ -47,6 +48,9 @@ ON_TWO = CASES | {
     "replicas": ("gpu", STREAMED | {"shard_size": 1}, QWEN),
     **{name: ("host", {"name": name}, QWEN) for name in ("fsdp2", "zero1", "zero2", "zero3")},
 }
+GRID = [*((1, case) for case in CASES), *((2, case) for case in ON_TWO)]
+QUICK = [(1, case) for case in ("updating on the host", "16 bits", "in backward, adamw", "fractus")]
+QUICK += [(1, "ddp"), (2, "accumulating"), (2, "fp32 masters"), (2, "in backward"), (2, "zero3")]
 OFFLOADED = ("backend.offload=all", "recompute=offload")
 UNCLIPPED = ("optim.name=adafactor", "optim.clip=0", "train.micro_batch=5")
 
@@ -98,13 +102,13 @@ def compare(folder, cases):
     return errors
 
 
-def on_two(folder, data):
+def on_two(folder, data, cases):
     settings = (*OFFLOADED, *UNCLIPPED, "optim.in_backward=auto", "checkpoint.every=2")
     with as_on_a_gpu():
         runs.train(data, folder / "streamed", *settings)
         runs.train(data, folder / "muon", *OFFLOADED, "optim.name=muon")
     runs.train(data, folder / "muon-plain", "backend.name=fsdp2", "optim.name=muon")
-    return compare(folder, ON_TWO)
+    return compare(folder, cases)
 
 
 @pytest.fixture(scope="module")
@@ -115,11 +119,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def errors(folder):
-    return {2: run_ranks(on_two, 2, folder, folder / "tokens.npy")[0], 1: compare(folder, CASES)}
+def errors(request, folder):
+    wanted = chosen(request, "ranks", "case")
+    one, two = ({case: ON_TWO[case] for ranks, case in wanted if ranks == n} for n in (1, 2))
+    return {2: run_ranks(on_two, 2, folder, folder / "tokens.npy", two)[0], 1: compare(folder, one)}
 
 
-@pytest.mark.parametrize(("ranks", "case"), [*((1, c) for c in CASES), *((2, c) for c in ON_TWO)])
+@pytest.mark.parametrize(("ranks", "case"), grid(GRID, QUICK))
 def test_it_matches_plain_pytorch(errors, ranks, case):
     assert errors[ranks][case] < TOLERANCES[ON_TWO[case][2].precision[:4]]
 

@@ -14,6 +14,7 @@ from fsdp_trainer.runtime import hardware
 from fsdp_trainer.runtime.cards import CARDS
 from fsdp_trainer.training import builder, loop
 from tests import runs
+from tests.grids import grid
 from tests.ranks import run_ranks
 
 
@@ -62,7 +63,7 @@ def on_ranks(folder):
     }
 
 
-@pytest.fixture(scope="module", params=[1, 2])
+@pytest.fixture(scope="module", params=grid([1, 2], [2]))
 def results(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("traffic")
     runs.write_tokens(folder / "ids.npy")

@@ -45,6 +45,7 @@ def test_the_smoke_suite_and_its_report(tmp_path):
     assert page.count("<img") == 2 and "<td>plain</td>" in page
 
 
+@pytest.mark.slow
 def test_two_cases_take_turns(tmp_path, monkeypatch):
     turns, give_turn = [], launch.Launch.give_turn
 
@@ -63,6 +64,7 @@ def test_two_cases_take_turns(tmp_path, monkeypatch):
     assert pair.subject.losses == pytest.approx(pair.base.losses, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_is_a_result(tmp_path):
     huge = {"data": "text", "set": {"model.vocab_size": 2**24, "model.d_model": 2**20}}
     assert main(suite(tmp_path, capped={"cap_gib": 0.02, "ranks": 2}, huge=huge)) == 0
@@ -78,6 +80,7 @@ def test_a_failure_is_recorded_with_its_cause_and_the_suite_goes_on(tmp_path):
     assert "timeout_s" in slow.reason and "gone.npy" in missing.reason
 
 
+@pytest.mark.slow
 def test_workers_end_when_the_harness_is_killed(tmp_path):
     command = [sys.executable, "-m", "fsdp_trainer", *suite(tmp_path, long={"steps": 20_000})]
     harness = psutil.Popen(command, stdout=subprocess.DEVNULL)

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from itertools import cycle, product
 from pathlib import Path
 
 import pytest
@@ -13,14 +14,18 @@ from fsdp_trainer.planner.predicting import predict
 from fsdp_trainer.planner.usage import Target
 from fsdp_trainer.runtime import cards, hardware
 from tests.card.process import card_process
-from tests.card.recipes import CASES, RECORD, count, small
+from tests.card.recipes import BACKENDS, CARDS, CASES, RECORD, RUNS, count, small
 from tests.card.simulated import GPU, counting, take_step
+from tests.grids import grid
 from tests.kernels.forms import head_loss
 
 pytestmark = pytest.mark.skipif(
     torch.backends.cuda.is_built() or not hardware.has_cxx_compiler(),
     reason="needs torch's CPU build and a C++ compiler",
 )
+# The demo everywhere, and each run on one card and backend in turn.
+QUICK = [case for case in CASES if case.startswith("demo |")]
+QUICK += [" | ".join((run, *place)) for run, place in zip(RUNS, cycle(product(CARDS, BACKENDS)))]
 AGAIN = "If that is meant, run `python -m tests.card` and commit counts.json."
 
 
@@ -34,13 +39,17 @@ def total(operations, field):
     return sum(getattr(operation, field) for operation in operations)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", grid(CASES, QUICK))
 def test_a_step_runs_with_no_wait_and_no_more_launches(case, on_card):
     recorded, counted = json.loads(RECORD.read_text()).get(case), on_card(count, case)
     assert recorded, f"This case is new. {AGAIN}"
     assert counted.get("instead") == recorded.get("instead"), AGAIN
     assert counted["waits"] <= recorded["waits"], AGAIN
     assert 0 < counted["launches"] <= recorded["launches"], AGAIN
+
+
+def test_every_case_is_recorded():
+    assert set(CASES) <= set(json.loads(RECORD.read_text())), AGAIN
 
 
 FAULTS = {

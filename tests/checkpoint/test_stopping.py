@@ -5,17 +5,19 @@ import multiprocessing
 import os
 import random
 import signal
-import subprocess
 import sys
 import time
 
 import numpy as np
 import psutil
 import pytest
+import torch
 
 from fsdp_trainer import UserError
 from fsdp_trainer.storage.checkpoint import folder
 from tests import runs
+from tests.grids import grid
+from tests.launch.test_clusters import started as forked
 from tests.ranks import free_port
 from tests.runs import steps_logged, until
 
@@ -41,7 +43,7 @@ def _matches_an_uninterrupted_run(data, out, tolerance):
     np.testing.assert_allclose(runs.curve(out), runs.curve(whole), tolerance)
 
 
-@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("background", grid([False, True], [True]))
 def test_twenty_kills_change_no_loss(data, tmp_path, background):
     out, chance, in_a_save = tmp_path / "run", random.Random(0), 0
     options = (*ENDLESS, "checkpoint.every=1", "checkpoint.keep=1", "model.dropout=0.1")
@@ -145,11 +147,7 @@ def test_all_ranks_stop_and_save_together(data, tmp_path, launcher, backend, vic
     _matches_an_uninterrupted_run(data, out, 1e-4)
 
 
-_FAILS_ON_RANK_1 = """
-import os, sys, time, torch, fsdp_trainer
-from tests import runs
-
-class Model(torch.nn.Embedding):
+class _FailsOnRank1(torch.nn.Embedding):
     def forward(self, ids):
         if torch.is_grad_enabled():
             if os.environ["RANK"] == "1":
@@ -157,27 +155,17 @@ class Model(torch.nn.Embedding):
             time.sleep(3600)
         return super().forward(ids)
 
-runs.train(*sys.argv[1:], model=Model(runs.VOCABULARY, runs.VOCABULARY))
-"""
+
+def _fail_on_rank_1(data, out):
+    runs.train(data, out, model=_FailsOnRank1(runs.VOCABULARY, runs.VOCABULARY))
 
 
-def test_an_error_on_one_rank_ends_a_stuck_one_with_no_launcher_to_help(data, tmp_path, request):
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-c", _FAILS_ON_RANK_1, data, tmp_path],
-            env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank},
-            cwd=request.config.rootpath,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank in "01"
-    ]
-    try:
-        said = [rank.communicate(timeout=240)[1] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [1, 1]
+def test_an_error_on_one_rank_ends_a_stuck_one_with_no_launcher_to_help(data, tmp_path):
+    shared = {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2"}
+    envs = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+    work = (_fail_on_rank_1, data, tmp_path / "run")
+    with forked(tmp_path, *((env, *work) for env in envs)) as result:
+        statuses, said = zip(result(0), result(1), strict=True)
+    assert statuses == (1, 1)
     assert "error on rank 1" in said[1] and said[1].rstrip().endswith("the real cause")
     assert "Traceback" not in said[0]

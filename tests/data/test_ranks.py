@@ -74,7 +74,6 @@ def stall_and_stop(folder):
 
 
 def together(folder):
-    from_hub("four", folder / "four")
     with pytest.MonkeyPatch.context() as patch:
         shrink(patch)
         words = [*BYTES, "data.shuffle=false", "train.steps=50"]
@@ -105,10 +104,15 @@ def one(server):
 
 
 @pytest.fixture(scope="module")
-def four(server):
-    runs.write_tokens(server.folder / "ids.npy", 481)
-    write(server.folder / "broken.jsonl", jsonl(mock_hub.TEXTS[:90]) + "oops\n")
-    return run_ranks(together, 4, server.folder, fresh=True)
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("node")
+
+
+@pytest.fixture(scope="module")
+def four(folder):
+    runs.write_tokens(folder / "ids.npy", 481)
+    write(folder / "broken.jsonl", jsonl(mock_hub.TEXTS[:90]) + "oops\n")
+    return run_ranks(together, 4, folder)
 
 
 def same_losses(folder, other):
@@ -117,7 +121,9 @@ def same_losses(folder, other):
     np.testing.assert_allclose(*scores, 1e-5)
 
 
-def test_four_ranks_make_no_more_requests_than_one(server, one, four):
+@pytest.mark.slow
+def test_four_ranks_make_no_more_requests_than_one(server, one):
+    run_ranks(from_hub, 4, "four", server.folder / "four", fresh=True)
     assert 0 < server.requests["four"] <= server.requests["one"]
     same_losses(server.folder / "four", server.folder / "one")
 
@@ -141,14 +147,14 @@ def test_offline_only_a_downloaded_data_set_is_read(server, one):
     assert "cannot be opened" in one["missing"]
 
 
-def test_every_rank_gets_the_reader_s_error_after_a_save(server, four):
+def test_every_rank_gets_the_reader_s_error_after_a_save(folder, four):
     assert all("broken.jsonl, line 91" in rank["broken"] for rank in four)
-    assert runs.saved_steps(server.folder / "broken")
+    assert runs.saved_steps(folder / "broken")
 
 
-def test_any_rank_can_stop_a_run_whose_reader_hangs(server, four):
+def test_any_rank_can_stop_a_run_whose_reader_hangs(folder, four):
     assert [rank["stopped"] for rank in four] == [2] * 4
-    assert len(runs.saved_steps(server.folder / "stall")) == 1
+    assert len(runs.saved_steps(folder / "stall")) == 1
 
 
 def test_every_rank_learns_the_length_of_an_epoch(four):
@@ -200,6 +206,6 @@ def test_a_mixture_of_long_and_short_documents_holds_its_shares(long_and_short):
 
 @pytest.mark.slow
 def test_a_mixture_resumes_from_2_ranks_on_3(long_and_short):
-    run_ranks(mixed, 2, long_and_short, "resumed", "train.stop_after=3", fresh=True)
-    run_ranks(mixed, 3, long_and_short, "resumed", fresh=True)
+    run_ranks(mixed, 2, long_and_short, "resumed", "train.stop_after=3")
+    run_ranks(mixed, 3, long_and_short, "resumed")
     same_losses(long_and_short / "resumed", long_and_short / "whole")

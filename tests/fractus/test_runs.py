@@ -15,6 +15,7 @@ import fsdp_trainer
 from fsdp_trainer.check import fractus_direct as direct
 from fsdp_trainer.cli.main import main
 from tests.fractus.common import SMALL, build, disturb, english, small
+from tests.grids import chosen, grid
 from tests.ranks import run_ranks
 
 STEPS, ROWS, LENGTH, LR = 4, 5, 8, 0.05
@@ -41,6 +42,7 @@ CASES = {
         for b in ("ddp", "fsdp2", "zero3")
     },
 }
+QUICK = [*(f"{b} disjoint" for b in BACKENDS), "ddp mixed", "zero3 offload", "fsdp2 bf16"]
 
 
 def recipe(folder, data, out):
@@ -95,8 +97,9 @@ def route_by_sign(model):
     return model
 
 
-def train_all(folder):
-    for name, (data, changes) in CASES.items():
+def train_all(folder, names):
+    for name in names:
+        data, changes = CASES[name]
         fsdp_trainer.train(recipe(folder, data, name), changes)
     fsdp_trainer.train(
         recipe(folder, "mixed", "moved"), {"backend.name": "zero2"} | STOP, resume=True
@@ -105,7 +108,7 @@ def train_all(folder):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("fractus")
     text = english()[:400]
     np.save(folder / "mixed.npy", text.int().numpy())
@@ -118,11 +121,11 @@ def folder(tmp_path_factory):
         weights = {key: value.detach() for key, value in model.named_parameters()}
         save_file(weights, folder / f"{name}.safetensors")
     fsdp_trainer.train(recipe(folder, "mixed", "moved"), {"train.stop_after": 1})
-    run_ranks(train_all, 2, folder)
+    run_ranks(train_all, 2, folder, chosen(request, "case"))
     return folder
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", grid(CASES, QUICK))
 def test_two_ranks_match_the_direct_form(folder, case):
     """Five rows make micro-batches of 2 and 1 on one rank, and of 2 and none on the other."""
     data, changes = CASES[case]
@@ -134,14 +137,13 @@ def test_two_ranks_match_the_direct_form(folder, case):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4)
 
 
-def test_the_ranks_did_use_disjoint_experts(folder):
+@pytest.mark.parametrize("case", [f"{backend} disjoint" for backend in BACKENDS])
+def test_the_ranks_did_use_disjoint_experts(folder, case):
     model = route_by_sign(disturb(build(small(**SHAPE))))
     inputs, _ = lane_batches(folder / "disjoint.npy", 2)[0]
     counts = [model.features(row[None])[1].stats["expert_counts"] for row in inputs]
     assert not (counts[0] * counts[1]).any()
-    for backend in BACKENDS:
-        histogram = records(folder / f"{backend} disjoint")[0]["expert_histogram"]
-        assert histogram == sum(counts).sum(0).tolist()
+    assert records(folder / case)[0]["expert_histogram"] == sum(counts).sum(0).tolist()
 
 
 @pytest.mark.parametrize("run", ["moved", "half"])

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.grids import grid
+
 triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
@@ -38,7 +40,7 @@ def test_values_and_gradients_under_the_interpreter():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.fixture(params=TARGETS)
+@pytest.fixture(params=grid(TARGETS, ["sm89", "gfx1100"]))
 def compiled(request, monkeypatch, tmp_path):
     """Makes each launch compile for the target instead, and collects the results."""
     (target, kib), programs = TARGETS[request.param], []

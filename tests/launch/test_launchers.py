@@ -107,6 +107,7 @@ def test_deepspeed_launcher_with_a_json_file(folder, expected):
     np.testing.assert_allclose(curve(run), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_two_nodes_of_two_ranks_through_the_slurm_script(folder, expected, tmp_path):
     for name, body in FAKE_SLURM.items():
         (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
@@ -121,7 +122,10 @@ def test_two_nodes_of_two_ranks_through_the_slurm_script(folder, expected, tmp_p
 
 @pytest.mark.parametrize(
     ("mistake", "said"),
-    [("optim.lrr=1", "Did you mean optim.lr?"), ("data.train=absent.npy", "absent.npy")],
+    [
+        ("optim.lrr=1", "Did you mean optim.lr?"),
+        pytest.param("data.train=absent.npy", "absent.npy", marks=pytest.mark.slow),
+    ],
     ids=["before the ranks meet", "after"],
 )
 def test_mistake_is_shown_once(mistake, said, folder):

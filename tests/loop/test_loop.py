@@ -45,13 +45,13 @@ def test_records_hold_the_fixed_keys_at_the_first_every_nth_and_last_step(data, 
 def test_no_value_is_read_from_a_parameters_device_between_log_points(data, tmp_path):
     """A read shows in a profile as `_local_scalar_dense`. Counting targets is on the host."""
     reads = []
-    for steps in (4, 9):
+    for steps in (2, 5):
         config = load_recipe(runs.tiny(data), [f"train.steps={steps}", "log.every=100"])
-        config = config.changed({"out": str(tmp_path / str(steps))})
+        config = config.changed({"out": str(tmp_path / str(steps)), "model.n_layers": 1})
         with builder.training(config) as run, torch.profiler.profile() as profile:
             loop.train(run)
         reads.append(sum(e.name == "aten::item" and _is_ours(e) for e in profile.events()))
-    assert reads[1] - reads[0] == 5
+    assert reads[1] - reads[0] == 3
 
 
 def _is_ours(event):
@@ -110,6 +110,7 @@ def test_the_profiler_writes_a_trace_of_whole_steps(data, tmp_path):
     assert any(event["name"] == "aten::mm" for event in events)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_english_and_its_run_serves_every_command(tmp_path, capsys):
     out = tmp_path / "demo"
     done = subprocess.run(
@@ -118,7 +119,17 @@ def test_the_demo_learns_english_and_its_run_serves_every_command(tmp_path, caps
     loss = runs.records(out, "eval")[-1]["val_loss"]
     assert loss < 2.3
     assert f"validation loss {loss:.4f}" in done.stdout and "sample:\nThe " in done.stdout
+    assert_serves_every_command(out, tmp_path, capsys)
 
+
+def test_a_short_demo_serves_every_command(tmp_path, capsys):
+    short = ["train.steps=30", "data.seq_len=32", "eval.tokens=2048", "eval.sample_tokens=4"]
+    assert main(["train", "demo", f"out={tmp_path / 'demo'}", *short]) == 0
+    assert_serves_every_command(tmp_path / "demo", tmp_path, capsys)
+
+
+def assert_serves_every_command(out, tmp_path, capsys):
+    loss = runs.records(out, "eval")[-1]["val_loss"]
     assert main(["eval", str(out), "--json"]) == 0
     result = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert result["loss"] == pytest.approx(loss, 1e-3)

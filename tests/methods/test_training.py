@@ -1,6 +1,7 @@
 """Every method through the real loop, on each backend that allows it, in one launch of ranks."""
 
 import json
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,6 +18,7 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.research.ternary import bitlinear
 from fsdp_trainer.training import builder, loop
 from fsdp_trainer.training.builder import build_model
+from tests.grids import chosen, grid
 from tests.ranks import run_ranks
 from tests.weights import materialise
 
@@ -71,6 +73,11 @@ CASES = {
 # These round (to 8 bits, bf16 or three values) or divide by 2 eps, which magnifies a last bit.
 TOLERANCES = {"adamw8bit": 1e-3, "muon": 1e-3, "ternary": 2e-3}
 TOLERANCES |= dict.fromkeys(["mezo", "mezo-recurrent", "muon-experts", "muon-bf16_pure"], 1e-2)
+ZBP_VARIANTS = {
+    "fsdp2-full": ("fsdp2", {"recompute": "full"}, 1e-4),
+    "zero3-full": ("zero3", {"recompute": "full"}, 1e-4),
+    "bf16": ("fsdp2", {"precision": "bf16"}, 3e-2),
+}
 FEATURES = [
     feature
     for feature in capabilities.features()
@@ -92,6 +99,18 @@ def is_allowed(case, backend):
 
 PAIRS = [(case, backend) for case in CASES for backend in capabilities.BACKENDS]
 ALLOWED = [pair for pair in PAIRS if is_allowed(*pair)]
+QUICK = [(case, "ddp") for case in ("staged", "grokfast", "muon", "mezo")]
+QUICK += [(case, "fsdp2") for case in ("adamw8bit", "adafactor", "muon", "zbp", "mezo", "ternary")]
+QUICK += [("staged", "zero2"), ("ternary", "zero3")]
+
+
+def each(pairs):
+    quick = [pair for pair in pairs if pair in QUICK]
+    return pytest.mark.parametrize(("case", "backend"), grid(pairs, quick))
+
+
+def on(cases, backends):
+    return each(list(product(cases, backends)))
 
 
 def settings(folder, case, name, backend="ddp", **more):
@@ -108,9 +127,9 @@ def records(folder, case, name):
     return [record for record in map(json.loads, lines) if record["kind"] == "train"]
 
 
-def on_each_rank(folder):
+def on_each_rank(folder, pairs, variants):
     results = {}
-    for case, backend in ALLOWED:
+    for case, backend in pairs:
         with (
             patch.object(bitlinear, "ternarise", wraps=bitlinear.ternarise) as ternarise,
             builder.training(load_recipe(BASE, settings(folder, case, backend, backend))) as run,
@@ -122,13 +141,12 @@ def on_each_rank(folder):
                 "grads": sum(p.grad is not None for p in run.backend.model.parameters()),
                 "quantised": ternarise.call_count,
             }
-    for backend in ("fsdp2", "zero3"):
-        resumed = settings(folder, "ternary", f"{backend}-resumed", backend, recompute="full")
-        fsdp_trainer.train(BASE, resumed, resume=halfway(folder, "ternary", backend))
-        fsdp_trainer.train(
-            BASE, settings(folder, "zbp", f"{backend}-full", backend, recompute="full")
-        )
-    fsdp_trainer.train(BASE, settings(folder, "zbp", "bf16", "fsdp2", precision="bf16"))
+        if case == "ternary" and backend in ("fsdp2", "zero3"):
+            resumed = settings(folder, case, f"{backend}-resumed", backend, recompute="full")
+            fsdp_trainer.train(BASE, resumed, resume=halfway(folder, case, backend))
+    for name in variants:
+        backend, changes, _ = ZBP_VARIANTS[name]
+        fsdp_trainer.train(BASE, settings(folder, "zbp", name, backend, **changes))
     return results
 
 
@@ -143,8 +161,9 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ranks(folder):
-    return run_ranks(on_each_rank, 2, folder)
+def ranks(request, folder):
+    pairs = [pair for pair in chosen(request, "case", "backend") if pair in ALLOWED]
+    return run_ranks(on_each_rank, 2, folder, pairs, chosen(request, "variant"))
 
 
 def assert_same_run(folder, case, name, other="alone", tolerance=None):
@@ -168,7 +187,7 @@ def test_the_cases_cover_all_that_is_allowed():
         )
 
 
-@pytest.mark.parametrize(("case", "backend"), ALLOWED)
+@each(ALLOWED)
 def test_two_ranks_match_one_process(folder, ranks, case, backend):
     assert_same_run(folder, case, backend)
 
@@ -195,44 +214,42 @@ def test_a_method_refuses_what_it_cannot_do(tmp_path, changes, message):
         fsdp_trainer.train(BASE, changes | {"out": str(tmp_path / "run"), "data.train": "pydoc"})
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_replicas_stay_identical(ranks, case):
-    torch.testing.assert_close(*(rank[case, "ddp"]["weights"] for rank in ranks), rtol=0, atol=0)
+@on(CASES, ["ddp"])
+def test_replicas_stay_identical(ranks, case, backend):
+    torch.testing.assert_close(*(rank[case, backend]["weights"] for rank in ranks), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_two_ranks_resume_as_one(folder, ranks, case):
-    resume = halfway(folder, case, "fsdp2")
+@on(CASES, ["fsdp2"])
+def test_two_ranks_resume_as_one(folder, ranks, case, backend):
+    resume = halfway(folder, case, backend)
     fsdp_trainer.train(BASE, settings(folder, case, "resumed"), resume=resume)
-    assert_same_run(folder, case, "resumed", "fsdp2")
+    assert_same_run(folder, case, "resumed", backend)
 
 
-@pytest.mark.parametrize("backend", ["fsdp2", "zero3"])
-def test_a_resume_across_every_kind_of_stage_is_exact(folder, ranks, backend):
+@on(["ternary"], ["fsdp2", "zero3"])
+def test_a_resume_across_every_kind_of_stage_is_exact(folder, ranks, case, backend):
     """After step 3 the length doubles. After step 4 a block thaws and a loop is added."""
-    assert_same_run(folder, "ternary", f"{backend}-resumed", backend, tolerance=0)
-    lengths = [record["seq_len"] for record in records(folder, "ternary", backend)]
+    assert_same_run(folder, case, f"{backend}-resumed", backend, tolerance=0)
+    lengths = [record["seq_len"] for record in records(folder, case, backend)]
     assert lengths == [2, 2, 4, 8, 8, 16]
 
 
-@pytest.mark.parametrize("backend", capabilities.BACKENDS)
-def test_weights_are_quantised_once_a_step(ranks, backend):
+@on(["ternary"], capabilities.BACKENDS)
+def test_weights_are_quantised_once_a_step(ranks, case, backend):
     """And once more, when the last weights are tried before they are saved."""
-    assert ranks[0]["ternary", backend]["quantised"] == (STEPS + 1) * 3 * 7
+    assert ranks[0][case, backend]["quantised"] == (STEPS + 1) * 3 * 7
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp2"])
-def test_mezo_keeps_no_gradients_or_state(ranks, backend):
-    result = ranks[0]["mezo", backend]
+@on(["mezo"], ["ddp", "fsdp2"])
+def test_mezo_keeps_no_gradients_or_state(ranks, case, backend):
+    result = ranks[0][case, backend]
     assert (result["state"], result["grads"]) == (0, 0)
 
 
-@pytest.mark.parametrize(
-    ("name", "tolerance"), [("fsdp2-full", 1e-4), ("zero3-full", 1e-4), ("bf16", 3e-2)]
-)
-def test_zbp_survives_recomputation_and_bf16(folder, ranks, name, tolerance):
-    assert_same_run(folder, "zbp", name, tolerance=tolerance)
-    assert 0.15 < records(folder, "zbp", name)[0]["cosine_mlp_1"] < 0.35
+@pytest.mark.parametrize("variant", grid(ZBP_VARIANTS, ["zero3-full"]))
+def test_zbp_survives_recomputation_and_bf16(folder, ranks, variant):
+    assert_same_run(folder, "zbp", variant, tolerance=ZBP_VARIANTS[variant][2])
+    assert 0.15 < records(folder, "zbp", variant)[0]["cosine_mlp_1"] < 0.35
 
 
 def plain_loop(case):
@@ -261,12 +278,12 @@ def plain_loop(case):
     return float(loss.detach()), float(norm), {name: p.detach() for name, p in params.items()}
 
 
-@pytest.mark.parametrize("case", ["staged", "grokfast"])
-def test_schedules_and_grokfast_match_plain_pytorch(folder, ranks, case):
+@on(["staged", "grokfast"], ["ddp"])
+def test_schedules_and_grokfast_match_plain_pytorch(folder, ranks, case, backend):
     loss, norm, weights = plain_loop(case)
-    last = records(folder, case, "ddp")[-1]
+    last = records(folder, case, backend)[-1]
     assert (last["loss"], last["grad_norm"]) == pytest.approx((loss, norm), rel=1e-5)
-    torch.testing.assert_close(ranks[0][case, "ddp"]["weights"], weights, rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close(ranks[0][case, backend]["weights"], weights, rtol=1e-5, atol=1e-6)
 
 
 def test_ternary_tiny_learns_and_eval_reads_its_packed_export(tmp_path, capsys):

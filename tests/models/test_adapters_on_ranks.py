@@ -1,6 +1,7 @@
 """LoRA and DoRA through the whole trainer on two ranks, against a plain peft loop."""
 
 import json
+from itertools import product
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.tensors import read_whole
 from fsdp_trainer.training import builder
 from fsdp_trainer.transforms.adapters import adapter_weights, add_adapters
+from tests.grids import chosen, grid
 from tests.models.common import VOCAB, open_export, plain_loss, reference, tiny_config, with_peft
 from tests.ranks import run_ranks
 
@@ -22,6 +24,8 @@ TOKENS = np.random.default_rng(0).integers(VOCAB, size=400, dtype=np.uint16)
 BALANCED = tiny_config("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
 EXACT = [(method, backend, "fp32") for method in ("lora", "dora") for backend in BACKENDS]
 NARROW = [("dora", backend, "bf16") for backend in ("ddp", "fsdp2", "zero2", "zero3")]
+QUICK = [("lora", "ddp", "fp32"), ("lora", "zero1", "fp32"), ("dora", "zero2", "bf16")]
+QUICK += [("dora", "fsdp2", "fp32"), ("dora", "zero3", "fp32")]
 
 # Cases with no plain loop to follow, where the sharded backends must equal DDP.
 VARIANTS = {
@@ -60,13 +64,12 @@ def _recipe(folder, method, backend, precision):
     }
 
 
-def _first_steps(folder):
-    for case in EXACT + NARROW:
+def _first_steps(folder, cases, variants):
+    for case in cases:
         fsdp_trainer.train(_recipe(folder, *case), {"train.stop_after": STEPS - 1})
-    for name, changes in VARIANTS.items():
-        for backend in ("ddp", "fsdp2", "zero3"):
-            own = {"out": str(folder / f"{name}-{backend}"), "train.steps": 2}
-            fsdp_trainer.train(_recipe(folder, "dora", backend, "fp32"), {**changes, **own})
+    for name, backend in dict.fromkeys([*variants, *((name, "ddp") for name, _ in variants)]):
+        own = {"out": str(folder / f"{name}-{backend}"), "train.steps": 2}
+        fsdp_trainer.train(_recipe(folder, "dora", backend, "fp32"), VARIANTS[name] | own)
 
 
 def _metrics(out, *keys):
@@ -94,15 +97,16 @@ def _plain_loop(folder, method):
 
 
 @pytest.fixture(scope="module")
-def started(tmp_path_factory):
+def started(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapters")
     reference("qwen3", initializer_range=0.05).save_pretrained(folder / "base")
     np.save(folder / "tokens.npy", TOKENS)
-    run_ranks(_first_steps, 2, folder)
+    cases = chosen(request, "method", "backend", "precision")
+    run_ranks(_first_steps, 2, folder, cases, chosen(request, "name", "backend"))
     return folder, {method: _plain_loop(folder, method) for method in ("lora", "dora")}
 
 
-@pytest.mark.parametrize(("method", "backend", "precision"), EXACT + NARROW)
+@pytest.mark.parametrize(("method", "backend", "precision"), grid(EXACT + NARROW, QUICK))
 def test_two_ranks_then_one_then_the_export_match_peft(started, method, backend, precision):
     folder, references = started
     wanted, merged = references[method]
@@ -119,8 +123,9 @@ def test_two_ranks_then_one_then_the_export_match_peft(started, method, backend,
     assert 0 < sum(file.stat().st_size for file in saved) < base / 3
 
 
-@pytest.mark.parametrize("backend", ["fsdp2", "zero3"])
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize(
+    ("name", "backend"), grid(product(VARIANTS, ["fsdp2", "zero3"]), [("dropout", "zero3")])
+)
 def test_dora_with_dropout_and_a_balance_loss_are_the_same_when_sharded(started, name, backend):
     keys = ("loss", "grad_norm", "aux_loss") if name == "balance" else ("loss", "grad_norm")
     got, wanted = (_metrics(started[0] / f"{name}-{b}", *keys) for b in (backend, "ddp"))

@@ -12,6 +12,7 @@ from fsdp_trainer.models.hf.model import HFModel
 from tests import runs
 from tests.export.helpers import IDS, ROWS, config_of, export, reopen, save, tensors_of, train
 from tests.export.test_architectures import ARCHITECTURES
+from tests.grids import chosen, grid
 from tests.ranks import run_ranks
 
 STEPS, BATCH, RATE, WEIGHT = 2, 3, 0.1, 2.0
@@ -23,6 +24,8 @@ ON_RANKS = [
     for family in ("mixtral", "deepseek_v3")
     for backend, micro in (("ddp", 1), ("fsdp2", 1), ("fsdp2", 2), ("zero2", 1), ("zero3", 1))
 ]
+QUICK = [("mixtral", "ddp", 1), ("mixtral", "zero3", 1), ("deepseek_v3", "fsdp2", 1)]
+QUICK += [("deepseek_v3", "zero2", 1)]
 SETTINGS = {
     "train.steps": STEPS,
     "train.global_batch": BATCH,
@@ -155,18 +158,18 @@ def test_a_collapse_is_announced_once(home, caplog):
     assert caplog.text.count("one layer used only 2 of its 12 experts") == 1
 
 
-def _train_on_ranks(home):
-    for family, backend, micro in ON_RANKS:
+def _train_on_ranks(home, cases):
+    for family, backend, micro in cases:
         changes = {"backend.name": backend, "train.micro_batch": micro, "recompute": "full"}
         train(home / family, SETTINGS | changes, f"{backend}-{micro}")
 
 
 @pytest.fixture(scope="module")
-def trained(home):
-    run_ranks(_train_on_ranks, 2, home)
+def trained(request, home):
+    run_ranks(_train_on_ranks, 2, home, chosen(request, "family", "backend", "micro"))
     return home
 
 
-@pytest.mark.parametrize(("family", "backend", "micro"), ON_RANKS)
+@pytest.mark.parametrize(("family", "backend", "micro"), grid(ON_RANKS, QUICK))
 def test_two_ranks(trained, family, backend, micro):
     assert_follows(trained / family / f"{backend}-{micro}", plain_loop(trained / family / "base"))

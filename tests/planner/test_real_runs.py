@@ -25,7 +25,7 @@ WIDE = ["model.d_model=512", "model.n_layers=3", "data.seq_len=8", "train.micro_
 BACKENDS = ("ddp", "fsdp2", "zero2", "zero3")
 # 16 rows of these need about 200 MiB of activations, and the process 115 MiB.
 LONG = "demo device=cpu precision=fp32 eval.every=0 train.steps=1 model.n_layers=2"
-FIT = f"{LONG} data.seq_len=256 train.global_batch=16 backend.name=ddp recompute=none --fit 190MB"
+PLAIN = f"{LONG} data.seq_len=256 train.global_batch=16 backend.name=ddp recompute=none"
 
 
 def configure(backend, *overrides):
@@ -45,7 +45,8 @@ def growth(config):
 
 def on_ranks(folder):
     hardware.matmul_ceiling = lambda *_: 1.0
-    assert main(["train", *FIT.split(), f"out={folder}/fit"]) == 0
+    # It pages in the code for large products, which would otherwise count as growth.
+    assert main(["train", *PLAIN.split(), "train.micro_batch=4", f"out={folder}/first"]) == 0
     peaks = {}
     for backend in BACKENDS:
         # A tiny run first, which imports the engine and pages its code in.
@@ -62,21 +63,25 @@ def launch(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         # Tensors this small would stay in the heap, as a full-size model's do not.
         patch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
-        return folder, run_ranks(on_ranks, 2, str(folder), fresh=True)
+        return run_ranks(on_ranks, 2, str(folder), fresh=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_plan_matches_resident_memory_on_two_ranks(backend, launch, apart):
-    real = max(peaks[backend] for peaks in launch[1])
+    real = max(peaks[backend] for peaks in launch)
     predicted = apart(tensors_predicted, configure(backend), 2).device_peak
     assert predicted == pytest.approx(real, rel=0.1)
 
 
-def test_ranks_train_with_the_settings_that_fit(launch):
-    config = load_recipe(launch[0] / "fit")
+def test_ranks_train_with_the_settings_that_fit(tmp_path):
+    assert run_ranks(
+        main, 2, ["train", *PLAIN.split(), f"out={tmp_path}/fit", "--fit", "190MB"]
+    ) == [0, 0]
+    config = load_recipe(tmp_path / "fit")
     assert 1 < config.train.micro_batch < 8
     assert (config.train.global_batch, config.recompute, config.precision) == (16, "none", "fp32")
-    assert list((launch[0] / "fit" / "checkpoints").iterdir())
+    assert list((tmp_path / "fit" / "checkpoints").iterdir())
 
 
 LIMITED = """

@@ -105,6 +105,7 @@ def test_settings_are_skipped_only_for_memory_that_they_need(run, ranks, card, r
     assert min(shares) > 0.3 and max(shares) <= 1 and all(hosts), shares
 
 
+@pytest.mark.slow
 def test_a_remedy_names_the_settings_that_fit_would_choose(apart):
     line = f"{TWO_BLOCKS} model.n_layers=3 optim.name=adafactor --fit 1.25GB"
     remedy = apart(planned, f"{line} backend.offload=none")["remedies"][0]
