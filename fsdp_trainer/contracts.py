@@ -70,6 +70,8 @@ class Shard:
     start: int
     data: Tensor
     """May be empty. Optimizers get whole rows, shaped [local rows, *shape[1:]]."""
+    sizes: tuple[int, ...] = ()
+    """For an optimizer: each rank's count of elements, unless rows are cut as by `torch.chunk`."""
 
     @property
     def stop(self) -> int:
@@ -379,6 +381,9 @@ class Backend(Protocol):
 
     def weights(self) -> list[Shard]:
         """Returns this rank's part of the most precise copy of every weight."""
+
+    def weights_changed(self) -> None:
+        """Makes later passes see what was written into `weights()`. All ranks call it."""
 
     def load_weights(self, source: TensorSource) -> None: ...
 

@@ -100,6 +100,8 @@ class Traffic:
     """These two are the engine's own work on the device in every micro-batch."""
     update: float | None = None
     """These are read and written by an update that cannot be traced."""
+    flops: float = 0
+    """That update's products have this many operations."""
 
 
 def weight_bytes(config: Config) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fsdp_trainer.backends.scaling import LossScale, each_norm, squared_norm
 from fsdp_trainer.backends.setup import Setup, objective
+from fsdp_trainer.backends.update import apply_gradients
 from fsdp_trainer.contracts import (
     GradientFilter,
     LanguageModel,
@@ -105,24 +106,27 @@ class NativeBackend:
             return Update(norm, ~norm.isfinite(), grad_norms=norms)
         params = self._trainable.items()
         grads = {name: self._local(p.grad) for name, p in params if p.grad is not None}
-        scale = self._scale.value.to(self._update_device)
-        norm = self._norm(self._squared_norm(grads)) / scale
-        skip = ~norm.isfinite()
-        if self._filter is not None:
-            self._filter.apply(grads, scale, skip)
-            norm = self._norm(self._squared_norm(grads)) / scale
-            skip = skip | ~norm.isfinite()
-        excess = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else 1.0
-        norms = self._each_norm(grads) if plan.measured else {}
-        self._optimizer.update(grads, plan, scale * excess, skip)
-        self._scale.update(skip)
+        update = apply_gradients(
+            grads,
+            plan,
+            self._optimizer,
+            self._filter,
+            scale=self._scale.value.to(self._update_device),
+            clip=self._clip,
+            whole_norm=lambda grads: self._norm(self._squared_norm(grads)),
+            own_norms=self._each_norm,
+        )
+        self._scale.update(update.skipped)
         del grads
         self._clear_gradients()
-        return Update(norm, skip, grad_norms=norms)
+        return update
 
     def weights(self) -> list[Shard]:
         buffers = [whole_shard(name, value) for name, value in named_buffers(self.model).items()]
         return [*self._shards.values(), *buffers]
+
+    def weights_changed(self) -> None:
+        self.model.weights_changed()
 
     def load_weights(self, source: TensorSource) -> None:
         fill(self.weights(), source)

@@ -66,7 +66,7 @@ _FEATURES = (
     Feature("optim.name", "adafactor", Ability.MATRICES, "optim.name=adamw"),
     Feature("optim.name", "muon", Ability.MATRICES, "optim.name=adamw"),
     Feature("optim.in_backward", True, Ability.EARLY_GRADIENTS),
-    Feature("optim.grokfast", 1.5, Ability.OWN_STEP, is_on=lambda c: c.optim.grokfast),
+    Feature("optim.grokfast", 1.5, Ability.MATRICES, is_on=lambda c: c.optim.grokfast),
     Feature("optim.layer_decay", 0.9),
     Feature("optim.unfreeze_stages", 4),
     Feature("train.length_growth", True),

@@ -64,6 +64,14 @@ def fold(config: Config, source: str = SOURCE, *, offload_stated: bool = False) 
     return config
 
 
+def backend_named(config: Config, source: str) -> str:
+    """Returns the backend that the run or else its DeepSpeed JSON names, or `auto`."""
+    if config.backend.name != AUTO:
+        return config.backend.name
+    stage = entries.read(config.backend.deepspeed, source).get(STAGE, AUTO)
+    return AUTO if stage == AUTO else STAGES[stage]
+
+
 def check_run(config: Config, world_size: int, total_steps: int, warmup_steps: int) -> None:
     """Refuses entries that contradict the resolved run, on any backend: stage 0 is DDP."""
     accumulation = config.accumulation(world_size)

@@ -1,12 +1,13 @@
 """A recipe, overrides and flags go one way to a `Config`: parse, merge, validate."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fsdp_trainer.config.credentials import scrub
-from fsdp_trainer.config.deepspeed import SOURCE, STAGES, fold
+from fsdp_trainer.config.deepspeed import SOURCE, STAGES, backend_named, fold
 from fsdp_trainer.config.files import check_limits, read_json, read_yaml, write_yaml
 from fsdp_trainer.config.fsdp import fsdp_flags
 from fsdp_trainer.config.keys import all_keys, nearest
@@ -24,6 +25,8 @@ from fsdp_trainer.config.schema import Config
 from fsdp_trainer.config.validate import validate
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.storage import remote
+
+logger = logging.getLogger(__name__)
 
 Recipe = str | Path | Mapping[str, Any] | Config
 
@@ -110,6 +113,12 @@ def combine(
     if deepspeed is not None:
         flags = [Setting("backend.deepspeed", read_json(Path(deepspeed)), str(deepspeed))]
     config = validate(*merge(recipe, flags, overrides))
+    # A packaged recipe is pure only to fit one small card, and ZeRO always has master weights.
+    packaged = any(s.key == "precision" and s.origin.startswith(PACKAGED) for s in recipe)
+    pure = packaged and config.precision == "bf16_pure" and "precision" not in values_of(overrides)
+    if pure and backend_named(config, str(deepspeed or SOURCE)) in STAGES[1:]:
+        logger.info("ZeRO keeps fp32 master weights, so the recipe's bf16_pure becomes bf16.")
+        config = config.model_copy(update={"precision": "bf16"})
     if deepspeed is not None and (name := config.backend.name) not in ("auto", *STAGES):
         raise UserError(f"--deepspeed and backend.name={name} each choose the backend. Keep one.")
     if deepspeed is not None or config.backend.deepspeed:

@@ -1,4 +1,4 @@
-"""Optimizers that work on a rank's own rows as plain tensors: for one process, DDP and FSDP2."""
+"""Optimizers that work on a rank's own rows as plain tensors, on every backend."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def make_optimizer(
     replicas: ProcessGroup | None = None,
     device: torch.device | None = None,
 ) -> Optimizer:
-    """Rows are cut over `group` as by `torch.chunk`; None means that every shard is whole.
+    """Rows are cut over `group`, as `Shard.sizes` says; None means that every shard is whole.
 
     `replicas` are ranks that hold the same whole weights and gradients, and can share out work.
     With a `device`, weights and state lie in pinned host memory, and visit it to be updated. So do

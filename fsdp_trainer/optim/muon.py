@@ -2,8 +2,8 @@
 
 Momentum and the weight update stay on the shards. Only the orthogonalisation needs a whole
 matrix: the ranks take one each per round, by an all-to-all there and another back, so nobody
-holds more than a few matrices. The experts of a stack are whole where they lie. Replicas take
-turns in the same way, and broadcast their results.
+holds more than a few matrices. The experts of a stack are whole where they lie, and so are most
+matrices under ZeRO-1 and 2. Replicas take turns in the same way, and broadcast their results.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fsdp_trainer.contracts import ParamGroup, Shape, Shard
+from fsdp_trainer.contracts import ParamGroup, Shard
 from fsdp_trainer.kernels.updates.muon import muon_momentum, orthogonalise
 from fsdp_trainer.optim.adamw import AdamW
 from fsdp_trainer.optim.base import Job, Step
@@ -56,9 +56,10 @@ class Muon(AdamW):
             if not job.lr:
                 continue
             stack = len(job.param.shape) > 2
-            if team is not None and not (stack and team is self._process_group):
+            in_place = stack or math.prod(job.param.shape) in job.param.sizes
+            if team is not None and not (in_place and team is self._process_group):
                 shared.append(job)
-            else:
+            elif len(job.grad):
                 for part in _batches(job) if stack else [job]:
                     _apply(part, step, orthogonalise(_direction(part, dtype)))
         if team is not None:
@@ -114,21 +115,22 @@ def _share_among_shards(
     """Rank i orthogonalises the matrix of `jobs[i]`, if there is one."""
     ranks, rank = group.size(), group.rank()
     held = [job.grad.numel() for job in jobs] + [0] * (ranks - len(jobs))
-    shape = jobs[rank].param.shape if rank < len(jobs) else (0, 0)
-    owned = _shard_sizes(shape, ranks)
+    owned = _shard_sizes(jobs[rank].param, ranks) if rank < len(jobs) else [0] * ranks
     parts = torch.cat([_direction(job, dtype).view(-1) for job in jobs])
     whole = parts.new_empty(sum(owned))
     dist.all_to_all_single(whole, parts, owned, held, group=group)
     if rank < len(jobs):
-        whole = orthogonalise(whole.view(shape)).view(-1)
+        whole = orthogonalise(whole.view(jobs[rank].param.shape)).view(-1)
     dist.all_to_all_single(parts, whole, held, owned, group=group)
     for job, direction in zip(jobs, parts.split(held), strict=False):
         _apply(job, step, direction)
 
 
-def _shard_sizes(shape: Shape, ranks: int) -> list[int]:
-    """Counts the elements on each rank, when rows are cut as `torch.chunk` cuts them."""
-    rows, width = shape
+def _shard_sizes(param: Shard, ranks: int) -> list[int]:
+    """Counts a matrix's elements on each rank."""
+    if param.sizes:
+        return list(param.sizes)
+    rows, width = param.shape
     most = -(-rows // ranks)
     return [max(0, min(most, rows - rank * most)) * width for rank in range(ranks)]
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from fsdp_trainer.config.schema import Config
+from fsdp_trainer.contracts import DTYPES
 from fsdp_trainer.costs import GPUS_A_NODE, Sizes, Traffic
 from fsdp_trainer.kernels.transfer import streams_update
 from fsdp_trainer.planner import rates as constants
@@ -91,7 +92,9 @@ def _update(config: Config, target: Target, traced: Work, traffic: Traffic) -> W
         return Work(moved / share + traced.launches * constants.LAUNCH_SECONDS, sent=traced.sent)
     if traffic.update is None:
         return traced
-    return replace(traced, seconds=moved / rates_of(target).bandwidth)
+    rates, dtype = rates_of(target), DTYPES[config.precision]
+    products = traffic.flops / rates.products(dtype, 1024) if traffic.flops else 0
+    return replace(traced, seconds=moved / rates.bandwidth + products)
 
 
 def step_speed(

@@ -31,7 +31,7 @@ def test_a_refusal_names_the_setting_and_a_backend_that_takes_it(backend, featur
 @pytest.mark.parametrize(
     ("overrides", "named"),
     [
-        ("backend.name=zero3 optim.name=adafactor", "optim.name=adamw"),
+        ("backend.name=zero3 precision=bf16_pure", "master copy.*precision=bf16"),
         ("gradient.mode=zbp compile=true", "compile=false"),
         ("gradient.mode=zbp model.kind=ternary", "model.kind=gpt"),
         ("gradient.mode=mezo", "optim.name=sgd"),

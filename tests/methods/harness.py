@@ -52,6 +52,9 @@ class PlainBackend:
     def weights(self):
         return [whole_shard(name, param) for name, param in self.model.named_parameters()]
 
+    def weights_changed(self):
+        self.model.weights_changed()
+
 
 def sweep_over(batch, micro_rows=None):
     rows = micro_rows or len(batch.inputs)

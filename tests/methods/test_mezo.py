@@ -24,9 +24,7 @@ def weights(model):
 
 
 def mezo_step(model, accumulate, rates=(0.1,), step=1, **optim):
-    method = MeZO(
-        GradientConfig(mode="mezo"), model, make_groups(model, OptimConfig(**optim)), seed=0
-    )
+    method = MeZO(GradientConfig(mode="mezo"), make_groups(model, OptimConfig(**optim)), seed=0)
     return method.step(PlainBackend(model), stage(step, rates), accumulate)
 
 

@@ -20,13 +20,16 @@ class ZeroKind(BackendKind):
         self.name, self.stage = f"zero{stage}", stage
         # Stage 1 does nothing that stage 2 cannot.
         self.automatic, self.shards_weights = stage > 1, stage == 3
-        self.abilities = frozenset({Ability.OFFLOAD_OPTIMIZER})
+        self.abilities = frozenset({Ability.MATRICES, Ability.OFFLOAD_OPTIMIZER})
         if stage == 3:
             self.abilities |= {Ability.OFFLOAD_ALL}
 
     def make(self, model: LanguageModel, setup: Setup) -> Backend:
         from fsdp_trainer.backends.zero.backend import Zero
 
+        if not setup.groups and not self.shards_weights:
+            # Stages 1 and 2 partition only what training needs.
+            return BACKENDS["ddp"].make(model, setup)
         return Zero(model, setup)
 
     def stand_in(self, config: Config, ranks: int) -> StandIn:
@@ -35,7 +38,7 @@ class ZeroKind(BackendKind):
         changes = {
             "backend": {"name": "ddp"},
             "precision": "fp32" if config.precision == "fp32" else narrow,
-            "optim": {"name": "sgd", "momentum": 0},
+            "optim": {"name": "sgd", "momentum": 0, "grokfast": 0},
         }
         return StandIn(1, changes, "made" if self.stage == 1 else "dropped")
 

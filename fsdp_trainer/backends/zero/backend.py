@@ -1,8 +1,7 @@
-"""Runs ZeRO-1, 2 and 3. DeepSpeed takes the step; we set its learning rates and read its state."""
+"""Runs ZeRO-1, 2 and 3. DeepSpeed partitions, reduces, offloads and gathers; step.py updates."""
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,8 +9,9 @@ import torch
 from fsdp_trainer.backends import scaling
 from fsdp_trainer.backends.setup import Setup, UsageCheck, objective, place_buffers
 from fsdp_trainer.backends.zero import internals
+from fsdp_trainer.backends.zero.cpu_adam import CpuAdamStep, make_cpu_adam
 from fsdp_trainer.backends.zero.gathered import save_weights_by_reference
-from fsdp_trainer.backends.zero.optimizers import fresh_state, make_inner
+from fsdp_trainer.backends.zero.step import OwnStep
 from fsdp_trainer.config.deepspeed import engine_settings
 from fsdp_trainer.contracts import (
     LanguageModel,
@@ -105,28 +105,41 @@ class Zero:
             {"params": [self._params[n] for n in g.names], "weight_decay": g.weight_decay, "at": at}
             for at, g in enumerate(setup.groups)
         ]
-        self._inner = make_inner(setup.config, groups)
+        adam = make_cpu_adam(setup, groups)
+        # SGD is never stepped. It only tells DeepSpeed the groups.
+        inner = adam or (torch.optim.SGD(groups) if groups else None)
         self._engine, self._zero, *_ = deepspeed.initialize(
-            model=model, optimizer=self._inner, config=settings
+            model=model, optimizer=inner, config=settings
         )
         if settings["zero_optimization"]["stage"] == 3:
             for block in model.blocks():
                 save_weights_by_reference(block)
-        internals.skip_overflows(self._zero)
-        internals.reduce_each_gradient_when_final(self._zero)
         names = {param: name for name, param in self._params.items()}
-        self._slots = list(internals.slots(self._zero, names, setup.world.rank))
-        for master in {slot.master for slot in self._slots}:
-            self._inner.state[master] = fresh_state(self._inner, master)
+        self._slots = list(internals.slots(self._zero, names, setup.world)) if groups else []
+        self._masters_moved = False
+        self._step: CpuAdamStep | OwnStep | None = None
+        if setup.make_optimizer is not None:
+            internals.skip_overflows(self._zero)
+            internals.reduce_each_gradient_when_final(self._zero)
+            if adam is not None:
+                self._step = CpuAdamStep(self._engine, self._slots, adam)
+            else:
+                self._step = OwnStep(self._engine, self._slots, setup)
 
-    @torch.no_grad()
-    def forward(self, micro: MicroBatch) -> Output:
+    def _run(self, micro: MicroBatch) -> Output:
+        if self._masters_moved:
+            internals.publish_masters(self._zero)
+            self._masters_moved = False
         output: Output = self._engine(micro.batch, micro.carry)
         return output
 
+    @torch.no_grad()
+    def forward(self, micro: MicroBatch) -> Output:
+        return self._run(micro)
+
     def backward(self, micro: MicroBatch, plan: StepPlan) -> Output:
         self._engine.set_gradient_accumulation_boundary(micro.last)
-        output: Output = self._engine(micro.batch, micro.carry)
+        output = self._run(micro)
         loss = objective(micro, output, self._world)
         self._check_usage(loss)
         self._engine.backward(loss, scale_wrt_gas=False)
@@ -135,58 +148,45 @@ class Zero:
         return output
 
     def update(self, plan: StepPlan) -> Update:
-        for group in self._inner.param_groups:
-            group["lr"] = plan.rates[group["at"]]
-        internals.forget_adam_step(self._inner)
-        norms: dict[str, torch.Tensor] = {}
-
-        def measure(inner: torch.optim.Optimizer, *_: Any) -> None:
-            """DeepSpeed shows its optimizer one flat buffer at a time, with its gradient."""
-            grads = {p: p.grad for group in inner.param_groups for p in group["params"]}
-            slots = (slot for slot in self._slots if grads.get(slot.master) is not None)
-            norms.update(scaling.each_norm({s.name: s.shard(grads[s.master]).data for s in slots}))
-
-        with self._inner.register_step_pre_hook(measure) if plan.measured else nullcontext():
-            self._engine.step()
+        assert self._step is not None
         self.model.weights_changed()
-        return Update(*internals.step_result(self._zero), grad_norms=norms)
+        return self._step.update(plan)
 
-    def _working(self, trainable: bool) -> list[Shard]:
-        return [
-            internals.working_shard(name, param, self._world.rank)
-            for name, param in self._params.items()
-            if param.requires_grad == trainable
-        ]
+    def _masters(self) -> list[Shard]:
+        return [slot.shard(slot.master) for slot in self._slots]
+
+    def _working(self) -> list[Shard]:
+        buffers = [whole_shard(name, value) for name, value in named_buffers(self.model).items()]
+        params = self._params.items()
+        return [*(internals.working_shard(name, p, self._world) for name, p in params), *buffers]
 
     def weights(self) -> list[Shard]:
-        buffers = [whole_shard(name, value) for name, value in named_buffers(self.model).items()]
-        return [*(slot.shard(slot.master) for slot in self._slots), *self._working(False), *buffers]
+        trained = {slot.name for slot in self._slots}
+        return [*self._masters(), *(s for s in self._working() if s.name not in trained)]
+
+    def weights_changed(self) -> None:
+        self._masters_moved = True
+        self.model.weights_changed()
 
     def load_weights(self, source: TensorSource) -> None:
         internals.release_gathered(self._zero)
         # By name, so that a source that computes whole tensors makes each only once.
-        fill(sorted([*self.weights(), *self._working(True)], key=lambda s: s.name), source)
+        fill(sorted([*self._masters(), *self._working()], key=lambda s: s.name), source)
         self.model.weights_changed()
 
     def optimizer_state(self) -> list[Shard]:
-        shards = []
-        for slot in self._slots:
-            for key, value in self._inner.state[slot.master].items():
-                if key == "step":
-                    shards.append(whole_shard(f"{slot.name}/step", torch.as_tensor(value).float()))
-                else:
-                    shards.append(slot.shard(value, f"/{key}"))
+        if self._step is None:
+            return []
+        shards = self._step.state()
         if scale := internals.loss_scale(self._zero):
             for name, value in zip((scaling.SCALE, scaling.GOOD_STEPS), scale, strict=True):
                 shards.append(whole_shard(name, torch.tensor(float(value))))
         return shards
 
     def load_optimizer_state(self, source: TensorSource) -> None:
-        fill([shard for shard in self.optimizer_state() if shard.name in source.shapes], source)
-        for slot in self._slots:
-            state = self._inner.state[slot.master]
-            if isinstance(state.get("step"), int):
-                state["step"] = int(read_whole(source, f"{slot.name}/step"))
+        if self._step is None:
+            return
+        self._step.load(source)
         if internals.loss_scale(self._zero) and scaling.SCALE in source.shapes:
             scale, good_steps = (read_whole(source, n) for n in (scaling.SCALE, scaling.GOOD_STEPS))
             internals.set_loss_scale(self._zero, float(scale), int(good_steps))

@@ -10,9 +10,10 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -48,10 +49,19 @@ class Slot:
 
     name: str
     shape: Shape
-    start: int
-    size: int
+    edges: tuple[int, ...]
+    """Rank r holds the elements from `edges[r]` to `edges[r + 1]`."""
+    rank: int
     master: Tensor
     offset: int
+
+    @property
+    def start(self) -> int:
+        return self.edges[self.rank]
+
+    @property
+    def size(self) -> int:
+        return self.edges[self.rank + 1] - self.start
 
     def shard(self, flat: Tensor, suffix: str = "") -> Shard:
         """Returns the same place in any buffer laid out like `master`."""
@@ -59,45 +69,92 @@ class Slot:
         return Shard(self.name + suffix, self.shape, self.start, data)
 
 
-def _partition(param: Any, rank: int) -> tuple[int, int]:
-    """Returns the start and size of a rank's range under ZeRO-3, less its padding."""
-    each, total = param.partition_numel(), param.ds_numel
-    start = min(total, rank * each)
-    return start, min(each, total - start)
+def _is_stage3(optimizer: Any) -> bool:
+    return hasattr(optimizer, "fp32_partitioned_groups_flat")
 
 
-def slots(optimizer: Any, names: Mapping[nn.Parameter, str], rank: int) -> Iterator[Slot]:
-    if hasattr(optimizer, "fp32_partitioned_groups_flat"):
+def _edges(size: int, begin: int, each: int, ranks: int) -> tuple[int, ...]:
+    """Cuts a tensor that lies at `begin` in a buffer, of which every rank takes `each`."""
+    return tuple(min(max(rank * each - begin, 0), size) for rank in range(ranks + 1))
+
+
+def slots(optimizer: Any, names: Mapping[nn.Parameter, str], world: World) -> Iterator[Slot]:
+    rank = world.rank
+    if _is_stage3(optimizer):
         flats = optimizer.fp32_partitioned_groups_flat
         for master, params in zip(flats, optimizer.fp16_groups, strict=True):
             offset = 0
             for p in params:
-                yield Slot(names[p], tuple(p.ds_shape), *_partition(p, rank), master, offset)
+                edges = _edges(p.ds_numel, 0, p.partition_numel(), world.size)
+                yield Slot(names[p], tuple(p.ds_shape), edges, rank, master, offset)
                 offset += p.partition_numel()
         return
     for at, master in enumerate(optimizer.single_partition_of_fp32_groups):
-        low = rank * int(optimizer.partition_size[at])
         params = optimizer.round_robin_bit16_groups[at]
         for p, begin in zip(params, optimizer.round_robin_bit16_offsets[at], strict=True):
-            start, stop = (
-                min(max(edge - begin, 0), p.numel()) for edge in (low, low + len(master))
-            )
-            offset = max(0, begin + start - low)
-            yield Slot(names[p], tuple(p.shape), start, stop - start, master, offset)
+            edges = _edges(p.numel(), begin, len(master), world.size)
+            offset = max(0, begin - rank * len(master))
+            yield Slot(names[p], tuple(p.shape), edges, rank, master, offset)
 
 
-def working_shard(name: str, param: Any, rank: int) -> Shard:
+def gradients(optimizer: Any, slots: Sequence[Slot]) -> dict[str, Tensor]:
+    """Returns each slot's range of the reduced gradient, where DeepSpeed left it."""
+    if slots[0].master.grad is not None:  # Offloaded gradients are already flat and fp32.
+        return {slot.name: slot.shard(cast(Tensor, slot.master.grad)).data for slot in slots}
+    # Otherwise each master has a list of pieces, laid out like it, with padding among them.
+    pieces = {}
+    for at, master in enumerate(dict.fromkeys(slot.master for slot in slots)):
+        listed = optimizer.averaged_gradients[at]
+        stops = accumulate(piece.numel() for piece in listed)
+        for stop, piece in zip(stops, listed, strict=True):
+            pieces[id(master), stop - piece.numel()] = piece.detach()
+    nothing = listed[0].new_empty(0)
+    return {
+        s.name: pieces[id(s.master), s.offset].reshape(-1)[: s.size] if s.size else nothing
+        for s in slots
+    }
+
+
+def only_clear_gradients(optimizer: Any) -> None:
+    """Sends every step down DeepSpeed's branch for an overflow, less its change of scale."""
+
+    def overflow(*_: Any, **__: Any) -> None:
+        optimizer.overflow = True
+
+    if _is_stage3(optimizer):
+        optimizer._overflow_check_and_loss_scale_update = overflow
+    else:
+        optimizer.check_grad_overflow, optimizer.check_overflow = True, overflow
+    optimizer._update_scale = lambda _: None
+
+
+@torch.no_grad()
+def publish_masters(optimizer: Any) -> None:
+    """Makes every rank's working weights follow the masters, as the end of a step does."""
+    if not _is_stage3(optimizer):
+        optimizer.update_lp_params()
+        return
+    release_gathered(optimizer)
+    for at in range(len(optimizer.fp16_groups)):
+        optimizer._reassign_or_swap_out_partitioned_parameters(at)
+    optimizer._post_step(())
+
+
+def working_shard(name: str, param: Any, world: World) -> Shard:
     """Returns what this rank holds of the weight that the model computes with."""
     if not hasattr(param, "ds_tensor"):
         return whole_shard(name, param)
-    start, size = _partition(param, rank)
-    return Shard(name, tuple(param.ds_shape), start, param.ds_tensor.detach()[:size])
+    edges = _edges(param.ds_numel, 0, param.partition_numel(), world.size)
+    start, stop = edges[world.rank : world.rank + 2]
+    return Shard(name, tuple(param.ds_shape), start, param.ds_tensor.detach()[: stop - start])
 
 
 def release_gathered(optimizer: Any) -> None:
     """ZeRO-3 keeps small weights whole between steps, and would not see them being loaded."""
-    if hasattr(optimizer, "_partition_all_parameters"):
-        optimizer._partition_all_parameters()
+    # With nothing to train, what would be the optimizer is its `parameter_offload` itself.
+    gatherer = getattr(optimizer, "parameter_offload", optimizer)
+    if hasattr(gatherer, "partition_all_parameters"):
+        gatherer.partition_all_parameters()
 
 
 def reduce_each_gradient_when_final(optimizer: Any) -> None:
@@ -145,12 +202,11 @@ def set_loss_scale(optimizer: Any, scale: float, good_steps: int) -> None:
     scaler.last_overflow_iter = scaler.cur_iter - good_steps - 1
 
 
-def forget_adam_step(inner: Any) -> None:
+def forget_adam_step(adam: Any) -> None:
     """CPU Adam caches beta**step, which rounds differently from a resumed run's fresh value.
 
     Stepping a scratch tensor out of order makes it compute the power afresh every time.
     """
-    if hasattr(inner, "ds_opt_adam"):
-        scratch = [torch.zeros(1) for _ in range(4)]
-        betas = inner.defaults["betas"]
-        inner.ds_opt_adam.adam_update(inner.opt_id, 0, 0.0, *betas, 1.0, 0.0, False, *scratch)
+    scratch = [torch.zeros(1) for _ in range(4)]
+    betas = adam.defaults["betas"]
+    adam.ds_opt_adam.adam_update(adam.opt_id, 0, 0.0, *betas, 1.0, 0.0, False, *scratch)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from fsdp_trainer.registry import METHODS, Ability, MethodKind
+from fsdp_trainer.registry import METHODS, MethodKind
 
 if TYPE_CHECKING:
     from fsdp_trainer.config.schema import Config
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
 class MeZOKind(MethodKind):
     name = "mezo"
-    needs = Ability.OWN_STEP
     needs_optimizer = False
     finite_differences = True
 
@@ -23,7 +22,7 @@ class MeZOKind(MethodKind):
     ) -> GradientMethod:
         from fsdp_trainer.research.mezo.method import MeZO
 
-        return MeZO(config.gradient, model, groups, config.seed)
+        return MeZO(config.gradient, groups, config.seed)
 
     def refusals(self, config: Config) -> Iterator[str]:
         optim = config.optim

@@ -20,7 +20,6 @@ from fsdp_trainer.contracts import (
     Accumulate,
     Backend,
     Interrupted,
-    LanguageModel,
     ParamGroup,
     StepPlan,
     Totals,
@@ -105,11 +104,8 @@ def _midpoint(a: Totals, b: Totals) -> Totals:
 
 
 class MeZO:
-    def __init__(
-        self, config: GradientConfig, model: LanguageModel, groups: Sequence[ParamGroup], seed: int
-    ) -> None:
+    def __init__(self, config: GradientConfig, groups: Sequence[ParamGroup], seed: int) -> None:
         """Takes `groups` in the order of `StepPlan.rates`."""
-        self._model = model
         self._seed = seed
         self._eps = config.eps or _DEFAULT_EPS
         # At eps = 1e-3, fp32 adds multiples of this grid exactly to any weight below 16.
@@ -126,7 +122,7 @@ class MeZO:
                 seed = derive_seed(self._seed, "mezo", plan.step, shard.name)
                 table = self._noise.table(shard.data.device)
                 yield shard.name, (shard.data.view(-1), table, seed, shard.start)
-        self._model.weights_changed()
+        backend.weights_changed()
 
     @torch.no_grad()
     def step(

@@ -16,7 +16,7 @@ from fsdp_trainer.distributed.world import World, connect
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.objectives import CrossEntropy, Objective
-from fsdp_trainer.registry import BACKENDS, MODELS, Ability
+from fsdp_trainer.registry import MODELS
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.storage.checkpoint.format import TOKENIZER, Checkpoint
 from fsdp_trainer.training.builder import resolve
@@ -196,8 +196,6 @@ def load(name: str, overrides: Sequence[str] = (), frozen: bool = False) -> Load
     if card and not card.has_bf16 and "bf16" in config.precision and not stated:
         config = config.changed({"precision": "auto"})
     config = resolve.resolve_engine(config, world.size, world.device)
-    if not BACKENDS[config.backend.name].can(Ability.OWN_STEP, world.size):
-        raise UserError(f"backend.name={config.backend.name} only trains. Use ddp or fsdp2.")
     weights, stored = opened.weights, opened.stored
     if stored.checkpoint and stored.unmerged:
         weights = stored.unmerged(plain_model(config))

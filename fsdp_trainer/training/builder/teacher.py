@@ -26,7 +26,7 @@ def _stored_config(config: Config) -> Config:
 
 
 def _overrides(config: Config, teacher: Config) -> list[str]:
-    """DeepSpeed's engines only train, so FSDP2 stands in for ZeRO-3 and DDP for the others."""
+    """`plan` traces a teacher, so FSDP2 stands in for ZeRO-3 and DDP for the others."""
     backend = config.backend
     is_sharded = BACKENDS[backend.name].shards_weights
     settings = {
