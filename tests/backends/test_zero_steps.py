@@ -244,10 +244,8 @@ def others(folder):
 @pytest.mark.parametrize("case", NARROW, ids=str)
 def test_16_bits_skip_the_steps_that_one_process_skips(others, folder, case):
     method, _, precision = case
-    (curve, scale), (expected, expected_scale) = (
-        others[0][case],
-        _narrow(folder, method, "", precision),
-    )
+    curve, scale = others[0][case]
+    expected, expected_scale = _narrow(folder, method, f"alone-{case[1]}", precision)
     skipped = expected[:, 1].isnan()
     assert skipped[: SAVED - 1].any() and not skipped.all()
     assert curve[:, 1].isnan().tolist() == skipped.tolist()

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from fsdp_trainer.backends.setup import Setup
+from fsdp_trainer.config import capabilities
 from fsdp_trainer.config.load import apply_overrides
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Backend, LanguageModel, TensorSource, Tokenizer
@@ -200,6 +201,7 @@ def load(name: str, overrides: Sequence[str] = (), frozen: bool = False) -> Load
     if stored.checkpoint and stored.unmerged:
         weights = stored.unmerged(plain_model(config))
         config = config.changed({"adapter": stored.checkpoint.config.adapter})
+        capabilities.check(config, world.size)  # Not every backend takes packed weights.
     with device_settings(config, world.device):
         model = transform(model, config)
         backend = make_backend(
