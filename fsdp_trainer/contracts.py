@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -227,7 +228,18 @@ class HasExperts:
         return None
 
 
-class LanguageModel(nn.Module, WeightRoles, CarriesState, SplitsRows, HasExperts):
+class StoredQuantised:
+    """Lets frozen weights stay as a quantised checkpoint stores them. By default there is none."""
+
+    stored_formats: Mapping[str, Any] = MappingProxyType({})
+    """Each such weight's `packed.Format`. Until the files are at hand, it is a forecast."""
+
+    def stored_parts(self) -> TensorSource | None:
+        """Fetches the files, which settles `stored_formats`, and returns those weights' parts."""
+        return None
+
+
+class LanguageModel(nn.Module, WeightRoles, CarriesState, SplitsRows, HasExperts, StoredQuantised):
     """A model as the trainer sees it. It is built on the meta device and filled after sharding.
 
     It must work with fp32 parameters under autocast, and with 16-bit parameters without. A
@@ -236,7 +248,7 @@ class LanguageModel(nn.Module, WeightRoles, CarriesState, SplitsRows, HasExperts
     forward pass.
 
     A subclass writes `forward`, `blocks`, `initial_weights` and `flops_per_token`. What only some
-    models have is in the four bases above, where each method has a default and stands alone.
+    models have is in the five bases above, where each method has a default and stands alone.
     """
 
     vocab_size: int

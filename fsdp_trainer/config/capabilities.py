@@ -191,6 +191,23 @@ def experts_outside_shards(experts: int, shards: int) -> str:
     )
 
 
+def check_quantised(config: Config, name: str) -> None:
+    """Refuses what cannot train adapters on a checkpoint that stays in the format of this name."""
+    backend = BACKENDS.get(config.backend.name)
+    if backend and not backend.can(Ability.PACKED, 2):
+        cause = f"{Ability.PACKED.value}. Set backend.name=ddp"
+    elif config.adapter.kind == "dora":
+        cause = "there is no matrix to take DoRA's norms from. Set adapter.kind=lora"
+    elif config.gradient.mode != "bp":
+        cause = "that is tested only with backpropagation. Set gradient.mode=bp"
+    else:
+        return
+    raise UserError(
+        f"model.path: under adapters its weights stay in {name}, and {cause}, or train on the "
+        "16-bit copy that `export` writes."
+    )
+
+
 def _split_refusals(config: Config, world_size: int) -> Iterator[str]:
     for axis in (EXPERTS, CONTEXT):
         if world_size % config.at(axis):

@@ -21,6 +21,8 @@ class Format:
     """A subclass describes one matrix, and this class lays out the model's weight in those."""
 
     name: ClassVar[str]
+    exact_in: ClassVar[torch.dtype] = torch.float32
+    """The narrowest type that holds its weights without rounding."""
     transposed: bool = False
     """Whether the model holds the transpose of the matrix that the parts give."""
     joined: int = 1

@@ -1,7 +1,7 @@
-"""QLoRA: the blocks' frozen matrices and stacks of experts, held in NF4.
+"""The blocks' frozen matrices and stacks of experts, held in a quantised format.
 
-A weight becomes a plain parameter of bytes, with a row for each group of 64. A backend shards and
-fills it like any other. A row depends on its own weights alone, so it is the same on every layout.
+Those of a quantised checkpoint stay as they are stored. Under `adapter.base=nf4`, which is QLoRA,
+those of a plain one are rounded to NF4 as they load.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from types import MethodType
@@ -24,15 +24,21 @@ from fsdp_trainer.config.adapter import AdapterConfig
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel, Shape, TensorSource
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.kernels.nf4 import GROUP, ROW, dequantise_nf4, level_pairs, quantise_nf4
-from fsdp_trainer.packed import Format, PackedWeight, pack, packed_weight
+from fsdp_trainer.kernels.nf4 import GROUP, ROW, quantise_nf4
+from fsdp_trainer.packed import Format, PackedWeight, pack, packed_weight, part_name
 from fsdp_trainer.packed.formats import NF4
-from fsdp_trainer.tensors import PIECE, compute_dtype, stored_name, to_autocast, weight_shapes
+from fsdp_trainer.packed.sources import Unpacked
+from fsdp_trainer.tensors import (
+    PIECE,
+    Layered,
+    compute_dtype,
+    stored_name,
+    to_autocast,
+    weight_shapes,
+)
 from fsdp_trainer.transforms.adapters import forward_code, linear_layers
 from fsdp_trainer.transforms.dora import is_transposed
 
-# Ends a packed weight's name, so that code which reads the weight fails, and never gets bytes.
-_PACKED = "_nf4"
 # Rounding in a router would send tokens to other experts.
 _ROUTER = re.compile(r"(gate|router)(\.|$)")
 
@@ -54,10 +60,18 @@ def _quantisable(model: LanguageModel) -> dict[str, tuple[nn.Module, str]]:
     return {
         name: (module, key)
         for name, (module, key) in places.items()
-        if uses[value := module.get_parameter(key)] == 1
-        and math.prod(value.shape[-2:]) % GROUP == 0
+        if uses[module.get_parameter(key)] == 1
         and name.rpartition(".")[0] not in model.bypassed_layers()
     }
+
+
+def _formats(model: LanguageModel, base: str) -> dict[str, Format]:
+    """Returns the format of each weight to pack. What a checkpoint leaves unquantised stays so."""
+    if stored := model.stored_formats:
+        return {name: stored[name] for name in _quantisable(model) if name in stored}
+    places = _quantisable(model) if base == "nf4" else {}
+    shapes = {name: module.get_parameter(key).shape for name, (module, key) in places.items()}
+    return {name: NF4() for name, shape in shapes.items() if math.prod(shape[-2:]) % GROUP == 0}
 
 
 class _Product(torch.autograd.Function):
@@ -115,19 +129,26 @@ def _recomputed_experts(*args: Any, **kwargs: Any) -> Any:
 
 def quantise_base(model: LanguageModel, config: Config) -> None:
     """Packs the meta model's frozen matrices, once the adapters are in."""
-    if config.adapter.base == "full":
+    if config.adapter.kind != "none":
+        pack_blocks(model, config)
+
+
+def pack_blocks(model: LanguageModel, config: Config) -> None:
+    if config.adapter.base == "full" and not model.stored_formats:
         return
     flops = model.flops_per_token
     unpacked_flops = flops(1)
-    if not (places := _quantisable(model).values()):
+    places, formats = _quantisable(model), _formats(model, config.adapter.base)
+    if not formats and not model.stored_formats:
         raise UserError(
             "adapter.base=nf4 has no weight to work on: this model's blocks have no plain linear "
             f"layer whose size is a multiple of {GROUP}. Set adapter.base=full."
         )
     experts = _recomputed_experts if config.recompute == "none" else _experts
-    for module, key in places:
+    for name, form in formats.items():
+        module, key = places[name]
         is_linear = module.get_parameter(key).ndim == 2
-        pack(module, key, NF4())
+        pack(module, key, form)
         module.forward = MethodType(_linear if is_linear else experts, module)
     # A model counts its FLOPs from its parameters' sizes.
     miscounted = unpacked_flops - flops(1)
@@ -135,55 +156,69 @@ def quantise_base(model: LanguageModel, config: Config) -> None:
 
 
 @dataclass(frozen=True)
-class _Converted:
-    """`source`, but with some tensors made from its own, a row from a row."""
+class _InNF4:
+    """The parts of some of `source`'s weights, each row made from its own group of weights."""
 
     source: TensorSource
     shapes: Mapping[str, Shape]
     origins: Mapping[str, str]
-    convert: Callable[[Tensor], Tensor]
-    row_in: int
-    row_out: int
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        if name not in self.origins:
-            return self.source.read(name, start, stop)
-        first, end, step = start // self.row_out, -(-stop // self.row_out), PIECE // GROUP
+        first, end, step = start // ROW, -(-stop // ROW), PIECE // GROUP
         # Cut where seeded weights are, so that none is drawn twice.
         cuts = (first, *range(first - first % step + step, end, step), end)
         pieces = (
-            self.source.read(self.origins[name], low * self.row_in, high * self.row_in)
+            self.source.read(self.origins[name], low * GROUP, high * GROUP)
             for low, high in pairwise(cuts)
         )
-        made = torch.cat([self.convert(piece.view(-1, self.row_in)) for piece in pieces])
-        return made.flatten()[start % self.row_out :][: stop - start]
+        made = torch.cat([quantise_nf4(piece) for piece in pieces])
+        return made.flatten()[start % ROW :][: stop - start]
 
 
-def quantised(plain: LanguageModel, config: AdapterConfig, weights: TensorSource) -> TensorSource:
-    """Returns the weights as `quantise_base` makes that model hold them.
+def _with_parts(
+    weights: TensorSource, parts: TensorSource, formats: Mapping[str, Format]
+) -> TensorSource:
+    source = Layered(parts, weights)
+    source.shapes = {name: shape for name, shape in weights.shapes.items() if name not in formats}
+    for name, form in formats.items():
+        for suffix, shape in form.parts(weights.shapes[name]).items():
+            source.shapes[part_name(name, suffix)] = shape
+    return source
+
+
+def stored_only(plain: LanguageModel, weights: TensorSource) -> TensorSource:
+    """Returns the model's first weights with nothing dequantised, which is quicker to hash."""
+    parts = plain.stored_parts()
+    return _with_parts(weights, parts, plain.stored_formats) if parts else weights
+
+
+def packed(plain: LanguageModel, base: str, weights: TensorSource) -> TensorSource:
+    """Returns the weights as `pack_blocks` makes that model hold them.
 
     Each range is made when read.
     """
-    if config.base == "full":
+    parts, formats = plain.stored_parts(), _formats(plain, base)
+    if not formats:
         return weights
-    shapes, origins = dict(weights.shapes), {name + _PACKED: name for name in _quantisable(plain)}
-    for packed, name in origins.items():
-        shapes[packed] = NF4().parts(shapes.pop(name))["nf4"]
-    return _Converted(weights, shapes, origins, quantise_nf4, GROUP, ROW)
+    if parts is None:
+        origins = {part_name(name, "nf4"): name for name in formats}
+        shapes = {key: NF4().parts(weights.shapes[name])["nf4"] for key, name in origins.items()}
+        parts = _InNF4(weights, shapes, origins)
+    return _with_parts(weights, parts, formats)
 
 
-def _in_fp32(packed: Tensor) -> Tensor:
-    return dequantise_nf4(packed, level_pairs(), packed.new_empty(0, 0, dtype=torch.float32))
+def quantised(plain: LanguageModel, config: AdapterConfig, weights: TensorSource) -> TensorSource:
+    """Returns the weights as `quantise_base` makes that model hold them."""
+    return weights if config.kind == "none" else packed(plain, config.base, weights)
 
 
 def dequantised(plain: LanguageModel, weights: TensorSource) -> TensorSource:
     """Returns what `quantised` gave, under that model's own names and shapes again."""
-    whole = weight_shapes(plain)
-    origins = {name: name + _PACKED for name in whole if name + _PACKED in weights.shapes}
-    if not origins:
+    absent = {name: s for name, s in weight_shapes(plain).items() if name not in weights.shapes}
+    if not absent:
         return weights
-    shapes = dict(weights.shapes)
-    for name, packed in origins.items():
-        del shapes[packed]
-        shapes[name] = whole[name]
-    return _Converted(weights, shapes, origins, _in_fp32, ROW, GROUP)
+    held = {name: (f, absent[name]) for name, f in _formats(plain, "nf4").items() if name in absent}
+    parts = {part_name(name, each) for name, (f, shape) in held.items() for each in f.parts(shape)}
+    source = Layered(Unpacked(weights, held), weights)
+    source.shapes = {name: shape for name, shape in source.shapes.items() if name not in parts}
+    return source

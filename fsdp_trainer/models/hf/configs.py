@@ -18,6 +18,7 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.files import read_config, summary
 from fsdp_trainer.models.hf.overrides import check_keys, overlay, override, parse
+from fsdp_trainer.models.hf.quantised import method_of, unquantised
 from fsdp_trainer.runtime.private.transformers import construct, skipping_init
 from fsdp_trainer.storage import remote
 
@@ -29,7 +30,7 @@ def _with_class(values: Json, section: HFConfig) -> tuple[Json, Any]:
 
     for name, most in limits.excesses(values, limits.TRANSFORMERS, by_leaf=True):
         raise UserError(f"model.path, model.config: {name} is past its limit of {most}.")
-    values = dict(values)
+    values = unquantised(values)  # So transformers never runs a quantizer, nor exports its config.
     kind, code = values.get("model_type"), values.pop("auto_map", None) or {}
     if code and section.trust_remote_code:
         # Each reference names its repository, so that a checkpoint finds the code with no path.
@@ -83,11 +84,10 @@ def parse_values(values: Json, section: HFConfig) -> Any:
 def load_config(section: HFConfig) -> Any:
     file = read_config(section.path) if section.path else {}
     values = overlay(file, section.config)
-    if values.get("quantization_config"):
-        raise UserError(
-            f"model.path: {section.path} is quantised, so it cannot be trained here. "
-            "Name the model that it was made from."
-        )
+    try:
+        method_of(values)
+    except UserError as error:
+        raise UserError(f"model.path: {section.path or 'the model'} {error}") from error
     if not is_whole(section.config):
         if file:
             values = overridden(file, section.config, section)

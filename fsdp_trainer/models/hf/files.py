@@ -95,6 +95,24 @@ def weight_files(where: str) -> list[Path]:
     return []
 
 
+def is_adapter_folder(where: str) -> bool:
+    return not Path(where).expanduser().is_file() and bool(locate(where, "adapter_config.json"))
+
+
+def has_weights_here(where: str) -> bool:
+    """Says whether `weight_files` would find them all with nothing to download."""
+    folder = remote.copy_of(remote.place(where))
+    if not (remote.is_url(where) or folder.is_dir()):
+        from huggingface_hub import try_to_load_from_cache
+
+        names = (name + index for name in _WEIGHT_FILES for index in ("", ".index.json"))
+        cached = (try_to_load_from_cache(where, name) for name in names)
+        folder = next((Path(path).parent for path in cached if isinstance(path, str)), folder)
+    with suppress(UserError):
+        return folder.is_dir() and bool(weight_files(str(folder)))
+    return False
+
+
 def _load_torch_file(path: Path) -> dict[str, Tensor]:
     try:
         # Files from before torch 1.6 are not archives, and cannot be mapped.

@@ -46,15 +46,19 @@ from fsdp_trainer.models.hf.configs import (
     parse_values,
 )
 from fsdp_trainer.models.hf.experts import find_experts, runs_grouped, use_grouped_experts
-from fsdp_trainer.models.hf.files import summary
+from fsdp_trainer.models.hf.files import has_weights_here, is_adapter_folder, read_config, summary
+from fsdp_trainer.models.hf.folder import promised_formats
 from fsdp_trainer.models.hf.head import FusedHead
 from fsdp_trainer.models.hf.init import random_weights
+from fsdp_trainer.models.hf.quantised import Method, method_of
 from fsdp_trainer.models.hf.routers import ANY_BIASES, Routers, row_loss, unpadded
 from fsdp_trainer.models.hf.saved_config import config_alone
 from fsdp_trainer.models.hf.tuning import call, tune
 from fsdp_trainer.models.hf.weights import Pretrained, saved_tensors
+from fsdp_trainer.packed.sources import SavedParts
 from fsdp_trainer.runtime.private.torch import is_fake
 from fsdp_trainer.runtime.private.transformers import Conversions, fp32_patterns
+from fsdp_trainer.storage import remote
 
 log = logging.getLogger(__name__)
 
@@ -261,11 +265,44 @@ class HFModel(LanguageModel):
     def bypassed_layers(self) -> Collection[str]:
         return self._usage.bypassed
 
-    def initial_weights(self, seed: int) -> TensorSource:
+    def _pretrained_path(self) -> str | None:
         path = self.config.path
-        if path and self.config.pretrained and not Path(path).expanduser().is_file():
-            return read_folder(self, path)
-        return random_weights(self.meta_model, seed)
+        is_folder = path and not Path(path).expanduser().is_file()
+        return path if is_folder and self.config.pretrained else None
+
+    def initial_weights(self, seed: int) -> TensorSource:
+        path = self._pretrained_path()
+        return read_folder(self, path) if path else random_weights(self.meta_model, seed)
+
+    @cached_property
+    def _quantised(self) -> tuple[str, Method] | None:
+        """Returns the place and the method of a quantised checkpoint that gives its weights."""
+        path, other = self._pretrained_path(), self.config.init_from
+        if not path or not (method := method_of(read_config(path))):
+            return None
+        is_same = not other or remote.place(other) == remote.place(path)
+        is_adapter = not is_same and other and is_adapter_folder(other)
+        return (path, method) if is_same or is_adapter else None
+
+    @cached_property
+    def _stored(self) -> Pretrained:
+        assert self._quantised is not None
+        return read_folder(self, self._quantised[0])
+
+    @cached_property
+    def stored_formats(self) -> Mapping[str, Any]:  # type: ignore[override]
+        if self._quantised is None:
+            return {}
+        path, method = self._quantised
+        if "_stored" in vars(self) or has_weights_here(path):
+            return {name: saved.format for name, saved in self._stored.packed.items()}
+        return promised_formats(self.meta_model(), method)
+
+    def stored_parts(self) -> SavedParts | None:
+        if self._quantised is None:
+            return None
+        vars(self).pop("stored_formats", None)
+        return self._stored.parts()
 
     def flops_per_token(self, length: int) -> float:
         text, flops = self._text, 0.0
@@ -306,7 +343,7 @@ def kept_in_fp32(model: LanguageModel, dtype: torch.dtype | None) -> Callable[[s
     return lambda key: bool(matcher.search(table.route(key)[0]))
 
 
-def read_folder(model: LanguageModel, folder: Path | str) -> TensorSource:
+def read_folder(model: LanguageModel, folder: Path | str) -> Pretrained:
     """Returns a Hugging Face folder's or repository's weights, under this model's stored names.
 
     The first read fails unless every weight (adapters aside) is there with its shape.

@@ -22,7 +22,9 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf import files
 from fsdp_trainer.models.hf.config import HFConfig
 from fsdp_trainer.models.hf.configs import build_meta_model, config_json, parse_values
+from fsdp_trainer.models.hf.folder import open_folder
 from fsdp_trainer.models.hf.model import HFModel
+from fsdp_trainer.models.hf.quantised import unquantised
 from fsdp_trainer.models.hf.saved_config import config_like, differences
 from fsdp_trainer.models.hf.weights import checked_links, linked_tensors, links, saved_tensors
 from fsdp_trainer.storage.tensor_files import TensorFiles, write_layout
@@ -139,7 +141,7 @@ def _read_layout(path: Path) -> files.Layout:
 def open_source(section: HFConfig) -> Source:
     """Opens `section.path`: a repository, a folder, a config file or a run's copy."""
     assert section.path is not None
-    config, folder = files.read_config(section.path), Path(section.path).expanduser()
+    config, folder = unquantised(files.read_config(section.path)), Path(section.path).expanduser()
     if folder.is_file() or not section.pretrained:
         has_code = "auto_map" in config and not folder.is_file()
         return Source(section, config, files.other_files(section.path) if has_code else {})
@@ -147,8 +149,10 @@ def open_source(section: HFConfig) -> Source:
     if (folder / _LAYOUT).is_file():
         kept = TensorFiles([folder / _UNTRAINED])
         return Source(section, config, others, _read_layout(folder / _LAYOUT), kept)
-    saved, layout = files.open_weights(files.weight_files(section.path))
-    found = links(Source(section, config).meta_model(config), saved.shapes)
+    model = Source(section, config).meta_model(config)
+    opened = open_folder(model, section.path, files.weight_files(section.path))
+    saved, layout = opened.plain, opened.layout
+    found = links(model, saved.shapes)
     unused = {key: saved.shapes[key] for link in found if not link.shapes for key in link.keys}
     untrained = Computed(unused, lambda key: read_whole(saved, key))
     return Source(section, config, others, layout, untrained)

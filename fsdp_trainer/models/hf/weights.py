@@ -11,6 +11,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -21,14 +22,16 @@ from torch import Tensor, nn
 from fsdp_trainer.contracts import Shape, TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.common.vocabulary import can_grow, grown
-from fsdp_trainer.models.hf.files import open_weights, summary, weight_files
+from fsdp_trainer.models.hf.files import summary, weight_files
+from fsdp_trainer.models.hf.folder import Folder, open_folder, stacked
+from fsdp_trainer.packed.sources import Saved, SavedParts, Unpacked
 from fsdp_trainer.runtime.private.transformers import (
     Conversions,
     as_saved,
     ignored_on_load,
     natural_order,
 )
-from fsdp_trainer.tensors import PIECE, Computed, read_whole, stored_name, weight_shapes
+from fsdp_trainer.tensors import PIECE, Computed, Layered, read_whole, stored_name, weight_shapes
 
 log = logging.getLogger(__name__)
 
@@ -136,18 +139,53 @@ class Pretrained:
         return self._opened.read(name, start, stop)
 
     @cached_property
-    def _opened(self) -> TensorSource:
+    def _folder(self) -> Folder:
         if not (paths := weight_files(self._where)):
             raise UserError(
                 f"{self._where}: has neither model.safetensors nor pytorch_model.bin. "
                 "To start from random weights, set model.pretrained=false."
             )
-        files, _ = open_weights(paths)
+        return open_folder(self._model, self._where, paths)
+
+    @contextmanager
+    def _naming_the_folder(self) -> Iterator[None]:
         try:
-            found = checked_links(self._model, files.shapes, self._vocab_size)
-            saved = _Saved(files, found)
+            yield
         except UserError as error:
             raise UserError(f"{self._where}: {error}") from error
+
+    @cached_property
+    def _links(self) -> list[Link]:
+        shapes = self._folder.plain.shapes
+        with self._naming_the_folder():
+            return checked_links(self._model, shapes, self._vocab_size)
+
+    @cached_property
+    def packed(self) -> dict[str, Saved]:
+        """Returns the weights that can be held as they are saved. One that a conversion cuts or
+        shuffles cannot."""
+        found, quantised = {}, self._folder.quantised
+        for link in self._links:
+            if len(link.shapes) == 1 and all(key in quantised for key in link.keys):
+                ((name, shape),) = link.shapes.items()
+                saved: Saved | None = quantised[link.keys[0]]
+                if link.convert:
+                    saved = stacked({k: quantised[k] for k in link.keys}, link.convert, name, shape)
+                if saved and shape == self.shapes[name]:
+                    found[name] = saved
+        return found
+
+    def parts(self) -> SavedParts:
+        return SavedParts(self._folder.files, self.packed)
+
+    @cached_property
+    def _opened(self) -> TensorSource:
+        files, found = self._folder.plain, self._links
+        with self._naming_the_folder():
+            saved: TensorSource = _Saved(files, found)
+        if self.packed:  # A stack is then made an expert at a time, and not converted whole.
+            forms = {name: (each.format, each.shape) for name, each in self.packed.items()}
+            saved = Layered(Unpacked(self.parts(), forms), saved)
         expected = re.compile("|".join((*_DERIVED, *ignored_on_load(self._model))))
         unused = [link.keys[0] for link in found if not link.shapes]
         if unused := [key for key in unused if not expected.search(key)]:

@@ -17,7 +17,7 @@ from fsdp_trainer.distributed.world import World, connect
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.objectives import CrossEntropy, Objective
-from fsdp_trainer.registry import MODELS
+from fsdp_trainer.registry import BACKENDS, MODELS, Ability
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.storage.checkpoint.format import TOKENIZER, Checkpoint
 from fsdp_trainer.training.builder import resolve
@@ -37,6 +37,7 @@ from fsdp_trainer.training.loop.callbacks import EVAL_TOKENS
 from fsdp_trainer.training.loop.inference import validate
 from fsdp_trainer.training.loop.sampling import sample
 from fsdp_trainer.transforms import transform
+from fsdp_trainer.transforms.quantised import pack_blocks, packed
 
 # How the model was trained has no bearing on how it is run.
 TRAINING_ONLY = {
@@ -185,6 +186,40 @@ class Loaded:
             )
 
 
+def _keep_packed(opened: Opened, config: Config, world: World) -> tuple[Config, TensorSource]:
+    """Readies the model for quantised weights, if it has any, so that it fits where its files do.
+
+    Returns the config with the adapters that stay apart, and the weights that then fill it.
+    """
+    model, stored, base = opened.model, opened.stored, config.adapter.base
+    if stored.unmerged:
+        if held := stored.unmerged(plain_model(config)):
+            model.stored_formats = held.stored_formats
+            config = config.changed({"adapter": held.adapter})
+            capabilities.check(config, world.size)  # Not every backend takes packed weights.
+            resolve.check_model(model, config)
+            return config, held.weights
+        if base == "nf4":
+            raise UserError("adapter.base=nf4 would round this run's adapters away. Leave it out.")
+        return config, opened.weights
+    backend = BACKENDS[config.backend.name]
+    if not backend.can(Ability.PACKED, world.size) or config.precision != config.base_precision:
+        if base == "nf4":
+            raise UserError(
+                f"adapter.base=nf4 does not work with backend.name={backend.name} and "
+                f"precision={config.precision}. Set backend.name=ddp and precision=auto."
+            )
+        return config, opened.weights
+    # The weights are those of the folder that was named, whatever `model.path` now says.
+    assert stored.config is not None
+    source = getattr(stored.config.model, "path", None)
+    if getattr(config.model, "path", None) != source and model.stored_formats:
+        raise UserError(f"model.path: names another model than {source}. Leave it out.")
+    weights = packed(model, base, opened.weights)
+    pack_blocks(model, config)
+    return config, weights
+
+
 def load(name: str, overrides: Sequence[str] = (), frozen: bool = False) -> Loaded:
     """With `frozen` it keeps no fp32 weights, as a model under adapters does not."""
     opened = open_model(name, overrides)
@@ -196,12 +231,10 @@ def load(name: str, overrides: Sequence[str] = (), frozen: bool = False) -> Load
     card, stated = hardware.gpu(world.device), any(o.startswith("precision=") for o in overrides)
     if card and not card.has_bf16 and "bf16" in config.precision and not stated:
         config = config.changed({"precision": "auto"})
+    base, config = config.adapter.base, config.changed({"adapter.base": "full"})
     config = resolve.resolve_engine(config, world.size, world.device)
-    weights, stored = opened.weights, opened.stored
-    if stored.checkpoint and stored.unmerged:
-        weights = stored.unmerged(plain_model(config))
-        config = config.changed({"adapter": stored.checkpoint.config.adapter})
-        capabilities.check(config, world.size)  # Not every backend takes packed weights.
+    stored = opened.stored
+    config, weights = _keep_packed(opened, config.changed({"adapter.base": base}), world)
     with device_settings(config, world.device):
         model = transform(model, config)
         backend = make_backend(

@@ -294,6 +294,8 @@ def require_memory(config: Config, model: LanguageModel, world: World) -> None:
 
 def check_model(model: LanguageModel, config: Config) -> None:
     """Refuses the settings that only the built model can judge."""
+    if config.adapter.kind != "none" and model.stored_formats:
+        capabilities.check_quantised(config, next(iter(model.stored_formats.values())).name)
     if config.backend.expert_parallel > 1:
         check_experts(model, config.backend.expert_parallel)
     if config.backend.context_parallel > 1:

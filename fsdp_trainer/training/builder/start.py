@@ -57,7 +57,7 @@ from fsdp_trainer.training.loop.callbacks import carry_shards
 from fsdp_trainer.training.loop.inference import zero_carry
 from fsdp_trainer.training.loop.run import Progress, Run
 from fsdp_trainer.transforms.adapters import adapter_weights
-from fsdp_trainer.transforms.quantised import quantised
+from fsdp_trainer.transforms.quantised import quantised, stored_only
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ def _base(
     checkpoint = stored.checkpoint if stored else None
     if earlier and earlier.base:
         return earlier.base, checkpoint
-    weights = starting_weights(config, resolved.plain, stored)
+    weights = stored_only(resolved.plain, starting_weights(config, resolved.plain, stored))
     return describe_base(config, weights, checkpoint, world), checkpoint
 
 
@@ -257,6 +257,8 @@ def training(
             objective.teacher, objective.digest = load_teacher(resolved.config)
             stack.callback(delattr, objective, "teacher")
         stack.enter_context(device_settings(resolved.config, world.device))
+        if resolved.config.adapter.kind != "none":
+            resolved.plain.stored_parts()  # The files decide which weights are packed.
         model = build_model(resolved.config, module)
         weights = _weights(resolved, model, resumed or previous, world)
         frozen: set[str] = set()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from torch import nn
 
+from fsdp_trainer.config.adapter import AdapterConfig
 from fsdp_trainer.config.base import ModelSection
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.config.schema import Config
@@ -18,6 +18,7 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import describe, plain_model
 from fsdp_trainer.models.common.vocabulary import grown
 from fsdp_trainer.models.hf.files import weight_files
+from fsdp_trainer.packed import Format
 from fsdp_trainer.registry import MODELS, Described, HasSource, OpensFiles, Packs, Scheduled
 from fsdp_trainer.storage import remote
 from fsdp_trainer.storage.checkpoint.bucket import run_folder
@@ -42,7 +43,14 @@ from fsdp_trainer.training.builder.checkpoints import (
     refuse_script_checkpoint,
 )
 from fsdp_trainer.transforms import adapters
-from fsdp_trainer.transforms.quantised import dequantised, quantised
+from fsdp_trainer.transforms.quantised import dequantised, quantised, stored_only
+
+
+@dataclass(frozen=True)
+class Unmerged:
+    adapter: AdapterConfig
+    stored_formats: Mapping[str, Format]
+    weights: TensorSource
 
 
 @dataclass(frozen=True)
@@ -52,8 +60,9 @@ class Stored:
     weights: Callable[[LanguageModel], TensorSource]
     """For a plain model that no backend has taken yet. This is where files are verified."""
     checkpoint: Checkpoint | None = None
-    unmerged: Callable[[LanguageModel], TensorSource] | None = None
-    """A QLoRA run's weights as it held them. Merged, they might not fit where it was trained."""
+    unmerged: Callable[[LanguageModel], Unmerged | None] | None = None
+    """Gives the weights as a run on a quantised base held them, and None for another run. Merged,
+    they might not fit where it was trained."""
 
 
 def trusts(section: object) -> bool:
@@ -159,21 +168,29 @@ def from_checkpoint(checkpoint: Checkpoint, moved: Json | None = None) -> Stored
         section = kind.from_description(section, described, kept and kept.absolute())
     changes: Json = {"model": section, "adapter": {}, "train.continue_from": None}
 
-    def weights(model: LanguageModel, merge: bool = True) -> TensorSource:
+    def base_of(model: LanguageModel) -> tuple[Config, LanguageModel]:
+        config, base = config_on_base(checkpoint), model
+        if described is not None:
+            trusted = trusts(getattr(model, "config", None))
+            base = plain_model(config.changed({"model": with_trust(config.model, trusted)}))
+            require_same_base_config(checkpoint, describe(config, base))
+        return config, base
+
+    def unmerged(model: LanguageModel) -> Unmerged | None:
+        config, base = base_of(model)
+        if base.stored_parts() is None and run.adapter.base == "full":
+            return None
+        return Unmerged(run.adapter, base.stored_formats, on_base(checkpoint, config, base))
+
+    def weights(model: LanguageModel) -> TensorSource:
         saved: TensorSource = checkpoint.section("weights")
         if manifest["base"] is not None:
-            config, base = config_on_base(checkpoint), model
-            if described is not None:
-                trusted = trusts(getattr(model, "config", None))
-                base = plain_model(config.changed({"model": with_trust(config.model, trusted)}))
-                require_same_base_config(checkpoint, describe(config, base))
-            saved = on_base(checkpoint, config, base)
-            saved = dequantised(base, saved) if merge else saved
-        return adapters.merged(model, run.adapter, saved) if merge else saved
+            config, base = base_of(model)
+            saved = dequantised(base, on_base(checkpoint, config, base))
+        return adapters.merged(model, run.adapter, saved)
 
-    unmerged = partial(weights, merge=False) if run.adapter.base == "nf4" else None
     config = _portable(run.changed(changes | _own_tokenizer(checkpoint)))
-    return Stored(config, weights, checkpoint, unmerged)
+    return Stored(config, weights, checkpoint, None if manifest["base"] is None else unmerged)
 
 
 def open_base(config: Config, checkpoint: Checkpoint) -> Stored | None:
@@ -193,7 +210,7 @@ def on_base(
     frozen = quantised(plain, config.adapter, weights)
     if checkpoint.base:
         origin = stored.checkpoint if stored else None
-        same = checkpoint.base["sha256"] == base_digest(weights, origin, world)
+        same = checkpoint.base["sha256"] == base_digest(stored_only(plain, weights), origin, world)
     else:
         names = frozen.shapes.keys() - saved.shapes.keys()
         same = checkpoint.manifest["base_sample"] == sampled_digest(frozen, names)
