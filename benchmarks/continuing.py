@@ -53,7 +53,8 @@ def losses(config, tokens):
     with builder.training(config) as run:
 
         def held_out():
-            found, _ = validate(run.backend, run.world, run.validation, run.config, tokens)
+            parts = run.backend, run.objective, run.world, run.validation
+            found, _ = validate(*parts, run.config, tokens)
             return found["val_loss"]
 
         before, run.final_save = held_out(), False

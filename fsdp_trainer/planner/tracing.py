@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fsdp_trainer.backends.setup import Setup
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, Totals
 from fsdp_trainer.costs import (
@@ -50,9 +49,8 @@ from fsdp_trainer.runtime.cards import Card
 from fsdp_trainer.runtime.device_spec import simulate
 from fsdp_trainer.runtime.private.torch import fake_ranks, fake_tensors
 from fsdp_trainer.training.builder import assemble, build_model
-from fsdp_trainer.training.builder.assembly import make_backend
 from fsdp_trainer.training.builder.objective import make_objective
-from fsdp_trainer.training.builder.teacher import teacher_config
+from fsdp_trainer.training.builder.teacher import empty_teacher
 from fsdp_trainer.training.loop.inference import zero_carry
 
 MICRO_BATCHES = {1: (FIRST,), 2: (FIRST, LAST), 3: (FIRST, MIDDLE, LAST)}
@@ -153,8 +151,7 @@ def trace(config: Config, target: Target, gradients: str = "made", growth: int =
     uncompiled, ranks = config.changed({"compile": False}), target.world_size
     with simulate(target.card, config.kernels):
         model = build_model(uncompiled)
-        taught_by = teacher_config(uncompiled) if config.objective.kind == "distill" else None
-        teacher = taught_by and build_model(taught_by).requires_grad_(False).eval()
+        teacher = empty_teacher(uncompiled) if config.objective.kind == "distill" else None
     objective = make_objective(config, model)
     model.train(objective.regularised)
     tracer = _Tracer(config, target, model, growth)
@@ -162,8 +159,8 @@ def trace(config: Config, target: Target, gradients: str = "made", growth: int =
     world = replace(world, context_size=config.backend.context_parallel)
     watcher = Watcher(memory, tracer.counter)
     with simulate(target.card, config.kernels), fake_ranks(ranks), fake_tensors(), watcher:
-        if isinstance(objective, Distillation) and teacher and taught_by:
-            objective.teacher = make_backend(teacher, Setup(taught_by, world))
+        if isinstance(objective, Distillation) and teacher:
+            objective.teacher = teacher(world)
             memory.label((shard.data for shard in objective.teacher.weights()), WEIGHTS)
         parts = assemble(uncompiled, model, world, 1, objective.regularised)
         backend = parts.backend

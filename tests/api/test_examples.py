@@ -41,6 +41,11 @@ def test_own_model(monkeypatch):
     assert result.val_loss < runs.curve(result.out)[0, 0] - 1
 
 
+def test_own_objective(monkeypatch):
+    result = example("own_objective.py", monkeypatch, "train.steps=3", "eval.every=0")["result"]
+    assert 0 < result.loss < runs.records(result.out)[-1]["cross_entropy"]
+
+
 @pytest.mark.slow
 def test_own_model_sharded(monkeypatch):
     options = [*SHORT, "precision=fp32"]

@@ -23,6 +23,8 @@ from fsdp_trainer.runtime.cards import CARDS
 from fsdp_trainer.runtime.private.torch import fake_ranks, fake_tensors
 from fsdp_trainer.tensors import to_autocast
 from fsdp_trainer.training.builder import assemble, build_model, resolve_engine
+from fsdp_trainer.training.builder.objective import make_objective
+from fsdp_trainer.training.builder.teacher import empty_teacher
 from fsdp_trainer.training.loop.batches import Accumulator, own_rows
 from fsdp_trainer.training.loop.inference import zero_carry
 
@@ -127,14 +129,20 @@ def take_step(config, card, ranks):
     _install(card)
     config = resolve_engine(config.changed({"compile": False}), ranks, GPU)
     model, world = build_model(config), World(GPU, 0, ranks, ranks)
+    objective, length = make_objective(config, model), config.data.seq_len
+    teacher = config.objective.teacher and empty_teacher(config)
+    if config.objective.reads_pairs:  # Fake tokens cannot say how long an answer is.
+        objective.examples = lambda rows: objective.largest(len(rows.inputs), length, True)
+    model.train(objective.regularised)
     with fake_ranks(ranks), counting(card) as counter:
-        parts = assemble(config, model, world, 1000)
+        objective.teacher = teacher and teacher(world)
+        parts = assemble(config, model, world, 1000, objective.regularised)
         stage = parts.schedule.plan(999)
         model.begin_step(stage)
         ids = torch.zeros(stage.rows, stage.length, dtype=torch.int64)
         batch = Batch(ids, ids, ids if needs_positions(config.data) else None)
         carry = zero_carry(model, len(own_rows(stage.rows, world)), world)
-        accumulate = Accumulator(world, batch, stage.micro_rows, carry, 0)
+        accumulate = Accumulator(world, batch, stage.micro_rows, carry, 0, objective=objective)
 
         def counted(work):
             counter.part = "micro-batches"
@@ -147,5 +155,7 @@ def take_step(config, card, ranks):
         counter.part = ""
         if config.eval.every:
             model.eval()
-            Accumulator(world, batch, stage.rows, carry, 0)(parts.backend.forward)
+            Accumulator(world, batch, stage.rows, carry, 0, objective=objective)(
+                parts.backend.forward
+            )
     return [operation for operation in counter.operations if operation.part]

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+from fsdp_trainer.backends.setup import Setup
 from fsdp_trainer.config.load import apply_overrides
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Backend, LanguageModel, Tokenizer
+from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.registry import BACKENDS
 from fsdp_trainer.training.builder import loading, resolve
+from fsdp_trainer.training.builder.assembly import build_model, make_backend
 from fsdp_trainer.training.builder.base_model import base_digest
 from fsdp_trainer.training.builder.stored import open_stored, trusts
 
@@ -43,7 +48,7 @@ def _overrides(config: Config, teacher: Config) -> list[str]:
     return [f"{key}={str(value).lower()}" for key, value in settings.items()]
 
 
-def teacher_config(config: Config) -> Config:
+def _teacher_config(config: Config) -> Config:
     """Returns the config that the teacher runs with. It reads no weights."""
     stored = _stored_config(config)
     return apply_overrides(stored.changed(loading.TRAINING_ONLY), _overrides(config, stored))
@@ -62,7 +67,7 @@ def _first_difference(ours: Tokenizer, theirs: Tokenizer) -> str | None:
 
 
 def check_teacher(config: Config, student: LanguageModel, tokenizer: Tokenizer | None) -> None:
-    own, theirs = resolve.resolve_model(teacher_config(config))
+    own, theirs = resolve.resolve_model(_teacher_config(config))
     teacher, name = plain_model(own), f"objective.teacher: {config.objective.teacher}"
     if tokenizer is not None and theirs is not None:
         cause = _first_difference(tokenizer, theirs)
@@ -91,3 +96,10 @@ def load_teacher(config: Config) -> tuple[Backend, bytes]:
     weights = loaded.stored.weights(plain_model(loaded.config))
     digest = base_digest(weights, loaded.stored.checkpoint, loaded.world)
     return loaded.backend, bytes.fromhex(digest)
+
+
+def empty_teacher(config: Config) -> Callable[[World], Backend]:
+    """Builds it on the meta device, for a trace, and returns what gives it a backend."""
+    own = _teacher_config(config)
+    model = build_model(own).requires_grad_(False).eval()
+    return lambda world: make_backend(model, Setup(own, world))

@@ -1,0 +1,38 @@
+"""What `plan` counts for each objective."""
+
+import pytest
+
+from fsdp_trainer import load_recipe
+from fsdp_trainer.costs import ACTIVATIONS, TRAINING, WEIGHTS
+from fsdp_trainer.planner.predicting import predict
+from fsdp_trainer.planner.usage import Target
+from fsdp_trainer.runtime.cards import CARDS
+from tests.objectives import textbook
+
+CARD = Target(1, CARDS["rtx4080"])
+PLAIN = ("objective.kind=lm", "objective.teacher=null")
+
+
+def plan(given, kind, *overrides):
+    settings = ["precision=bf16", "train.global_batch=2", *overrides]
+    return predict(load_recipe(textbook.recipe(given.home, kind), settings), CARD)
+
+
+def test_a_teacher_adds_two_bytes_a_weight_which_offload_moves_to_the_host(given, tmp_path):
+    teacher = textbook.save_model(tmp_path, hidden_size=256, intermediate_size=512)
+    size, setting = 2 * teacher.num_parameters(), f"objective.teacher={tmp_path}"
+    alone = plan(given, "distill", *PLAIN).device[TRAINING][WEIGHTS]
+    taught = plan(given, "distill", setting).device[TRAINING][WEIGHTS]
+    streamed = plan(given, "distill", setting, "backend.offload=all")
+    assert taught - alone == pytest.approx(size, rel=0.05)
+    assert not streamed.device[TRAINING][WEIGHTS]
+    assert streamed.host[TRAINING][WEIGHTS] - alone == pytest.approx(size, rel=0.05)
+
+
+def test_a_pair_takes_two_sequences_and_no_second_model(given):
+    long = "data.seq_len=1024", "model.config.num_hidden_layers=16"
+    pairs = plan(given, "dpo", *long, "train.micro_batch=1", "train.global_batch=1")
+    rows = plan(given, "distill", *long, *PLAIN, "data.isolate_documents=true")
+    ours, theirs = pairs.device[TRAINING], rows.device[TRAINING]
+    assert ours[WEIGHTS] == theirs[WEIGHTS]
+    assert ours[ACTIVATIONS] == pytest.approx(theirs[ACTIVATIONS], rel=0.1)
