@@ -63,6 +63,7 @@ SPLIT = (Variant("moe", "sgd"), Variant("moe", "adamw"))
 SPLIT_LAYOUTS = {
     f"fsdp2, {key}": {"name": "fsdp2", key: 2} for key in ("expert_parallel", "context_parallel")
 }
+BOTH_SPLITS = {"fsdp2, splits": {"name": "fsdp2", "expert_parallel": 2, "context_parallel": 2}}
 # What the recipes use: each part alone in fp32, where a small fault shows, and then as they do.
 PARTS = (
     Variant("wide", "adafactor"),

@@ -17,6 +17,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from fsdp_trainer.check.compare import (
+    BOTH_SPLITS,
     CASES,
     COMPILED,
     PARTS,
@@ -98,12 +99,14 @@ def _compare(tables: Tables, world: World, compiled: bool) -> None:
     defaults: dict[str, Json] = {name: {"name": name} for name in BACKENDS}
     tables.add(CASES, layouts(world.size))
     if world.size % 2 == 0:
-        tables.add(SPLIT, SPLIT_LAYOUTS)
+        tables.add(SPLIT, SPLIT_LAYOUTS | BOTH_SPLITS)
     tables.add((*PARTS, *RECIPES), _ALONE | {"fsdp2": defaults["fsdp2"]}, ", recipes")
     if not compiled:
         tables.notes["Compiled runs"] = "not checked. Add compile=true for them"
         return
     tables.add(COMPILED, defaults, ", compiled")
+    if world.size % 2 == 0:
+        tables.add([replace(SPLIT[0], compiled=True)], BOTH_SPLITS, ", compiled")
     cases = RECIPES if hardware.runs_bf16(world.device) else PARTS
     tables.add([replace(case, compiled=True) for case in cases], _ALONE, " recipes compiled")
 

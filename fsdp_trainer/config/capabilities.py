@@ -77,6 +77,8 @@ _FEATURES = (
     Feature("recompute", "full"),
     Feature("recompute", "offload"),
     Feature("compile", True),
+    Feature("objective.kind", "dpo", whole_rows="it sums over whole sequences"),
+    Feature("objective.kind", "distill", whole_rows="it gives its teacher whole sequences"),
 )
 
 
@@ -148,9 +150,6 @@ def _objective_refusals(config: Config) -> Iterator[str]:
     setting = f"objective.kind={config.objective.kind}"
     if METHODS[config.gradient.mode].finite_differences:
         yield f"{setting} is tested only with backpropagation. Set gradient.mode=bp."
-    if config.backend.context_parallel > 1:
-        cause = "sums over" if config.objective.reads_pairs else "gives its teacher"
-        yield f"{setting} {cause} whole sequences, which no rank would have. Set {CONTEXT}=1."
     if not config.objective.reads_pairs:
         return
     if config.precision != config.base_precision:

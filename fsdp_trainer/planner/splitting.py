@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from fsdp_trainer.config.capabilities import CONTEXT, EXPERTS
 from fsdp_trainer.config.schema import Config
@@ -12,11 +12,13 @@ from fsdp_trainer.planner.fitting import Choice
 from fsdp_trainer.planner.usage import Target
 
 
-def _splits(config: Config, target: Target, key: str) -> Iterator[Config]:
-    """Yields those that `train` accepts, smallest first. An all-to-all should stay in a node."""
-    for size in range(2, min(target.world_size, GPUS_A_NODE) + 1):
-        if fitting.allowed(config, {key: size}, target):
-            yield config.changed({key: size})
+def _splits(config: Config, target: Target, key: str, stated: Collection[str]) -> list[Config]:
+    """Returns those that `train` accepts, smallest first. An all-to-all should stay in a node."""
+    if key in stated or config.at(key) > 1:
+        return []
+    node = min(target.world_size, GPUS_A_NODE)
+    changes = [{key: size} for size in range(2, node + 1) if node % size == 0]
+    return [config.changed(each) for each in changes if fitting.allowed(config, each, target)]
 
 
 def fastest(
@@ -28,15 +30,15 @@ def fastest(
         found = filter(None, (best, fitting.fastest(split, target, stated, budget)))
         return min(found, key=lambda choice: choice.plan.speed.seconds, default=None)
 
-    best = fitting.fastest(config, target, stated, budget)
-    if config.backend.splits or EXPERTS in stated or CONTEXT in stated:
-        return best
-    for split in list(_splits(config, target, EXPERTS))[-1:]:
-        best = better(best, split)
-    for split in _splits(config, target, CONTEXT):
+    best: Choice | None = None
+    whole_rows = [config, *_splits(config, target, EXPERTS, stated)[-1:]]
+    for each in whole_rows:
+        best = better(best, each)
+    for same_size in zip(*(_splits(c, target, CONTEXT, stated) for c in whole_rows), strict=False):
         # It only adds traffic, unless memory is short or some ranks have no row.
         is_full = best and best.config.data_ranks(target.world_size) <= config.train.global_batch
         if best and is_full and not fitting.offloads(best.config):
             break
-        best = better(best, split)
+        for split in same_size:
+            best = better(best, split)
     return best

@@ -120,7 +120,7 @@ def test_two_ranks_match_plain_pytorch_in_loss_and_gradient_norm(table, layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("axis", ["expert_parallel", "context_parallel"])
+@pytest.mark.parametrize("axis", ["expert_parallel", "context_parallel", "splits"])
 def test_so_does_each_split(table, axis):
     *errors, verdict = table[f"fsdp2, {axis}"]
     assert max(map(float, errors)) <= ALLOWED["fp32"] and verdict == "ok"
