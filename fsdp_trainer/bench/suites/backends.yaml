@@ -1,19 +1,19 @@
 title: Each backend beside its bare loop
 method: >
-  A gpt of 105M parameters on 2 ranks under AdamW, with two micro-batches a rank in each step. The
+  A gpt of 55M parameters on 2 ranks under AdamW, with two micro-batches a rank in each step. The
   bare loop is a plain model handed straight to DDP, FSDP2 or DeepSpeed, with torch's fused AdamW
   (which both sides use under ZeRO offload too) and our backend's ZeRO bucket sizes.
   Neither side is compiled and the vocabulary is small, so what differs is the backend's own cost.
-  The bare loop leaves glibc to keep freed memory. Ours keeps a bounded amount, and ours-uncached none.
+  The bare loop leaves glibc to keep freed memory, and ours keeps a bounded amount.
 defaults:
-  repeats: 2
+  steps: 5
   ranks: 2
   set:
     compile: false
     backend.cpu_adam: false
     model.vocab_size: 4096
     model.d_model: 1024
-    model.n_layers: 8
+    model.n_layers: 4
     model.n_heads: 16
     data.seq_len: 128
     train.global_batch: 4
@@ -24,7 +24,6 @@ groups:
     cases: &cases
       ours: {}
       bare: {runner: plain}
-      ours-uncached: {set: {memory.host_cache_mib: 0}}
   fsdp2:
     set: {backend.name: fsdp2}
     cases: *cases
@@ -56,5 +55,4 @@ groups:
     note: Shuffled JSON lines from a local file, tokenised by a BPE while the model trains.
     data: stream
     steps: 6
-    repeats: 1
     set: {backend.name: ddp}
