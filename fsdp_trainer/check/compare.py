@@ -64,12 +64,9 @@ SPLIT_LAYOUTS = {
     f"fsdp2, {key}": {"name": "fsdp2", key: 2} for key in ("expert_parallel", "context_parallel")
 }
 BOTH_SPLITS = {"fsdp2, splits": {"name": "fsdp2", "expert_parallel": 2, "context_parallel": 2}}
+OPTIMIZERS = (Variant("wide", "adafactor"), Variant("wide", "adamw8bit"))
 # What the recipes use: each part alone in fp32, where a small fault shows, and then as they do.
-PARTS = (
-    Variant("wide", "adafactor"),
-    Variant("wide", "adamw8bit"),
-    *(Variant(model, "sgd") for model in ("packed", "nf4", "experts")),
-)
+PARTS = (*OPTIMIZERS, *(Variant(model, "sgd") for model in ("packed", "nf4", "experts")))
 RECIPES = (
     Variant("wide", "adafactor", "bf16_pure"),
     Variant("packed", "adamw8bit", "bf16_pure"),

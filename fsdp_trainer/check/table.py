@@ -20,6 +20,7 @@ from fsdp_trainer.check.compare import (
     BOTH_SPLITS,
     CASES,
     COMPILED,
+    OPTIMIZERS,
     PARTS,
     RECIPES,
     SPLIT,
@@ -101,6 +102,8 @@ def _compare(tables: Tables, world: World, compiled: bool) -> None:
     if world.size % 2 == 0:
         tables.add(SPLIT, SPLIT_LAYOUTS | BOTH_SPLITS)
     tables.add((*PARTS, *RECIPES), _ALONE | {"fsdp2": defaults["fsdp2"]}, ", recipes")
+    others = {name: row for name, row in defaults.items() if name not in ("ddp", "fsdp2")}
+    tables.add(OPTIMIZERS, others, ", optimizers")
     if not compiled:
         tables.notes["Compiled runs"] = "not checked. Add compile=true for them"
         return

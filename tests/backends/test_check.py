@@ -140,6 +140,13 @@ def test_so_does_what_the_recipes_use(table, layout):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("layout", ["zero1", "zero2", "zero3"])
+def test_so_do_the_optimizers_that_need_whole_rows_under_zero(table, layout):
+    adafactor, eight_bits, verdict = table[f"{layout}, optimizers"]
+    assert float(adafactor) <= ALLOWED["fp32"] and float(eight_bits) <= 5e-3 and verdict == "ok"
+
+
+@pytest.mark.slow
 def test_it_ends_with_a_table_for_a_bug_report(printed):
     lines = printed.rpartition("\n\n")[2].splitlines()
     rows = dict(line.strip("| ").split(" | ") for line in lines)

@@ -26,6 +26,7 @@ from fsdp_trainer.tensors import read_whole
 from fsdp_trainer.training import builder
 from fsdp_trainer.training.builder.loading import load
 from tests import runs
+from tests.grids import chosen, grid
 from tests.ranks import free_port, run_ranks
 
 DS_CONFIGS = Path(__file__).parents[2] / "ds_configs"
@@ -60,11 +61,7 @@ QUICK = [
     (3, "mezo", "zero3-all"),
 ]
 # Offload changes only where the gradients lie, so three ranks stand for both sizes.
-GRID = [
-    (size, method, layout)
-    for size, method, layout in product((2, 3), METHODS, LAYOUTS)
-    if (size, method, layout) not in QUICK and (size == 3 or "-" not in layout)
-]
+GRID = [case for case in product((2, 3), METHODS, LAYOUTS) if case[0] == 3 or "-" not in case[2]]
 NARROW = [
     ("grokfast", "zero2", "fp16"),
     ("muon", "zero3", "fp16"),
@@ -164,39 +161,24 @@ def alone(folder):
 
 
 @pytest.fixture(scope="module")
-def quick(folder, alone):
-    return run_ranks(_legs, 3, folder, QUICK)[0]
-
-
-@pytest.fixture(scope="module")
-def grid(folder, alone):
-    found = {}
-    for size in (2, 3):
-        found |= run_ranks(_legs, size, folder, [case for case in GRID if case[0] == size])[0]
+def found(request, folder, alone):
+    found, cases = {}, chosen(request, "size", "method", "layout")
+    for size in {case[0] for case in cases}:
+        found |= run_ranks(_legs, size, folder, [case for case in cases if case[0] == size])[0]
     return found
 
 
-def _require_follows(legs, method, alone):
+@pytest.mark.parametrize(("size", "method", "layout"), grid(GRID, QUICK))
+def test_zero_follows_one_process_and_its_state_moves_both_ways(found, alone, size, method, layout):
     # MeZO's slope is the difference of two fp32 losses, over 0.002, and its rate is 0.001.
     rounding = 1e-3 if method == "mezo" else 0
     expected, expected_changes = alone[method]
-    for leg, (curve, changes) in legs.items():
+    for leg, (curve, changes) in found[size, method, layout].items():
         np.testing.assert_allclose(curve[:, 0], expected[:, 0], 1e-5, err_msg=leg)
         np.testing.assert_allclose(curve[:, 1], expected[:, 1], 1e-4, rounding, err_msg=leg)
         for name, change in expected_changes.items():
             allowed = 2e-3 * change.norm() + rounding * 1e-3 * change.numel() ** 0.5
             assert (changes[name] - change).norm() < allowed, (leg, name)
-
-
-@pytest.mark.parametrize("case", QUICK, ids=str)
-def test_zero_follows_one_process_and_its_state_moves_both_ways(quick, alone, case):
-    _require_follows(quick[case], case[1], alone)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("case", GRID, ids=str)
-def test_every_optimizer_on_every_stage(grid, alone, case):
-    _require_follows(grid[case], case[1], alone)
 
 
 def _narrow(folder, method, layout, precision):

@@ -100,7 +100,8 @@ def _midpoint(a: Totals, b: Totals) -> Totals:
     carry = None
     if a.carry is not None and b.carry is not None:
         carry = {key: (value + b.carry[key]) / 2 for key, value in a.carry.items()}
-    return Totals((a.loss + b.loss) / 2, aux, a.stats, carry)
+    metrics = {key: (value + b.metrics[key]) / 2 for key, value in a.metrics.items()}
+    return Totals((a.loss + b.loss) / 2, aux, a.stats, carry, metrics)
 
 
 class MeZO:
