@@ -27,12 +27,8 @@ QWEN3_30B = QWEN3 | {"model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden
 QWEN3_30B |= {"num_attention_heads": 32, "num_key_value_heads": 4, "moe_intermediate_size": 768}
 QWEN3_30B |= {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
 PREDICTED = ("device_peak_bytes", "host_peak_bytes", "tok_per_s")
-# Each model's config, unless it is the recipe's own, and what release 10ab169 predicts for it.
-MODELS = {
-    "Qwen3-8B": (None, (11_667_013_327, 42_657_067_580, 1107.59)),
-    "Qwen3-32B": (QWEN3_32B, (13_454_891_092, 142_040_487_692, 267.663)),
-    "Qwen3-30B-A3B": (QWEN3_30B, (13_183_552_478, 128_951_120_972, 1406.79)),
-}
+# Each model's config, unless it is the recipe's own.
+MODELS = {"Qwen3-8B": None, "Qwen3-32B": QWEN3_32B, "Qwen3-30B-A3B": QWEN3_30B}
 
 
 def timed(words: list[str]) -> tuple[float, dict]:
@@ -48,7 +44,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         commands = {"demo": ["demo"]}
-        for name, (config, _) in MODELS.items():
+        for name, config in MODELS.items():
             commands[name] = ["qwen3-8b-cpt", "--fit", "16GB", "--card", "rtx4080"]
             if config:
                 (path := Path(folder, name, "config.json")).parent.mkdir()
@@ -57,20 +53,18 @@ def main() -> None:
         rounds = [{n: timed(words) for n, words in commands.items()} for _ in range(args.repeats)]
     times = {name: [each[name][0] for each in rounds] for name in commands}
     demo, data = median(times["demo"]), {"seconds": times}
-    rows = [["demo", f"{demo:.1f}", "1.0×", "", "", "", ""]]
-    for name, (_, released) in MODELS.items():
+    rows = [["demo", f"{demo:.1f}", "1.0×", "", "", ""]]
+    for name in MODELS:
         answer, seconds = rounds[0][name][1], median(times[name])
         data[name] = {key: answer[key] for key in (*PREDICTED, "overrides")}
-        device, host, rate = now = [answer[key] for key in PREDICTED]
-        moved = max(abs(new / old - 1) for new, old in zip(now, released, strict=True))
+        device, host, rate = [answer[key] for key in PREDICTED]
         predicted = [f"{device / GIB:.2f} GiB", f"{host / GIB:.2f} GiB", f"{rate:,.0f}"]
-        rows.append([name, f"{seconds:.1f}", f"{seconds / demo:.1f}×", *predicted, f"{moved:.2%}"])
-    columns = ("Plan", "Seconds", "Of demo's", "Device peak", "Host peak", "tok/s", "From 10ab169")
+        rows.append([name, f"{seconds:.1f}", f"{seconds / demo:.1f}×", *predicted])
+    columns = ("Plan", "Seconds", "Of demo's", "Device peak", "Host peak", "tok/s")
     method = (
         f"Seconds are measured for the whole command, imports included: the median of "
         f"{args.repeats}. Each Qwen3 is the recipe qwen3-8b-cpt with that model's sizes and "
-        "--fit 16GB. Peaks and tok/s are predicted for an RTX 4080; the last column is the most "
-        "that any of the three differs from that release's."
+        "--fit 16GB. Peaks and tok/s are predicted for an RTX 4080."
     )
     print_table(Table(columns, rows))
     path, title = args.out / "plan_time.json", "How long plan takes"
