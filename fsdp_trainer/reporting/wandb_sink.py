@@ -103,6 +103,10 @@ class WandbSink:
             self._run = _start(
                 folder, project, config, self._state["id"], name=name, resume="allow"
             )
+            if self._run.resumed:
+                # A bucket's copy of the count is behind the server if the last machine was lost.
+                self._run.log({}, commit=False)  # Until a row is begun, `step` is 0.
+                self._state["rows"] = max(self._state["rows"], self._run.step - 1)
             self._run.define_metric("*", step_metric="tokens")
             self._working = True
 

@@ -55,6 +55,16 @@ def test_a_resume_continues_the_run_even_from_an_older_step(server, train):
     assert json.loads(run["config"])["optim"]["value"]["lr"] == 1e-2
 
 
+def test_no_row_is_dropped_when_the_stored_count_is_behind_the_server(server, train):
+    state = train("train.stop_after=1") / wandb_sink.STATE
+    last_uploaded = state.read_text()
+    train("train.stop_after=3")
+    state.write_text(last_uploaded)
+    out = train()
+    (run_id,) = server.runs
+    assert losses(server.history(run_id)) == logged(out)
+
+
 @pytest.mark.parametrize("status", [503, 401])
 def test_with_no_server_the_run_is_logged_offline(server, train, status, monkeypatch, tmp_path):
     monkeypatch.setattr(wandb_sink, "START_SECONDS", 1)
