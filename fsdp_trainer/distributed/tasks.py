@@ -6,7 +6,11 @@ import os
 import re
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import pairwise
 from typing import NamedTuple
+
+import psutil
 
 from fsdp_trainer.errors import UserError
 
@@ -14,7 +18,6 @@ ALONE = "To let each task run by itself, set WORLD_SIZE=1."
 
 _OPEN_MPI = tuple(f"OMPI_COMM_WORLD_{x}" for x in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
 _HYDRA = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")  # MPICH and Intel MPI.
-_OF_THE_JOB = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
 
 adopted = False
 """Says whether this process is such a task."""
@@ -51,10 +54,43 @@ def _task(env: Mapping[str, str]) -> _Task:
     return _of_srun(env)
 
 
+def _job(env: Mapping[str, str], task: _Task) -> list[str | None]:
+    """Returns what all tasks of this launch share, and those of another launch do not."""
+    if task.launcher == "srun":
+        return [env.get("SLURM_JOB_ID"), env.get("SLURM_STEP_ID")]
+    if _OPEN_MPI[1] in env:
+        return [env.get("PMIX_NAMESPACE"), env.get("OMPI_MCA_ess_base_jobid")]
+    return [env.get("I_MPI_HYDRA_UUID") or _hydra_port() or env.get("SLURM_JOB_ID")]
+
+
+def _hydra_port() -> str | None:
+    """Returns mpirun's own port. MPICH tells this to each node's proxy, and not to tasks."""
+    with suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            if parent.name().startswith("hydra_pmi_proxy"):
+                return dict(pairwise(parent.cmdline())).get("--control-port", "").rpartition(":")[2]
+    return None
+
+
+def _typed_into_a_shell(env: Mapping[str, str]) -> bool:
+    """Returns whether the task is the shell of `srun --pty`, and this process only a job of it.
+
+    An srun that is typed into that shell hands SLURM_PTY_PORT on to tasks that are real.
+    """
+    if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID") != "0":
+        return False
+    with suppress(KeyError, OSError):
+        # Only an interactive shell gives each command a process group of its own.
+        return os.getpgid(int(env["SLURM_TASK_PID"])) != os.getpgrp()
+    return True
+
+
 def variables(env: Mapping[str, str]) -> dict[str, str]:
     """Returns nothing for a process that is alone, or that another launcher has given a rank."""
     task = _task(env)
     if "RANK" in env or env.get("WORLD_SIZE") == "1" or task.size in (None, "1"):
+        return {}
+    if task.launcher == "srun" and _typed_into_a_shell(env):
         return {}
     started = f"{task.launcher} started {task.size} tasks"
     if not (task.size and task.rank and task.local_rank):
@@ -67,7 +103,7 @@ def variables(env: Mapping[str, str]) -> dict[str, str]:
             f"{started}, and nothing says where they meet. Give all of them MASTER_ADDR, the "
             f"name of the first task's node: mpirun -x MASTER_ADDR=node0. {ALONE}"
         )
-    job = repr([env.get(name) for name in _OF_THE_JOB]).encode()
+    job = repr(_job(env, task)).encode()
     return {
         "RANK": task.rank,
         "WORLD_SIZE": task.size,

@@ -1,11 +1,17 @@
 """What the variables of srun and mpirun are taken to mean. Ranks run in test_clusters.py."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from fsdp_trainer import UserError
 from fsdp_trainer.distributed import hangs, tasks
 from fsdp_trainer.distributed.world import share_of_cores
 
+ROOT = Path(__file__).parents[2]
 PLACE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
 BATCH_SCRIPT = {
     "SLURM_JOB_ID": "41",
@@ -73,6 +79,49 @@ def test_a_jobs_tasks_share_a_port_and_other_jobs_get_another():
     own, peer, next_step, stated = (tasks.variables(SRUN | o)["MASTER_PORT"] for o in ({}, *others))
     assert own == peer != next_step
     assert stated == "1234"
+
+
+def test_open_mpi_inside_slurm_agrees_on_a_port():
+    """Only the tasks on other nodes than mpirun's are started through a step."""
+
+    def port(env, namespace):
+        job = {"MASTER_ADDR": "node0", "PMIX_NAMESPACE": namespace}
+        return tasks.variables(env | job)["MASTER_PORT"]
+
+    near, far = BATCH_SCRIPT | open_mpi(0, 2, 0, 1), SRUN | open_mpi(1, 2, 0, 1)
+    assert port(near, "prterun-a-7@1") == port(far, "prterun-a-7@1") != port(near, "prterun-a-8@1")
+
+
+def test_each_job_of_mpich_or_intel_mpi_has_its_own_port(tmp_path):
+    (proxy := tmp_path / "hydra_pmi_proxy").symlink_to("/bin/sh")
+    show = "from fsdp_trainer.distributed.tasks import *; print(variables(os.environ))"
+
+    def port(address, node):
+        words = ["--control-port", address, "--proxy-id", node]
+        command = [proxy, "-c", f"'{sys.executable}' -c '{show}'; true", "proxy", *words]
+        said = subprocess.check_output(command, env=os.environ | HYDRA, cwd=ROOT, text=True)
+        return said.partition("MASTER_PORT")[2]
+
+    assert port("node0:40001", "0") == port("node0:40001", "1") != port("node0:40002", "0")
+    one, other = (tasks.variables(HYDRA | {"I_MPI_HYDRA_UUID": name}) for name in "ab")
+    assert one["MASTER_PORT"] != other["MASTER_PORT"]
+
+
+def test_a_command_typed_into_the_shell_of_srun_is_no_task():
+    terminal = SRUN | {"SLURM_PTY_PORT": "40123", "SLURM_PROCID": "0"}
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=0) as shell:
+        typed = terminal | {"SLURM_TASK_PID": str(shell.pid)}
+        assert tasks.variables(typed) == {}
+        assert tasks.variables(typed | open_mpi(0, 2, 0, 2))["WORLD_SIZE"] == "2"
+    assert tasks.variables(terminal) == {}
+    # The tasks of an srun that was typed there, or of `srun --pty fsdp-trainer`.
+    assert tasks.variables(terminal | {"SLURM_TASK_PID": str(os.getpid())})["WORLD_SIZE"] == "7"
+    assert tasks.variables(terminal | {"SLURM_PROCID": "5"})["RANK"] == "5"
+
+
+def test_the_slurm_script_asks_for_all_of_a_nodes_memory():
+    header = (ROOT / "launch/slurm.sh").read_text().partition("\nset ")[0].splitlines()
+    assert {"#SBATCH --exclusive", "#SBATCH --mem=0"} <= set(header)
 
 
 @pytest.mark.parametrize(
