@@ -24,6 +24,7 @@ from fsdp_trainer.config.credentials import scrub_text
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.reporting.text import gib
 from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.job_memory import job_memory
 
 LOG = "log.txt"
 # Several polls' worth of the fastest that a process can touch new pages.
@@ -127,7 +128,7 @@ class Launch:
             resident = max(rank.memory_info().rss for rank in self.ranks if rank.returncode is None)
             if resident > self.resident_cap:
                 return _out_of_memory(f"over the cap of {gib(self.resident_cap)}")
-            if psutil.virtual_memory().available < _RESERVE_BYTES:
+            if job_memory().available < _RESERVE_BYTES:
                 return _out_of_memory(f"the machine was nearly full at {gib(resident)} a rank")
         if time.monotonic() > self.began + (timeout := self.case.timeout_s):
             return {"status": "failed", "reason": f"still running after timeout_s: {timeout:g}"}

@@ -16,8 +16,6 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
-import psutil
-
 from fsdp_trainer.config.load import apply_overrides
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json
@@ -25,6 +23,7 @@ from fsdp_trainer.costs import OPTIMIZER, SAVING, WEIGHTS
 from fsdp_trainer.distributed.world import connect, world_size
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.job_memory import job_memory
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +59,7 @@ def fitted(config: Config, size: int | None, host: int | None, stated: Collectio
     """
     world = connect(config)
     # A plan leaves out the idle ranks, which by now have taken their share.
-    limits = {"host": host or psutil.virtual_memory().available, "node_size": world.local_size}
+    limits = {"host": host or job_memory().available, "node_size": world.local_size}
     question = {"size": size, "limits": limits, "stated": sorted(stated)}
     logger.info("Planning the run's memory.")
     answer = world.first(lambda: _ask(question, config))
@@ -68,7 +67,7 @@ def fitted(config: Config, size: int | None, host: int | None, stated: Collectio
         raise UserError(f"{'--host' if size is None else '--fit'}: {answer['verdict']}")
     logger.info("%s", answer["verdict"])
     if host and answer["target"] == "card" and config.checkpoint.background == "auto":
-        # It looks for room in the whole machine, and a plan leaves its copy out.
+        # It looks for room in all of the job's memory, and a plan leaves its copy out.
         held = [answer[place][SAVING] for place in ("device", "host")]
         copy = sum(usage[WEIGHTS] + usage[OPTIMIZER] for usage in held)
         if (answer["host_peak_bytes"] + copy) * world.local_size > host:

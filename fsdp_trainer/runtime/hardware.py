@@ -19,13 +19,13 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.runtime import drivers
 from fsdp_trainer.runtime.cards import Card, identify
+from fsdp_trainer.runtime.job_memory import job_memory
 
 CPU = torch.device("cpu")
 _simulated: Card | None = None
@@ -221,7 +221,7 @@ def peak_memory(device: torch.device) -> dict[str, int]:
 
 def total_memory(device: torch.device) -> int:
     card = gpu(device)
-    return card.memory if card else psutil.virtual_memory().total
+    return card.memory if card else job_memory().total
 
 
 def is_out_of_memory(error: BaseException) -> bool:

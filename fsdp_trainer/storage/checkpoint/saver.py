@@ -8,7 +8,6 @@ from collections.abc import Container, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 from torch import Tensor
 
 from fsdp_trainer.config.schema import CheckpointConfig
@@ -16,6 +15,7 @@ from fsdp_trainer.contracts import Json, Shard
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.job_memory import job_memory
 from fsdp_trainer.storage.checkpoint.folder import RunFolder, sync, write_file, writing
 from fsdp_trainer.storage.checkpoint.format import (
     MANIFEST,
@@ -79,7 +79,7 @@ class Saver:
             return self._config.background
         size = sum(data.nbytes for each in files.values() for data in each.values())
         # A background save copies the state to host memory, which a CPU run needs for training.
-        roomy = 2 * size * self._world.local_size < psutil.virtual_memory().available
+        roomy = 2 * size * self._world.local_size < job_memory().available
         return not self._world.any(self._world.device == hardware.CPU or not roomy)
 
     def _write(self, contents: Json, files: Files, keep: int) -> None:

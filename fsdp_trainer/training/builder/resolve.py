@@ -9,7 +9,6 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 
-import psutil
 import torch
 from pydantic import ValidationError
 from torch import nn
@@ -30,6 +29,7 @@ from fsdp_trainer.models import own_tokenizer, plain_model
 from fsdp_trainer.models.common.config import LlamaShape
 from fsdp_trainer.registry import METHODS, MODELS
 from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.job_memory import job_memory
 from fsdp_trainer.storage.checkpoint.format import Checkpoint
 from fsdp_trainer.storage.remote import Place
 from fsdp_trainer.training.builder.adapter_tokens import resolve_adapter
@@ -282,7 +282,7 @@ def require_memory(config: Config, model: LanguageModel, world: World) -> None:
     params = list(model.parameters())
     needed = sum(p.numel() * (each if p.requires_grad else _FROZEN_BYTES) for p in params)
     card = hardware.gpu(world.device)
-    host = psutil.virtual_memory().total + psutil.swap_memory().total
+    host = job_memory().with_swap
     memory = sum(world.gather(host / world.local_size + (card.memory if card else 0)))
     if needed > memory:
         raise UserError(
