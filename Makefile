@@ -65,7 +65,6 @@ test-soak: $(SEAWEED)/.installed
 	WEED=$(abspath $(SEAWEED))/bin/weed $(BIN)/python -m pytest tests/storage/test_soak.py
 
 $(SEAWEED)/.installed: | $(INSTALLED)
-	$(BIN)/pip install --editable ".[s3]"
 	micromamba create --yes --prefix $(abspath $(SEAWEED)) -c conda-forge seaweedfs
 	touch $@
 

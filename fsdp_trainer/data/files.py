@@ -6,8 +6,10 @@ import bz2
 import errno
 import gzip
 import hashlib
+import logging
 import lzma
 import os
+import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +22,12 @@ import pyarrow as pa
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.storage import remote as s3
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
+
+# Six minutes in all, because the Hub counts requests in windows of five.
+RETRY_SECONDS: tuple[float, ...] = (0.1, 1, 2, 4, 8, 15, 30, 60, 60, 60, 60, 60)
+_LONGEST_PAUSE = 300
 
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
 
@@ -140,11 +147,40 @@ def describe(error: Exception) -> str:
     return " ".join(text.split()).rstrip(".")
 
 
+def _seconds_asked(error: Exception) -> int:
+    """Returns how long the Hub says that its rate limit will last."""
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    for cause in _causes(error):
+        headers = getattr(getattr(cause, "response", cause), "headers", None) or {}
+        if (limit := parse_ratelimit_headers(headers)) and limit.remaining == 0:
+            return min(limit.reset_in_seconds, _LONGEST_PAUSE)
+    return 0
+
+
+def with_retries(call: Callable[[], T], transient: Callable[[Exception], str | None]) -> T:
+    """Calls again after longer and longer pauses, and raises the last error if all fail.
+
+    `transient` describes an error that is worth another try, and returns None for any other.
+    """
+    for least in RETRY_SECONDS:
+        try:
+            return call()
+        except Exception as error:
+            if (problem := transient(error)) is None:
+                raise
+            pause = max(least, _seconds_asked(error))
+        logger.warning("%s Trying again in %g s.", problem, pause)
+        time.sleep(pause)
+    return call()
+
+
 def _may_pass(path: str, error: Exception) -> bool | None:
     """Returns whether a failed read may succeed later, or None for any other kind of error."""
     if isinstance(error, UserError) or not (is_remote(path) or isinstance(error, _UNREADABLE)):
         return None
-    return s3.is_transient(error) if s3.is_url(path) else is_transient(error, is_remote(path))
+    # The client of S3 retries its requests, which leaves a reply that broke off, as on a disk.
+    return is_transient(error, is_remote(path) and not s3.is_url(path))
 
 
 def retrying(path: str, read: Callable[..., T], *args: Any) -> T:
@@ -154,13 +190,13 @@ def retrying(path: str, read: Callable[..., T], *args: Any) -> T:
         return f"{path}: {describe(error)}." if _may_pass(path, error) else None
 
     try:
-        return s3.with_retries(lambda: read(*args), transient)
+        return with_retries(lambda: read(*args), transient)
     except Exception as error:
         if (outage := _may_pass(path, error)) is None:
             raise
         if outage:
             raise UserError(
-                f"{path}: still cannot be read after {len(s3.RETRY_SECONDS) + 1} tries: "
+                f"{path}: still cannot be read after {len(RETRY_SECONDS) + 1} tries: "
                 f"{describe(error)}.\nCheck the disk or the connection, then resume."
             ) from error
         raise UserError(

@@ -16,7 +16,6 @@ from fsdp_trainer.data.formats.base import TEXT_SUFFIXES
 from fsdp_trainer.data.formats.builtin import BUILT_IN
 from fsdp_trainer.data.formats.token_headers import TOKEN_SUFFIXES
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.storage.remote import with_retries
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +60,7 @@ def _data_files(name: str, subset: str | None, revision: str | None) -> Any:
             return None
         return f"hf://datasets/{name}: {files.describe(error)}."
 
-    return with_retries(ask, transient)
+    return files.with_retries(ask, transient)
 
 
 def splits_of(name: str, subset: str | None, revision: str | None, key: str) -> Splits:

@@ -1,36 +1,37 @@
-"""Makes every request to object storage, and keeps local copies of what is read from `s3://`.
-
-Keys and the endpoint come from the AWS library's own settings, so they never pass through a config.
-"""
+"""Makes every request to object storage, and keeps local copies of what is read from `s3://`."""
 
 from __future__ import annotations
 
 import fcntl
 import hashlib
+import io
 import logging
 import os
 import re
+import secrets
 import shutil
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, cast
+
+from fsspec.spec import AbstractBufferedFile
+from fsspec.utils import glob_translate
 
 from fsdp_trainer.config.credentials import scrub_text
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.storage import s3
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
-RETRY_SECONDS: tuple[float, ...] = (0.1, 1, 2, 4, 8, 15, 30, 60, 60)
+_READ_AHEAD_BYTES = 8 << 20
 _ANNOUNCED_BYTES = 100 << 20
 _FILES_AT_ONCE = 4
 
 Info = dict[str, Any]
+"""Holds an object's `ETag` and `Size`."""
 
 
 class Missing(UserError):
@@ -71,6 +72,19 @@ class Url:
         return self.path.name
 
     @property
+    def bucket(self) -> str:
+        return self.path.parts[0]
+
+    @property
+    def key(self) -> str:
+        return "/".join(self.path.parts[1:])
+
+    @property
+    def prefix(self) -> str:
+        """Returns what the keys under it begin with."""
+        return f"{self.key}/" if self.key else ""
+
+    @property
     def parent(self) -> Url:
         return Url(self.path.parent) if len(self.path.parts) > 1 else self
 
@@ -78,13 +92,16 @@ class Url:
         return self
 
     def exists(self) -> bool:
-        return bool(_info(self))
+        return self.is_file() or self.is_dir()
 
     def is_file(self) -> bool:
-        return _info(self).get("type") == "file"
+        return bool(_info(self))
 
     def is_dir(self) -> bool:
-        return _info(self).get("type") == "directory"
+        with suppress(Missing), _requests(self, "listed") as client:
+            found = client.list_objects_v2(Bucket=self.bucket, Prefix=self.prefix, MaxKeys=1)
+            return bool(found.get("Contents")) or not self.key
+        return False
 
 
 Place = Path | Url
@@ -113,128 +130,132 @@ def require_local(name: str | Path, key: str) -> None:
 # Requests
 
 
-def with_retries(call: Callable[[], T], transient: Callable[[Exception], str | None]) -> T:
-    """Calls again after longer and longer pauses, and raises the last error if all fail.
-
-    `transient` describes an error that is worth another try, and returns None for any other.
-    """
-    for pause in RETRY_SECONDS:
-        try:
-            return call()
-        except Exception as error:
-            if (problem := transient(error)) is None:
-                raise
-        logger.warning("%s Trying again in %g s.", problem, pause)
-        time.sleep(pause)
-    return call()
-
-
-@cache
-def _client(process: int) -> Any:
-    """Returns one client for each process, since connections do not survive a fork."""
+@contextmanager
+def _requests(url: Url, done: str, retry: bool = True) -> Iterator[Any]:
+    """Gives the client, and turns what fails even after its retries into a message."""
     try:
-        from s3fs import S3FileSystem
-    except ImportError as error:
+        yield s3.client(retry)
+    except UserError:
+        raise
+    except Exception as error:  # botocore, boto3 and s3transfer each have types of their own.
+        code = (getattr(error, "response", None) or {}).get("Error", {}).get("Code")
+        if code in ("404", "NoSuchKey", "NoSuchBucket"):
+            raise Missing(f"{url}: cannot be {done}: no such object or bucket.") from error
+        said = " ".join((getattr(error, "strerror", None) or str(error) or repr(error)).split())
         raise UserError(
-            's3:// paths need the extra `s3`. In the checkout, run: pip install ".[s3]"'
-        ) from error
-    return S3FileSystem(
-        skip_instance_cache=True,
-        use_listings_cache=False,  # Other machines change the bucket.
-        default_block_size=8 << 20,
-        max_concurrency=4,  # Each holds a part of 50 MiB in memory.
-        config_kwargs={"retries": {"max_attempts": 0}},  # `_request` retries, and says so.
-    )
-
-
-def is_transient(error: BaseException | None) -> bool:
-    import aiohttp
-    from botocore import exceptions
-
-    lost = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
-    while error is not None:
-        if isinstance(error, exceptions.ClientError):
-            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-            timed_out = error.response.get("Error", {}).get("Code") == "RequestTimeout"
-            return timed_out or status in (408, 429) or status >= 500
-        if isinstance(error, (*lost, aiohttp.ClientError, ConnectionError, TimeoutError)):
-            return True
-        error = error.__cause__
-    return False
-
-
-def _request(url: Url, done: str, call: Callable[[Any], Any], patient: bool = True) -> Any:
-    def problem(error: Exception) -> str:
-        said = getattr(error, "strerror", None) or str(error) or repr(error)
-        return scrub_text(f"{url}: cannot be {done}: {' '.join(said.split()).rstrip('.')}.")
-
-    def transient(error: Exception) -> str | None:
-        missing = isinstance(error, FileNotFoundError)
-        return problem(error) if patient and not missing and is_transient(error) else None
-
-    client = _client(os.getpid())
-    try:
-        return with_retries(lambda: call(client), transient)
-    except FileNotFoundError as error:
-        raise Missing(f"{url}: cannot be {done}: no such object or bucket.") from error
-    except Exception as error:
-        raise UserError(
-            f"{problem(error)}\nCheck the connection, AWS_ENDPOINT_URL and the AWS credentials."
+            scrub_text(f"{url}: cannot be {done}: {said.rstrip('.')}.")
+            + "\nCheck the connection, AWS_ENDPOINT_URL and the AWS credentials."
         ) from error
 
 
 def _info(url: Url) -> Info:
-    try:
-        return dict(_request(url, "read", lambda s3: s3.info(str(url))))
-    except Missing:
-        return {}
+    """Returns nothing unless it is an object."""
+    if url.key:
+        with suppress(Missing), _requests(url, "read") as client:
+            found = client.head_object(Bucket=url.bucket, Key=url.key)
+            return {"ETag": found["ETag"], "Size": found["ContentLength"]}
+    return {}
+
+
+def _listed(url: Url, prefix: str) -> dict[str, Info]:
+    with _requests(url, "listed") as client:
+        pages = client.get_paginator("list_objects_v2").paginate(Bucket=url.bucket, Prefix=prefix)
+        found = [info for page in pages for info in page.get("Contents", ())]
+    # Consoles make keys that end in a slash, as folders.
+    return {info["Key"]: info for info in found if not info["Key"].endswith("/")}
 
 
 def objects(url: Url) -> dict[str, Info]:
     """Lists the objects under a prefix, by the rest of their keys."""
-    found, prefix = (
-        _request(url, "listed", lambda s3: s3.find(str(url), detail=True)),
-        f"{url.path}/",
-    )
-    return {
-        key.removeprefix(prefix): info
-        for key, info in found.items()
-        if key.startswith(prefix) and not key.endswith("/")  # Consoles make those as folders.
-    }
+    return {key.removeprefix(url.prefix): info for key, info in _listed(url, url.prefix).items()}
 
 
 def glob(pattern: Url) -> list[str]:
-    found = _request(pattern, "listed", lambda s3: s3.glob(str(pattern), detail=True))
-    return [f"s3://{key}" for key, info in found.items() if info["type"] == "file"]
+    keys = _listed(pattern, re.split(r"[*?[]", pattern.key)[0])
+    matches = re.compile(glob_translate(pattern.key)).match
+    return [f"s3://{pattern.bucket}/{key}" for key in keys if matches(key)]
+
+
+class _Object(AbstractBufferedFile):
+    def __init__(self, url: Url) -> None:
+        if not (info := _info(url)):
+            raise Missing(f"{url}: cannot be read: no such object or bucket.")
+        self._url, self._etag = url, info["ETag"]
+        super().__init__(None, str(url), block_size=_READ_AHEAD_BYTES, size=info["Size"])
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        from botocore.exceptions import BotoCoreError
+
+        url = self._url
+        if start >= end:
+            return b""
+        with _requests(url, "read") as client:
+            reply = client.get_object(
+                Bucket=url.bucket, Key=url.key, Range=f"bytes={start}-{end - 1}", IfMatch=self._etag
+            )
+        try:
+            return reply["Body"].read()
+        except BotoCoreError as error:
+            raise ConnectionError("the reply broke off") from error
 
 
 def open_object(name: str) -> BinaryIO:
-    """Opens an object for a reader that does its own retrying."""
-    return _client(os.getpid()).open(name, "rb")
+    """Opens an object to be read in ranges. A reply that breaks off is a `ConnectionError`."""
+    return cast(BinaryIO, _Object(Url.parse(name)))
 
 
 def read(url: Url, retry: bool = True) -> bytes:
-    return _request(url, "read", lambda s3: s3.cat_file(str(url)), retry)
-
-
-def write(url: Url, contents: bytes) -> None:
-    _request(url, "written", lambda s3: s3.pipe_file(str(url), contents))
-
-
-def upload(path: Path, url: Url, retry: bool = True) -> None:
-    _request(url, "written", lambda s3: s3.put_file(str(path), str(url)), retry)
+    with _requests(url, "read", retry) as client, io.BytesIO() as file:
+        client.download_fileobj(url.bucket, url.key, file, Config=s3.in_parts())
+        return file.getvalue()
 
 
 def download(url: Url, path: Path) -> None:
-    _request(url, f"copied to {path.parent}", lambda s3: s3.get_file(str(url), str(path)))
+    with _requests(url, f"copied to {path.parent}") as client, path.open("wb") as file:
+        client.download_fileobj(url.bucket, url.key, file, Config=s3.in_parts())
+
+
+def write(url: Url, contents: bytes) -> None:
+    with _requests(url, "written") as client:
+        client.put_object(Bucket=url.bucket, Key=url.key, Body=contents)
+
+
+@contextmanager
+def _marked(client: Any, url: Url) -> Iterator[dict[str, Any]]:
+    """Gives the arguments that mark a write, by which it is recognised if its last reply is lost.
+
+    The store has then joined the parts, and tells the repeated request that there is no upload.
+    """
+    mark = secrets.token_hex(16)
+    try:
+        yield {"Metadata": {"upload": mark}}
+    except client.exceptions.ClientError as error:
+        if error.operation_name == "CompleteMultipartUpload":
+            with suppress(client.exceptions.ClientError):
+                if mark in client.head_object(Bucket=url.bucket, Key=url.key)["Metadata"].values():
+                    return
+        raise
+
+
+def upload(path: Path, url: Url, retry: bool = True) -> None:
+    with (
+        _requests(url, "written", retry) as client,
+        _marked(client, url) as mark,
+        path.open("rb") as file,
+    ):
+        client.upload_fileobj(file, url.bucket, url.key, mark, Config=s3.in_parts())
 
 
 def copy(source: Url, target: Url) -> None:
-    _request(target, "written", lambda s3: s3.cp_file(str(source), str(target)))
+    origin = {"Bucket": source.bucket, "Key": source.key}
+    with _requests(target, "written") as client, _marked(client, target) as mark:
+        mark["MetadataDirective"] = "REPLACE"
+        client.copy(origin, target.bucket, target.key, mark, Config=s3.in_parts())
 
 
 def remove(url: Url) -> None:
-    _request(url, "deleted", lambda s3: s3.rm_file(str(url)))
+    with _requests(url, "deleted") as client:
+        client.delete_object(Bucket=url.bucket, Key=url.key)
 
 
 # Local copies
@@ -282,7 +303,7 @@ def _refresh(url: Url, info: Info) -> None:
 
     def state() -> str:
         stat = path.stat() if path.is_file() else None
-        return repr((1, info.get("ETag"), info["size"], stat and (stat.st_size, stat.st_mtime_ns)))
+        return repr((1, info.get("ETag"), info["Size"], stat and (stat.st_size, stat.st_mtime_ns)))
 
     with caching():
         record.parent.mkdir(parents=True, exist_ok=True)
@@ -291,8 +312,8 @@ def _refresh(url: Url, info: Info) -> None:
             file.seek(0)
             if file.read() == state():
                 return
-            if info["size"] >= _ANNOUNCED_BYTES:
-                logger.info("Downloading %s (%s MiB).", url, f"{info['size'] >> 20:,}")
+            if info["Size"] >= _ANNOUNCED_BYTES:
+                logger.info("Downloading %s (%s MiB).", url, f"{info['Size'] >> 20:,}")
             download(url, draft := record.with_suffix(".part"))
             with draft.open("rb") as written:
                 os.fsync(written.fileno())
@@ -307,10 +328,10 @@ def local(where: Place, wanted: Callable[[str], object] = lambda name: True) -> 
     if isinstance(where, Path):
         return where
     path, info = copy_of(where), _info(where)
-    if info.get("type") == "file":
+    if info:
         _refresh(where, info)
         return path
-    found = objects(where) if info else {}
+    found = objects(where) if where.is_dir() else {}
     with caching():
         if not found:
             shutil.rmtree(path, ignore_errors=True)

@@ -10,4 +10,4 @@ def small(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr("fsdp_trainer.storage.remote.RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr("fsdp_trainer.data.files.RETRY_SECONDS", (0, 0, 0))

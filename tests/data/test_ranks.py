@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import fsdp_trainer
-from fsdp_trainer.data import hub
+from fsdp_trainer.data import files, hub
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.storage import remote
 from tests import runs
 from tests.data import mock_hub
 from tests.data.helpers import cut, ids_of, jsonl, packed, sequences, shrink, training, write
@@ -34,7 +33,7 @@ def from_hub(name, out, *words, **options):
 def alone(folder):
     from huggingface_hub import constants, snapshot_download
 
-    remote.RETRY_SECONDS = [0] * 5
+    files.RETRY_SECONDS = [0] * 5
     for name in ("one", "flaky"):
         from_hub(name, folder / name)
     from_hub("moving", folder / "moving", "train.stop_after=2")

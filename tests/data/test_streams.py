@@ -199,7 +199,7 @@ class Flaky(io.RawIOBase):
 def test_passing_read_errors_lose_and_repeat_nothing(tmp_path, small, monkeypatch, caplog, name):
     path, rng = write(tmp_path / name, SAME.get(name, TEXT)), random.Random(31)
     expected = sequences(training(path, shuffle=True))
-    monkeypatch.setattr("fsdp_trainer.storage.remote.RETRY_SECONDS", [0] * 500)
+    monkeypatch.setattr("fsdp_trainer.data.files.RETRY_SECONDS", [0] * 500)
     monkeypatch.setattr(
         files, "open_raw", lambda path: io.BufferedReader(Flaky(path, lambda: rng.random() < 0.08))
     )
@@ -243,7 +243,7 @@ def test_remote_files_over_a_connection_that_drops(small, monkeypatch, name):
     for part in ("1", "2"):
         MemoryFileSystem().pipe(f"/corpus/{part}{name}", content)
     monkeypatch.setattr(MemoryFileSystem, "_open", opened)
-    monkeypatch.setattr("fsdp_trainer.storage.remote.RETRY_SECONDS", [0] * 500)
+    monkeypatch.setattr("fsdp_trainer.data.files.RETRY_SECONDS", [0] * 500)
     assert ids_of("memory://corpus/*") == packed(DOCS) * 2
     assert drops
 

@@ -1,10 +1,11 @@
 import itertools
 import os
 import uuid
+from types import SimpleNamespace
 
 import pytest
 
-from fsdp_trainer.storage import remote
+from fsdp_trainer.storage.s3 import _client
 from tests import runs
 from tests.storage import server
 
@@ -40,7 +41,7 @@ def sign_in(monkeypatch):
     def change(port, keys=server.TRAINER):
         for name, value in server.settings(port, keys).items():
             monkeypatch.setenv(name, value)
-        remote._client.cache_clear()
+        _client.cache_clear()
 
     return change
 
@@ -58,9 +59,18 @@ def new_machine(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def gate(port, sign_in, new_machine, monkeypatch):
+def pauses(monkeypatch):
+    """What botocore would have slept between its tries."""
+    pytest.importorskip("boto3", reason="needs the extra `s3`")
+    slept = []
+    monkeypatch.setattr("botocore.endpoint.time", SimpleNamespace(sleep=slept.append))
+    return slept
+
+
+@pytest.fixture
+def gate(port, sign_in, new_machine, monkeypatch, pauses):
     """The trainer's requests pass through it."""
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "3")
     new_machine()
     with server.Gate(port) as gate:
         sign_in(gate.server_port)

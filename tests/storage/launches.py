@@ -9,21 +9,19 @@ from pathlib import Path
 
 import fsdp_trainer
 from fsdp_trainer.cli.main import show_notices
-from fsdp_trainer.storage import remote
 from tests import runs
 from tests.ranks import free_port
 
 FORKS = multiprocessing.get_context("forkserver")
 
 
-def _rank(environment, log, data, overrides, pauses):
+def _rank(environment, log, data, overrides):
     os.environ.clear()
     os.environ.update(environment)
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     sys.stdout.reconfigure(line_buffering=True)
-    remote.RETRY_SECONDS = pauses
     show_notices()
     fsdp_trainer.train(runs.tiny(data), overrides, resume=True)
 
@@ -45,7 +43,7 @@ class Launch:
             }
             named = {"FSDP_TRAINER_CACHE": cache} | (shared | own if len(caches) > 1 else {})
             environment = dict(os.environ) | {name: str(value) for name, value in named.items()}
-            arguments = (environment, log, str(data), overrides, remote.RETRY_SECONDS)
+            arguments = (environment, log, str(data), overrides)
             self.ranks.append(FORKS.Process(target=_rank, args=arguments))
             self.ranks[-1].start()
 

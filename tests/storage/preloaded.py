@@ -13,7 +13,7 @@ for name in (
     "fsdp_trainer.reporting.wandb_sink",
     "torch._dynamo",
     "deepspeed",
-    "s3fs",
+    "boto3",
     "tests.storage.launches",
 ):
     import_module(name)
