@@ -34,7 +34,7 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow and not gpu" $(TESTS)
 
 test-slow: $(INSTALLED)
-	$(BIN)/python -m pytest -m slow $(TESTS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow $(TESTS)
 
 # As a user installs it, with the oldest and the newest of every library.
 test-install:

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tests.grids import grid
+
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it tunes glibc")
 SCRIPT = """
 import json, sys, time, psutil
@@ -35,7 +37,7 @@ def _resident(size, on_gpu=False):
     return json.loads(subprocess.check_output(command))
 
 
-@pytest.mark.parametrize(("size", "on_gpu"), [(0, False), ("auto", True)])
+@pytest.mark.parametrize(("size", "on_gpu"), grid([(0, False), ("auto", True)], [("auto", True)]))
 def test_without_a_cache_freed_memory_goes_back_at_once(size, on_gpu):
     assert _resident(size, on_gpu) == pytest.approx([200, 600, 0], abs=20)
 
@@ -44,6 +46,6 @@ def test_a_large_cache_keeps_freed_memory_until_it_ends():
     assert _resident(1024) == pytest.approx([400, 800, 0], abs=20)
 
 
-@pytest.mark.parametrize("size", [64, "auto"])
+@pytest.mark.parametrize("size", grid([64, "auto"], ["auto"]))
 def test_freed_memory_is_given_back_once_it_raises_the_peak_by_more_than_the_cache(size):
     assert _resident(size) == pytest.approx([400, 600, 0], abs=20)

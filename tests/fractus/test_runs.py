@@ -42,7 +42,7 @@ CASES = {
         for b in ("ddp", "fsdp2", "zero3")
     },
 }
-QUICK = [*(f"{b} disjoint" for b in BACKENDS), "ddp mixed", "zero3 offload", "fsdp2 bf16"]
+QUICK = [*(f"{b} disjoint" for b in BACKENDS), "fsdp2 mixed"]
 
 
 def recipe(folder, data, out):

@@ -17,6 +17,7 @@ from fsdp_trainer.runtime import hardware
 from fsdp_trainer.training import builder, loop
 from fsdp_trainer.training.loop.timing import Laps
 from tests import runs
+from tests.grids import chosen, grid
 from tests.ranks import run_ranks
 
 SGD = ("data.shuffle=false", "optim.name=sgd", "optim.schedule=constant", "optim.warmup=0")
@@ -124,9 +125,9 @@ def _napping(function):
     return lambda *args, **options: (time.sleep(NAP), function(*args, **options))[1]
 
 
-def _on_two(folder, data):
-    for name, layout in LAYOUTS.items():
-        runs.train(data, folder / name, *SGD, *layout, model=Net(200))
+def _on_two(folder, data, layouts):
+    for name in layouts:
+        runs.train(data, folder / name, *SGD, *LAYOUTS[name], model=Net(200))
     config = load_recipe(runs.tiny(data), [f"out={folder / 'slow'}", "train.micro_batch=3"])
     with builder.training(config) as run:
         if dist.get_rank():
@@ -135,14 +136,14 @@ def _on_two(folder, data):
 
 
 @pytest.fixture(scope="module")
-def two(tmp_path_factory, data):
+def two(request, tmp_path_factory, data):
     folder = tmp_path_factory.mktemp("norms")
     runs.train(data, folder / "one", *SGD, model=Net(200))
-    run_ranks(_on_two, 2, folder, data)
+    run_ranks(_on_two, 2, folder, data, chosen(request, "layout"))
     return folder
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", grid(LAYOUTS, ["ddp", "fsdp2", "zero2", "zero3 tuned"]))
 def test_norms_are_the_same_on_every_backend(two, layout):
     assert_close(logged_norms(two / layout), logged_norms(two / "one"), 1e-3)
 

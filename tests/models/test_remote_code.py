@@ -14,6 +14,7 @@ import pytest
 import fsdp_trainer
 from fsdp_trainer.cli.main import main
 from tests.fractus.common import SMALL, VOCABULARY, english
+from tests.grids import chosen, grid
 
 TERNARY = {"kind": "ternary", "vocab_size": VOCABULARY, "d_model": 32, "n_layers": 4, "d_ff": 21}
 TERNARY |= {"n_heads": 4, "n_kv_heads": 2, "rope_theta": 50.0}
@@ -24,6 +25,7 @@ CASES = {
     "ternary-looped": (TERNARY | {"loops": [1, 3], "mtp_heads": 1, "tie_embeddings": False}, []),
     "ternary-packed": (TERNARY | {"loops": 2, "outer_layers": 0}, ["--packed"]),
 }
+every_case = pytest.mark.parametrize("name", grid(CASES, ["fractus", "ternary-packed"]))
 
 
 def command(*words):
@@ -33,12 +35,13 @@ def command(*words):
 
 
 @pytest.fixture(scope="module")
-def exports(tmp_path_factory):
+def exports(request, tmp_path_factory):
     """Their folder, and the loss that `eval` gives for each run."""
     folder, losses = tmp_path_factory.mktemp("exports"), {}
     np.save(folder / "train.npy", english()[:3000].int().numpy())
     np.save(folder / "val.npy", english()[-65:].int().numpy())
-    for name, (model, flags) in CASES.items():
+    for name in chosen(request, "name"):
+        model, flags = CASES[name]
         run = folder / f"{name}-run"
         recipe = {"out": str(run), "precision": "fp32", "model": model, "eval": {"every": 0}}
         recipe["data"] = {"train": str(folder / "train.npy"), "seq_len": 16}
@@ -56,21 +59,21 @@ def exports(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["5", pytest.param("4", marks=pytest.mark.slow)])
 def opened(request, exports):
-    folder, old = exports[0], os.environ.get("TRANSFORMERS_4")
+    (folder, names), old = exports, os.environ.get("TRANSFORMERS_4")
     env = os.environ | {"HF_MODULES_CACHE": str(folder / "modules"), "HF_HUB_OFFLINE": "1"}
     if request.param == "4":
         env["PYTHONPATH"] = old or pytest.skip("needs transformers 4.57 in $TRANSFORMERS_4")
     script = [sys.executable, "-P", Path(__file__).with_name("open_export.py"), folder / "val.npy"]
     done = subprocess.run(
-        [*script, *(folder / name for name in CASES)], env=env, capture_output=True, text=True
+        [*script, *(folder / name for name in names)], env=env, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout.splitlines()[-1])
     assert results[0]["version"].startswith(request.param)
-    return dict(zip(CASES, results, strict=True))
+    return dict(zip(names, results, strict=True))
 
 
-@pytest.mark.parametrize("name", CASES)
+@every_case
 def test_the_loss_is_that_of_eval(exports, opened, name):
     assert opened[name]["complaints"] == []
     # A last bit can tip a ternary model's activation to the next of its 255 levels.
@@ -79,7 +82,7 @@ def test_the_loss_is_that_of_eval(exports, opened, name):
     assert opened[name]["bf16_loss"] == pytest.approx(exports[1][name], rel=0.02)
 
 
-@pytest.mark.parametrize("name", CASES)
+@every_case
 def test_generation_does_not_depend_on_the_cache_or_on_padding(opened, name):
     result = opened[name]
     assert result["generated"] == result["greedy"]

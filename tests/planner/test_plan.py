@@ -26,6 +26,7 @@ SMALL = [
     *("device=cpu", "compile=false", "precision=fp32", "eval.every=0", "train.steps=1"),
     *("data.seq_len=64", "train.global_batch=4", "train.micro_batch=2", "model.vocab_size=4096"),
 ]
+slow = pytest.mark.slow
 
 
 def tensors_predicted(config, ranks=1):
@@ -65,10 +66,12 @@ def real_peak(config):
     [
         "demo model.n_layers=6",
         "demo precision=bf16_pure optim.name=adafactor recompute=full model.vocab_size=32768",
-        "demo model.n_layers=2 gradient.mode=zbp precision=bf16",
+        pytest.param("demo model.n_layers=2 gradient.mode=zbp precision=bf16", marks=slow),
         "demo model.n_layers=2 optim.in_backward=true optim.clip=0 train.micro_batch=4",
         "fractus-tiny",
-        "ternary-tiny model.n_layers=3 model.loops=2 train.length_growth=false",
+        pytest.param(
+            "ternary-tiny model.n_layers=3 model.loops=2 train.length_growth=false", marks=slow
+        ),
     ],
 )
 def test_the_plan_matches_the_real_allocator(run, apart, tmp_path):
