@@ -123,7 +123,7 @@ def test_the_demo_learns_english_and_its_run_serves_every_command(tmp_path, caps
 
 
 def test_a_short_demo_serves_every_command(tmp_path, capsys):
-    short = ["train.steps=30", "data.seq_len=32", "eval.tokens=2048", "eval.sample_tokens=4"]
+    short = ["train.steps=30", "data.seq_len=32", "eval.sample_tokens=4"]
     assert main(["train", "demo", f"out={tmp_path / 'demo'}", *short]) == 0
     assert_serves_every_command(tmp_path / "demo", tmp_path, capsys)
 
