@@ -15,7 +15,7 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
-from fsdp_trainer.costs import Phases, Sizes, StandIn, Traffic, Usage
+from fsdp_trainer.costs import Phases, Sizes, StandIn, Traffic, Usage, is_large
 
 if TYPE_CHECKING:
     from torch import nn
@@ -61,6 +61,10 @@ class BackendKind:
     shards_weights: bool = False
     can_stay_gathered: bool = False
     """Whether it heeds `backend.reshard`."""
+    can_keep_blocks: bool = False
+    """Whether it heeds `backend.resident_blocks`."""
+    can_map: bool = False
+    """Whether it keeps `Setup.mapped` in place of copies on the host."""
 
     def make(self, model: LanguageModel, setup: Setup) -> Backend:
         """Gives the meta model empty storage. The weights are loaded afterwards."""
@@ -68,6 +72,17 @@ class BackendKind:
 
     def can(self, ability: Ability, world_size: int) -> bool:
         return ability in self.abilities
+
+    def maps_weights(self, config: Config, on_gpu: bool) -> bool:
+        """Tells whether a large model's frozen weights stay in their files during this run."""
+        on_host = not on_gpu or config.backend.offload == "all"
+        has_files = bool(config.model.init_from) or isinstance(MODELS[config.model.kind], HasSource)
+        return self.can_map and on_host and has_files and config.adapter.kind != "none"
+
+    def mapped_bytes(self, config: Config, sizes: Sizes, ranks: int, on_gpu: bool) -> int:
+        """Returns how much of a rank's host memory the system may take back, and read again."""
+        maps = self.maps_weights(config, on_gpu) and is_large(sizes.total - sizes.trainable)
+        return (sizes.streamed(config) if on_gpu else sizes.held).frozen_bytes(config) * maps
 
     def layouts(self, world_size: int) -> dict[str, Json]:
         """Returns its modes by label, as `backend` sections, for `check` to compare."""

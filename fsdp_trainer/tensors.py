@@ -7,6 +7,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -78,6 +80,25 @@ def read_whole(source: TensorSource, name: str) -> Tensor:
     return source.read(name, 0, math.prod(shape)).view(shape)
 
 
+class Extent(NamedTuple):
+    """Says where a tensor's bytes lie, whole and in order."""
+
+    path: Path
+    offset: int
+    dtype: torch.dtype
+
+
+def extent(source: TensorSource, name: str) -> Extent | None:
+    """Asks a source that reads files where a tensor lies, if it gives those bytes unchanged."""
+    found: Extent | None = source.extent(name) if hasattr(source, "extent") else None
+    return found
+
+
+def origin(source: TensorSource) -> object:
+    """Asks a source for JSON that changes whenever its values may. None means that it has none."""
+    return source.origin() if hasattr(source, "origin") else None
+
+
 @torch.no_grad()
 def fill(shards: Iterable[Shard], source: TensorSource) -> None:
     """Overwrites each shard with its range of the source's tensor of that name."""
@@ -121,11 +142,19 @@ class Layered:
     """A source that reads each name from the first of several sources that has it."""
 
     def __init__(self, *sources: TensorSource) -> None:
+        self._sources = sources
         self._owners = {name: source for source in reversed(sources) for name in source.shapes}
         self.shapes = {name: s for source in reversed(sources) for name, s in source.shapes.items()}
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         return self._owners[name].read(name, start, stop)
+
+    def extent(self, name: str) -> Extent | None:
+        return extent(self._owners[name], name)
+
+    def origin(self) -> object:
+        origins = [origin(source) for source in self._sources]
+        return None if None in origins else origins
 
 
 Draw = Callable[[Tensor, torch.Generator], Tensor]

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-MODULES = TemporaryDirectory()
+MODULES, CACHE = TemporaryDirectory(), TemporaryDirectory()
 
 # Set before anything imports torch or wandb; subprocesses inherit them.
 os.environ.update(
@@ -21,6 +21,7 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_MODULES_CACHE=MODULES.name,
+    FSDP_TRAINER_CACHE=CACHE.name,
 )
 # Or each of hundreds of processes would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from fsdp_trainer.backends.scaling import LossScale, each_norm, squared_norm
-from fsdp_trainer.backends.setup import Setup, objective
+from fsdp_trainer.backends.setup import MakeOptimizer, Setup, objective
 from fsdp_trainer.backends.update import apply_gradients
 from fsdp_trainer.contracts import (
     GradientFilter,
@@ -25,14 +25,22 @@ from fsdp_trainer.contracts import (
 from fsdp_trainer.distributed.mesh import WEIGHTS
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels import transfer
-from fsdp_trainer.tensors import fill, named_buffers, named_parameters, whole_shard
+from fsdp_trainer.tensors import Layered, fill, named_buffers, named_parameters, whole_shard
 
 
 class NativeBackend:
     """A subclass replicates or shards the model, then passes each parameter's local shard."""
 
-    def __init__(self, model: LanguageModel, setup: Setup, shards: Mapping[str, Shard]) -> None:
+    def __init__(
+        self,
+        model: LanguageModel,
+        setup: Setup,
+        shards: Mapping[str, Shard],
+        mapped: Collection[str] = (),
+    ) -> None:
+        """`mapped` names the shards that it has taken from `setup.mapped`."""
         self.model = model
+        self._mapped, self._files = mapped, setup.mapped
         self._world, self._clip = setup.world, setup.config.optim.clip
         self._shards, self._group = shards, setup.world.mesh.group(*WEIGHTS)
         self._trainable = {n: p for n, p in named_parameters(model).items() if p.requires_grad}
@@ -44,14 +52,19 @@ class NativeBackend:
         self._filter: GradientFilter | None = None
         if setup.make_optimizer is not None:
             trained = {name: shards[name] for name in self._trainable}
-            self._optimizer, self._filter = setup.make_optimizer(trained, setup.world.mesh)
+            self._optimizer, self._filter = self._make_optimizer(setup.make_optimizer, trained)
         self._in_backward = setup.config.optim.in_backward and self._optimizer is not None
         self._stepped: dict[str, Tensor] = {}
         if self._in_backward:
-            self._hook_gradients()
+            self._hook_gradients(self._trainable)
 
-    def _hook_gradients(self) -> None:
-        for name, param in self._trainable.items():
+    def _make_optimizer(
+        self, make: MakeOptimizer, shards: Mapping[str, Shard]
+    ) -> tuple[Optimizer, GradientFilter | None]:
+        return make(shards, self._world.mesh)
+
+    def _hook_gradients(self, params: Mapping[str, nn.Parameter]) -> None:
+        for name, param in params.items():
             param.register_post_accumulate_grad_hook(partial(self._step_early, name))
 
     def _local(self, grad: Tensor) -> Tensor:
@@ -98,6 +111,8 @@ class NativeBackend:
     @torch.no_grad()
     def update(self, plan: StepPlan) -> Update:
         assert self._optimizer is not None
+        if self._mapped:
+            self._files.require_unchanged()
         self.model.weights_changed()
         if self._in_backward:
             norm = self._norm(torch.stack(list(self._stepped.values())).sum())
@@ -129,7 +144,8 @@ class NativeBackend:
         self.model.weights_changed()
 
     def load_weights(self, source: TensorSource) -> None:
-        fill(self.weights(), source)
+        copied = [shard for shard in self.weights() if shard.name not in self._mapped]
+        fill(copied, Layered(self._files, source))
         self.model.weights_changed()
 
     def optimizer_state(self) -> list[Shard]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +23,14 @@ from fsdp_trainer.contracts import (
 from fsdp_trainer.distributed.mesh import Mesh
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.storage.mapping import MappedTensors
 
-MakeOptimizer = Callable[[Mapping[str, Shard], Mesh], tuple[Optimizer, GradientFilter | None]]
+
+class MakeOptimizer(Protocol):
+    def __call__(
+        self, shards: Mapping[str, Shard], mesh: Mesh, resident: bool = False
+    ) -> tuple[Optimizer, GradientFilter | None]:
+        """Takes some or all trained weights. `resident` ones are exempt from `backend.offload`."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,8 @@ class Setup:
     """It is None for a run that takes no gradients."""
     total_steps: int = 1
     warmup_steps: int = 0
+    mapped: MappedTensors = field(default_factory=MappedTensors)
+    """A backend may keep these frozen weights in their files, and need not load them then."""
 
     @property
     def dtype(self) -> torch.dtype:

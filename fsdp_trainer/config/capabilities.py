@@ -20,6 +20,7 @@ EXPERTS, CONTEXT = "backend.expert_parallel", "backend.context_parallel"
 # In this section, when this key has one of these values, these keys (or all others) do nothing.
 _UNUSED = (
     ("adapter", "kind", ("none",), ()),
+    ("backend", "offload", ("none", "optimizer"), ("resident_blocks",)),
     ("gradient", "mode", ("bp",), ()),
     ("objective", "kind", ("lm", "distill"), ("beta",)),
     ("objective", "kind", ("lm", "dpo"), ("temperature", "label_weight")),
@@ -118,6 +119,13 @@ def _backend_refusals(config: Config, world_size: int) -> Iterator[str]:
                 f"{feature.key}={str(config.at(feature.key)).lower()} does not work with "
                 f"backend.name={name}: {feature.needs.value}. Use {remedies}."
             )
+    kept = config.backend.resident_blocks
+    if kept and config.backend.offload == "all" and not BACKENDS[name].can_keep_blocks:
+        others = " or ".join(f"backend.name={n}" for n, b in BACKENDS.items() if b.can_keep_blocks)
+        yield (
+            f"backend.resident_blocks={kept} does not work with backend.name={name}: it offloads "
+            f"all blocks or none. Use {others}."
+        )
 
 
 def _method_refusals(config: Config, world_size: int) -> Iterator[str]:

@@ -83,6 +83,7 @@ def _stale(recipe: Sequence[Setting], new: dict[str, Any], kind: str) -> list[st
     if replaced("backend.name") and "auto" not in (old.get("backend.name", "auto"), name):
         # So that a saved run resumes on another backend with one override.
         tied = ["backend.deepspeed", "backend.reshard", "backend.shard_size"]
+        tied.append("backend.resident_blocks")
         offload = OFFLOADS.get(str(old.get("backend.offload")))
         if name not in BACKENDS or offload not in BACKENDS[name].abilities:
             tied.append("backend.offload")

@@ -46,6 +46,8 @@ class BackendConfig(Section):
     on several GPUs unless `ddp` fits and is faster, and `zero2` with `offload=optimizer`."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What lives in host memory: optimizer state, or parameters too."""
+    resident_blocks: Count = 0
+    """With `offload=all`, how many blocks stay on the GPU with their gradients and state."""
     reshard: bool = True
     """Whether FSDP2 frees a block's gathered weights between its forward and backward pass."""
     shard_size: Size | Literal["node"] | None = None
@@ -63,6 +65,8 @@ class BackendConfig(Section):
     def label(self) -> str:
         """Its name and its mode, for a message."""
         modes = [f"offload {self.offload}"] * (self.offload != "none")
+        if self.offload == "all" and self.resident_blocks:
+            modes.append(f"resident blocks: {self.resident_blocks}")
         modes += [f"experts over {self.expert_parallel} ranks"] * (self.expert_parallel > 1)
         modes += [f"sequences over {self.context_parallel} ranks"] * (self.context_parallel > 1)
         return f"{self.name} ({', '.join(modes)})" if modes else self.name

@@ -5,7 +5,8 @@ So the host may read what they wrote, or write what they read, only after `hardw
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fsdp_trainer.config.schema import Config
+from fsdp_trainer.costs import STAGING_BUFFERS
 from fsdp_trainer.kernels.base import Cost, operator
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.runtime.device_spec import spec
@@ -79,7 +81,7 @@ class BackgroundCopy:
         with streams.stream(side):
             for target, source in zip(targets, sources, strict=True):
                 transfer(target, source)
-        self._done = side.record_event()
+        self.ended = self._done = side.record_event()
 
     def wait(self) -> Sequence[Tensor]:
         """Returns the targets, for kernels that are queued from now on."""
@@ -94,3 +96,39 @@ class BackgroundCopy:
 
 def prefetched(sources: Sequence[Tensor], device: torch.device) -> BackgroundCopy:
     return BackgroundCopy([torch.empty_like(s, device=device) for s in sources], sources, device)
+
+
+def _room(tensor: Tensor) -> int:
+    """Rounds its size up, so that what follows it in a buffer is aligned."""
+    return tensor.nbytes + -tensor.nbytes % 64
+
+
+class Staging:
+    """Pinned buffers that take turns to carry mapped weights, whose own pages are not pinned.
+
+    The host fills them, so here it does wait, if it has run that many copies ahead of the GPU.
+    """
+
+    def __init__(self, groups: Iterable[Collection[Tensor]], device: torch.device) -> None:
+        """Each group holds the mapped tensors that one call may bring."""
+        sizes = [{tensor: _room(tensor) for tensor in group} for group in groups]
+        self._room = {tensor: size for group in sizes for tensor, size in group.items()}
+        largest = max((sum(group.values()) for group in sizes), default=0)
+        self._device, self._buffers = device, deque[tuple[Tensor, Any]]()
+        for _ in range(STAGING_BUFFERS if largest else 0):
+            self._buffers.append((hardware.pinned_zeros((largest,), torch.uint8, device), None))
+
+    def prefetched(self, sources: Sequence[Tensor]) -> BackgroundCopy:
+        if not any(source in self._room for source in sources):
+            return prefetched(sources, self._device)
+        buffer, last_read = self._buffers.popleft()
+        if last_read is not None:
+            last_read.synchronize()
+        staged, free = list(sources), buffer
+        for at, source in enumerate(sources):
+            if source in self._room:
+                staged[at] = free[: source.nbytes].view(source.dtype).copy_(source)
+                free = free[self._room[source] :]
+        copy = prefetched(staged, self._device)
+        self._buffers.append((buffer, copy.ended))
+        return copy

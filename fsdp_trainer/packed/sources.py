@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from fsdp_trainer.contracts import Shape, TensorSource
 from fsdp_trainer.packed.base import Format, PackedWeight, part_name
-from fsdp_trainer.storage.tensor_files import TensorFiles
+from fsdp_trainer.tensors import Extent, extent, origin
 
 
 @dataclass(frozen=True)
@@ -44,12 +43,13 @@ class SavedParts:
     def _piece_bytes(self, name: str) -> int:
         return math.prod(self.shapes[name]) // len(self._pieces[name])
 
-    def ranges(self, name: str) -> list[tuple[Path, int, int]] | None:
-        """Returns the file, offset and size of each run of bytes, if the files hold them all."""
-        keys = [piece for piece in self._pieces[name] if isinstance(piece, str)]
-        if not (keys and isinstance(self._files, TensorFiles)):
-            return None
-        return [(*self._files.place(key), self._piece_bytes(name)) for key in keys]
+    def extent(self, name: str) -> Extent | None:
+        key, *others = self._pieces[name]
+        found = extent(self._files, key) if isinstance(key, str) and not others else None
+        return found and found._replace(dtype=torch.uint8)
+
+    def origin(self) -> object:
+        return origin(self._files)
 
     def _bytes(self, piece: str | Tensor, size: int, start: int, stop: int) -> Tensor:
         if isinstance(piece, Tensor):

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.planner import fitting, splitting
+from fsdp_trainer.planner.depth import count_blocks
 from fsdp_trainer.planner.fitting import (
     MICRO,
     NAME,
@@ -103,6 +104,8 @@ def _smaller(config: Config, target: Target) -> Iterator[Changes]:
     """Yields single steps towards less memory, the cheapest first."""
     if (rows := micro_rows(config, target)) > 1:
         yield {MICRO: -(-rows // 2)}
+    if config.backend.offload == "all" and config.backend.resident_blocks:
+        yield {fitting.RESIDENT: min(config.backend.resident_blocks, count_blocks(config)) // 2}
     for mode in RECOMPUTES[RECOMPUTES.index(config.recompute) + 1 : RECOMPUTES.index("offload")]:
         yield {fitting.RECOMPUTE: mode}
     if not config.backend.reshard:

@@ -143,6 +143,8 @@ def plan(
         verdict += " Each of these would fit:" + "".join(f"\n  {remedy}" for remedy in remedies)
     if size is not None and target.host is None and target.card and fitting.offloads(choice.config):
         verdict += f"\nEach rank also needs {gib(found.host_peak)} of host memory."
+    if found.from_disk:
+        verdict += f"\nEach rank reads {gib(found.from_disk)} of weights from disk in every pass."
     sizes, (speed, timing) = sizes_of(whole_model(config)), _speed(choice.config, target, found)
     lines = [_heading(choice.config, target, sizes), "", *_table("Device", found.device)]
     if target.card:
@@ -153,6 +155,8 @@ def plan(
         "params": sizes.total,
         "device_peak_bytes": found.device_peak,
         "host_peak_bytes": found.host_peak,
+        "mapped_bytes": found.mapped,
+        "from_disk_bytes": found.from_disk,
         "fits": fits,
         "overrides": overrides,
         **speed,

@@ -23,7 +23,16 @@ from fsdp_trainer.costs import (
 )
 from fsdp_trainer.planner.depth import blend, combine, count_blocks, trace_once
 from fsdp_trainer.planner.predicting import memory, sizes_of, tracing, whole_model, with_batch_shape
-from fsdp_trainer.planner.timing import FIRST, LAST, MIDDLE, UPDATE, Work, micro_rows, step_speed
+from fsdp_trainer.planner.timing import (
+    FIRST,
+    LAST,
+    MIDDLE,
+    UPDATE,
+    Work,
+    micro_rows,
+    reading,
+    step_speed,
+)
 from fsdp_trainer.planner.tracing import BACKWARD, KEPT, Trace
 from fsdp_trainer.planner.usage import Memory, Target
 from fsdp_trainer.registry import BACKENDS
@@ -124,7 +133,7 @@ class Estimator:
         if traffic.moved or not backend.shards_weights:
             return traffic
         # Its own trace would show these: each gathering and each reduction reads and writes a copy.
-        gathered = 2 * sizes.total * (2 if run.backend.reshard else 0)
+        gathered = sizes.held.gathered(2) * (2 if run.backend.reshard else 0)
         return replace(traffic, moved=2 * (gathered + weight_bytes(run) * sizes.trainable))
 
     def seconds(self, run: Config) -> float:
@@ -133,7 +142,8 @@ class Estimator:
         update = 1 / shards * self._whole.work[UPDATE]
         first, middle = self._micro_batches(run)
         parts = {FIRST: first, MIDDLE: middle, LAST: middle, UPDATE: update}
-        return step_speed(run, self._target, parts, self._traffic(run), self._sizes).seconds
+        speed = step_speed(run, self._target, parts, self._traffic(run), self._sizes)
+        return speed.seconds + reading(run, self._target, self._target.dropped(self.floor(run)))
 
     def state(self, run: Config) -> Memory:
         """Returns a lower bound for the weights, their gradients and the optimizer's state."""
@@ -159,7 +169,7 @@ class Estimator:
             training = training + Usage({BUFFERS: 2 * gathered})
         phases = {LOADING: resting, TRAINING: training, UPDATING: updating, SAVING: resting}
         copies = {phase: usage.copy() for phase, usage in phases.items()}
-        return Memory(*memory(run, self._target, copies, 0))
+        return memory(run, self._target, copies, 0)
 
     def floor(self, run: Config) -> Memory:
         """Returns a lower bound for the state and the activations that a micro-batch keeps."""
@@ -169,4 +179,4 @@ class Estimator:
             phases | {TRAINING: phases[TRAINING] + Usage({ACTIVATIONS: int(size)})}
             for phases, size in zip((state.device, state.host), kept, strict=True)
         )
-        return Memory(device, host)
+        return replace(state, device=device, host=host)

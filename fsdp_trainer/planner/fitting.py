@@ -7,7 +7,8 @@ that are winning. That corrects the estimates or rules settings out, until the w
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import groupby, product
 from typing import Any
@@ -17,17 +18,17 @@ from fsdp_trainer.config.schema import Config
 from fsdp_trainer.costs import ACTIVATIONS, TRAINING
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.planner.estimates import Estimator
-from fsdp_trainer.planner.predicting import predict, resolved
+from fsdp_trainer.planner.predicting import predict, resolved, whole_model
 from fsdp_trainer.planner.timing import own_rows
-from fsdp_trainer.planner.usage import Plan, Target
+from fsdp_trainer.planner.usage import Memory, Plan, Target
 from fsdp_trainer.registry import BACKENDS, OFFLOADS
 
 logger = logging.getLogger(__name__)
 
 Changes = dict[str, Any]
 NAME, OFFLOAD, RESHARD = "backend.name", "backend.offload", "backend.reshard"
-MICRO, RECOMPUTE = "train.micro_batch", "recompute"
-KEYS = (MICRO, RECOMPUTE, NAME, OFFLOAD, RESHARD, EXPERTS, CONTEXT)
+MICRO, RECOMPUTE, RESIDENT = "train.micro_batch", "recompute", "backend.resident_blocks"
+KEYS = (MICRO, RECOMPUTE, NAME, OFFLOAD, RESIDENT, RESHARD, EXPERTS, CONTEXT)
 """The search may change only these."""
 RECOMPUTES = ("none", "selective", "full", "offload")
 _TIE = 0.99
@@ -74,7 +75,8 @@ def layouts(config: Config, target: Target, stated: Collection[str]) -> Iterator
             reshards = [backend.reshard]
             if BACKENDS[name].can_stay_gathered and RESHARD not in stated:
                 reshards = [False, True] if ranks > 1 and offload == "none" else [True]
-            yield from ({NAME: name, OFFLOAD: offload, RESHARD: each} for each in reshards)
+            layout = {NAME: name, OFFLOAD: offload} | ({} if RESIDENT in stated else {RESIDENT: 0})
+            yield from (layout | {RESHARD: each} for each in reshards)
 
 
 def _micro_batches(config: Config, target: Target, stated: Collection[str]) -> list[int]:
@@ -109,7 +111,23 @@ class Choice:
         return target.holds(self.plan, budget)
 
 
-def _try(run: Config, target: Target) -> Choice:
+def _fills(run: Config, target: Target, stated: Collection[str]) -> bool:
+    """Tells whether the search chooses how many of this run's blocks stay on the GPU."""
+    streams = run.backend.offload == "all" and BACKENDS[run.backend.name].can_keep_blocks
+    return streams and target.card is not None and RESIDENT not in stated
+
+
+def _filled(run: Config, memory: Callable[[Config], Memory], budget: float) -> Config:
+    """Keeps as many blocks on the GPU as fit. All those runs share one trace."""
+    counts = range(1, len(whole_model(run).blocks()) + 1)
+    most = bisect_right(
+        counts, budget, key=lambda n: memory(run.changed({RESIDENT: n})).device_peak
+    )
+    return run.changed({RESIDENT: most})
+
+
+def _try(run: Config, target: Target, room: float | None = None) -> Choice:
+    """With a `room`, blocks stay on the GPU until they fill it."""
     shown = {key: run.at(key) for key in (MICRO, RECOMPUTE, NAME)}
     if run.backend.offload != "none":
         shown[OFFLOAD] = run.backend.offload
@@ -117,6 +135,8 @@ def _try(run: Config, target: Target) -> Choice:
         shown[RESHARD] = False
     shown |= {key: run.at(key) for key in (EXPERTS, CONTEXT) if run.at(key) > 1}
     logger.info("  tracing %s", " ".join(as_overrides(shown)))
+    if room is not None:
+        run = _filled(run, lambda each: predict(each, target), room)
     return Choice(run, predict(run, target))
 
 
@@ -124,23 +144,26 @@ def offloads(run: Config) -> bool:
     return run.backend.offload != "none" or run.recompute == "offload"
 
 
-def _rules_out(failed: Choice, run: Config, target: Target, budget: float) -> bool:
+def _rules_out(
+    failed: Choice, run: Config, target: Target, budget: float, fills: bool = False
+) -> bool:
     """Returns whether `run` needs too much, given that `failed` does."""
     if (failed.config.backend, failed.config.optim) != (run.backend, run.optim):
         return False
     no_fewer_rows = run.train.micro_batch >= failed.config.train.micro_batch
+    keeps_more = RECOMPUTES.index(run.recompute) <= RECOMPUTES.index(failed.config.recompute)
     # Only the blocks' inputs come and go on the host.
     pins_less = failed.config.recompute == "offload" != run.recompute
     pins_less |= failed.config.recompute == run.recompute == "offload" and not no_fewer_rows
     if target.card and not target.host_holds(failed.plan) and not pins_less:
-        return True
+        # Fewer activations would leave room for blocks that the host now holds.
+        return not fills or (keeps_more and no_fewer_rows)
     if target.card and failed.plan.device_peak <= budget:
         return False
     # The other phases gain nothing from recomputation, and little from a smaller micro-batch.
     phases = failed.plan.device.items()
     if any(u.total() - u[ACTIVATIONS] > budget for phase, u in phases if phase != TRAINING):
         return True
-    keeps_more = RECOMPUTES.index(run.recompute) <= RECOMPUTES.index(failed.config.recompute)
     return keeps_more and no_fewer_rows
 
 
@@ -198,19 +221,28 @@ def fastest(
     if not (found := families(config, target, stated)):
         return None
     estimate = Estimator(found[0][0], _automatic("none", 1)[0], target)
-    found = [family for family in found if target.holds(estimate.state(family[0]), budget)]
+
+    def at_best(run: Config, bound: Callable[[Config], Memory] = estimate.floor) -> Config:
+        return _filled(run, bound, budget) if _fills(run, target, stated) else run
+
+    def may_fit(run: Config, bound: Callable[[Config], Memory]) -> bool:
+        return target.holds(bound(at_best(run, bound)), budget)
+
+    found = [family for family in found if may_fit(family[0], estimate.state)]
     found.sort(key=lambda family: estimate.seconds(family[0]))
-    runs = [run for family in found for run in family if target.holds(estimate.floor(run), budget)]
-    left = [_Candidate(run, estimate.seconds(run)) for run in runs]
+    runs = [run for family in found for run in family if may_fit(run, estimate.floor)]
+    left = [_Candidate(run, estimate.seconds(at_best(run))) for run in runs]
     corrections: dict[str, float] = {}
     while left:
         best = _winner(left, corrections)
         if best.tried:
             return best.tried
-        best.tried = tried = _try(best.run, target)
+        fills = _fills(best.run, target, stated)
+        best.tried = tried = _try(best.run, target, budget if fills else None)
         corrections[best.run.backend.name] = tried.plan.speed.seconds / best.estimate
         if not tried.fits(target, budget):
-            left = [c for c in left if not _rules_out(tried, c.run, target, budget)]
+            failed = Choice(best.run, tried.plan)
+            left = [c for c in left if not _rules_out(failed, c.run, target, budget, fills)]
     return None
 
 

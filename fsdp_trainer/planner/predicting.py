@@ -28,9 +28,9 @@ from fsdp_trainer.costs import (
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels.cpu.products import WORKSPACE_BYTES
 from fsdp_trainer.planner.depth import extrapolate
-from fsdp_trainer.planner.timing import FIRST, micro_rows, own_rows, step_speed
+from fsdp_trainer.planner.timing import FIRST, micro_rows, own_rows, reading, step_speed
 from fsdp_trainer.planner.tracing import MICRO_BATCHES, Trace, on_device
-from fsdp_trainer.planner.usage import MIB, Plan, Target
+from fsdp_trainer.planner.usage import MIB, Memory, Plan, Target
 from fsdp_trainer.registry import BACKENDS, MODELS, Scheduled
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.runtime.host_memory import cache_bytes
@@ -115,7 +115,7 @@ def resolved(config: Config, target: Target) -> Config:
 def with_batch_shape(config: Config, ranks: int, rows: int, count: int) -> Config:
     """Returns a config in which each rank takes `count` micro-batches of that many rows."""
     total = rows * count * config.data_ranks(ranks)
-    plain = {"backend.deepspeed": {}, "train.length_growth": False}
+    plain = {"backend.deepspeed": {}, "backend.resident_blocks": 0, "train.length_growth": False}
     return config.changed(plain | {"train.micro_batch": rows, "train.global_batch": total})
 
 
@@ -203,7 +203,7 @@ def _add_overheads(config: Config, target: Target, device: Phases, host: Phases)
             host[phase].clear()
 
 
-def memory(config: Config, target: Target, traced: Phases, pinned: float) -> tuple[Phases, Phases]:
+def memory(config: Config, target: Target, traced: Phases, pinned: float) -> Memory:
     """Returns the memory of the device and of the host, given that of the backend's stand-in."""
     backend, on_gpu = BACKENDS[config.backend.name], target.card is not None
     device, host = backend.memory(config, whole_model(config), target.world_size, on_gpu, traced)
@@ -211,7 +211,18 @@ def memory(config: Config, target: Target, traced: Phases, pinned: float) -> tup
         for phase in host.keys() - {LOADING}:
             host[phase][ACTIVATIONS] += round(pinned)  # It is kept for reuse.
     _add_overheads(config, target, device, host)
-    return device, host
+    mapped = backend.mapped_bytes(config, sizes_of(whole_model(config)), target.world_size, on_gpu)
+    return Memory(device, host, mapped=mapped)
+
+
+def _drop_pages(config: Config, target: Target, held: Memory) -> int:
+    """Takes out the mapped weights for which the host has no room, and returns their size."""
+    own = None if target.card else hardware.total_memory(hardware.CPU)
+    share = config.memory.fraction * target.on_a_node / target.world_size
+    dropped = target.dropped(held, own and int(own * share) - target.on_a_node)
+    for usage in (held.host if target.card else held.device).values():
+        usage[WEIGHTS] -= dropped
+    return dropped
 
 
 def predict(config: Config, target: Target) -> Plan:
@@ -220,9 +231,12 @@ def predict(config: Config, target: Target) -> Plan:
     backend, ranks = BACKENDS[config.backend.name], target.world_size
     run, trace = _trace_stand_in(config, target)
     traced = _by_phase(trace.peaks, on_device(run, target))
-    device, host = memory(config, target, traced, trace.work[FIRST].pinned)
+    held = memory(config, target, traced, trace.work[FIRST].pinned)
+    dropped = _drop_pages(config, target, held)
     traffic = backend.traffic(config, sizes, ranks)
     if backend.stand_in(config, ranks).ranks > 1:  # The trace has the collectives themselves.
         traffic = replace(traffic, each=0, once=0, after=0)
     speed = step_speed(config, target, trace.work, traffic, sizes)
-    return Plan(device, host, speed, traced=traffic.update is None)
+    speed = replace(speed, seconds=speed.seconds + reading(config, target, dropped))
+    is_traced, mapped = traffic.update is None, held.mapped - dropped
+    return Plan(held.device, held.host, speed, is_traced, dropped, mapped=mapped)

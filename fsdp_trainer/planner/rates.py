@@ -25,6 +25,8 @@ ATTENTION, ATTENTION_ON_HOPPER = 0.6, 0.35
 LAUNCH_SECONDS = 10e-6
 # Bytes a second: between GPUs that talk through the host, in host memory, and between CPU ranks.
 THROUGH_HOST, HOST_MEMORY, LOOPBACK = 10e9, 40e9, 1e9
+DISK = 2e9
+"""An NVMe drive gives this many bytes a second to pages that were dropped."""
 _SECONDS_TO_TIME = 0.04
 # Where torch has no fused attention it holds every score several times: 256 MiB each, in fp32.
 _GPU_HEADS, _GPU_LENGTH = 16, 2048

@@ -85,16 +85,36 @@ def _busy(work: Work, target: Target) -> float:
 
 def _update(config: Config, target: Target, traced: Work, traffic: Traffic) -> Work:
     moved = traced.bytes if traffic.update is None else traffic.update
+    streamed = 1 - traffic.resident
     if target.card and streams_update(config):  # Its copies and its kernels take turns.
-        return replace(traced, seconds=traced.seconds + traced.bus / rates_of(target).bus)
+        copying = streamed * traced.bus / rates_of(target).bus
+        return replace(traced, seconds=traced.seconds + copying)
     if target.card and config.backend.offload != "none":
         share = constants.HOST_MEMORY / min(target.world_size, GPUS_A_NODE)
-        return Work(moved / share + traced.launches * constants.LAUNCH_SECONDS, sent=traced.sent)
+        on_host = streamed * (moved / share + traced.launches * constants.LAUNCH_SECONDS)
+        return Work(on_host + (1 - streamed) * moved / rates_of(target).bandwidth, sent=traced.sent)
     if traffic.update is None:
         return traced
     rates, dtype = rates_of(target), DTYPES[config.precision]
     products = traffic.flops / rates.products(dtype, 1024) if traffic.flops else 0
     return replace(traced, seconds=moved / rates.bandwidth + products)
+
+
+def _copying(target: Target, work: Work, busy: float, traffic: Traffic, sizes: Sizes) -> float:
+    """Returns the time that copies to and from the host add to a micro-batch."""
+    bus, staging = rates_of(target).bus, 2 * traffic.staged / constants.HOST_MEMORY
+    seconds = max(staging, (work.bus + traffic.streamed) / bus)
+    # A block is fetched only while the one before it runs, so a resident one hides just its input.
+    hiding = (1 - traffic.resident) * busy + traffic.resident * min(busy, work.bus / bus)
+    # The thread that stages is also the one that launches.
+    launching = staging + work.launches * constants.LAUNCH_SECONDS - busy if staging else 0
+    ends = max(seconds * sizes.outside / sizes.total, traffic.ends / bus)
+    return max(seconds - hiding, ends, launching)
+
+
+def reading(config: Config, target: Target, dropped: float) -> float:
+    """Returns a step's time for mapped pages that do not fit, which every pass reads anew."""
+    return 2 * config.accumulation(target.world_size) * target.on_a_node * dropped / constants.DISK
 
 
 def step_speed(
@@ -117,8 +137,8 @@ def step_speed(
             # Nothing hides the embedding's and the head's share: they come first and last.
             hiding = busy * (_BACKWARD_SHARE if once == work.sent else 1)
             sending = max(sending - hiding, sending * sizes.outside / sizes.total)
-            copying = (filled * work.bus + traffic.streamed) / rates_of(target).bus
-            sending += max(copying - busy, copying * sizes.outside / sizes.total)
+            own = replace(work, bus=filled * work.bus)
+            sending += _copying(target, own, busy, traffic, sizes)
         total += times[part] * work
         seconds += times[part] * (busy + sending)
     if target.card:

@@ -40,12 +40,22 @@ class Target:
     node_size: int = field(default=GPUS_A_NODE, compare=False)
     """A node has at most this many ranks."""
 
+    @property
+    def on_a_node(self) -> int:
+        return min(self.world_size, self.node_size)
+
     def host_needed(self, plan: Memory) -> int:
-        each = plan.host_peak if self.card else plan.device_peak
-        return min(self.world_size, self.node_size) * each
+        return self.on_a_node * (plan.host_peak if self.card else plan.device_peak)
+
+    def dropped(self, plan: Memory, host: int | None = None) -> int:
+        """Returns the mapped bytes of a rank for which the host, or a smaller one, has no room."""
+        room = min(filter(None, (self.host, host)), default=None)
+        excess = 0 if room is None else -((room - self.host_needed(plan)) // self.on_a_node)
+        return max(0, min(plan.mapped, excess))
 
     def host_holds(self, plan: Memory) -> bool:
-        return self.host is None or self.host_needed(plan) <= self.host
+        least = self.host_needed(plan) - self.on_a_node * plan.mapped
+        return self.host is None or least <= self.host
 
     def holds(self, plan: Memory, budget: float) -> bool:
         """`budget` is the device's."""
@@ -68,6 +78,8 @@ class Memory:
 
     device: Phases
     host: Phases
+    mapped: int = field(default=0, kw_only=True)
+    """This much of the weights in host memory is files' pages, which the system may drop."""
 
     @property
     def peak_phase(self) -> str:
@@ -87,3 +99,5 @@ class Plan(Memory):
     speed: Speed
     traced: bool = True
     """It is False if a formula gave all but the activations."""
+    from_disk: int = 0
+    """These mapped bytes have no room on the host, and are in none of the other figures."""

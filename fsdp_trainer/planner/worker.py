@@ -69,8 +69,9 @@ def fitted(config: Config, size: int | None, host: int | None, stated: Collectio
     if host and answer["target"] == "card" and config.checkpoint.background == "auto":
         # It looks for room in all of the job's memory, and a plan leaves its copy out.
         held = [answer[place][SAVING] for place in ("device", "host")]
-        copy = sum(usage[WEIGHTS] + usage[OPTIMIZER] for usage in held)
-        if (answer["host_peak_bytes"] + copy) * world.local_size > host:
+        weights, state = (sum(usage[kind] for usage in held) for kind in (WEIGHTS, OPTIMIZER))
+        copy = min(weights, 4 * answer["trainable_params"]) + state
+        if (answer["host_peak_bytes"] - answer["mapped_bytes"] + copy) * world.local_size > host:
             answer["overrides"].append("checkpoint.background=false")
     return apply_overrides(config, answer["overrides"])
 

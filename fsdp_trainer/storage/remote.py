@@ -262,7 +262,8 @@ def remove(url: Url) -> None:
 
 
 def cache_folder() -> Path:
-    folder = os.environ.get("FSDP_TRAINER_CACHE") or "~/.cache/fsdp-trainer"
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    folder = os.environ.get("FSDP_TRAINER_CACHE") or f"{caches}/fsdp-trainer"
     return Path(folder).expanduser().absolute()
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -17,6 +17,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.storage.mapping import file_identity
+from fsdp_trainer.tensors import Extent
 
 _DTYPES = {
     "F64": torch.float64,
@@ -66,9 +68,12 @@ class TensorFiles:
                 offset -= tensor.nbytes
                 self._places[name] = path, offset
 
-    def place(self, name: str) -> tuple[Path, int]:
-        """Returns the tensor's file, and the offset of its first byte."""
-        return self._places[name]
+    def extent(self, name: str) -> Extent:
+        path, offset = self._places[name]
+        return Extent(path, offset, self.layout[path][name].dtype)
+
+    def origin(self) -> object:
+        return [file_identity(path) for path in self.layout]
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         path, offset = self._places[name]
@@ -117,16 +122,24 @@ def _pieces(tensor: Tensor) -> Iterator[memoryview]:
         yield piece.cpu().numpy().data
 
 
+def file_pieces(
+    layout: Mapping[str, Tensor], parts: Callable[[str], Iterable[Tensor]]
+) -> Iterator[bytes | memoryview]:
+    """Yields a file's bytes in order. `parts` gives each tensor of the layout, cut in any way."""
+    header, starts = _header(layout)
+    yield header
+    for name in starts:
+        for part in parts(name):
+            yield from _pieces(part)
+
+
 def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> str:
     """Writes through to the disk, and returns the file's SHA-256."""
-    header, starts = _header(tensors)
-    digest = hashlib.sha256(header)
+    digest = hashlib.sha256()
     with path.open("wb") as file:
-        file.write(header)
-        for name in starts:
-            for piece in _pieces(tensors[name]):
-                file.write(piece)
-                digest.update(piece)
+        for piece in file_pieces(tensors, lambda name: [tensors[name]]):
+            file.write(piece)
+            digest.update(piece)
         file.flush()
         os.fsync(file.fileno())
     return digest.hexdigest()

@@ -4,6 +4,7 @@ import math
 import weakref
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -57,6 +58,7 @@ UNCLIPPED = ("optim.name=adafactor", "optim.clip=0", "train.micro_batch=5")
 
 def start_late(copy, targets, sources, device):
     copy.targets, copy.left = targets, list(zip(targets, sources, strict=True))
+    copy.ended = SimpleNamespace(synchronize=partial(finish_late, SimpleNamespace(**vars(copy))))
     for target in targets:
         target.view(torch.uint8).fill_(255)  # NaN in every type.
 

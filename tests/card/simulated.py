@@ -124,7 +124,7 @@ def counting(card):
         yield counter
 
 
-def take_step(config, card, ranks):
+def take_step(config, card, ranks, mapped=None):
     """The operations of one step, in the parts `micro-batches` and `update`. It evaluates too."""
     _install(card)
     config = resolve_engine(config.changed({"compile": False}), ranks, GPU)
@@ -136,7 +136,7 @@ def take_step(config, card, ranks):
     model.train(objective.regularised)
     with fake_ranks(ranks), counting(card) as counter:
         objective.teacher = teacher and teacher(world)
-        parts = assemble(config, model, world, 1000, objective.regularised)
+        parts = assemble(config, model, world, 1000, objective.regularised, mapped)
         stage = parts.schedule.plan(999)
         model.begin_step(stage)
         ids = torch.zeros(stage.rows, stage.length, dtype=torch.int64)

@@ -13,6 +13,10 @@ from fsdp_trainer.kernels.norm import rms_norm
 from fsdp_trainer.planner.predicting import predict
 from fsdp_trainer.planner.usage import Target
 from fsdp_trainer.runtime import cards, hardware
+from fsdp_trainer.storage.mapping import MappedTensors
+from fsdp_trainer.storage.tensor_files import TensorFiles, write_tensors
+from fsdp_trainer.tensors import named_parameters
+from fsdp_trainer.training.builder import build_model
 from tests.card.process import card_process
 from tests.card.recipes import BACKENDS, CARDS, CASES, RECORD, RUNS, count, small
 from tests.card.simulated import GPU, counting, take_step
@@ -144,6 +148,42 @@ def test_a_single_gpu_fetches_each_block_ahead_and_adapters_alone_are_updated(on
     # Bytes for three blocks: weights and inputs cross twice. The update adds the gradient's way in.
     expected = {"micro-batches": 2 * 3 * 2 * (block + inputs), "update": 2 * 3 * 3 * adapter}
     assert {p: sum(op.bus for op in operations if op.part == p) for p in expected} == expected
+
+
+ON_THE_HOST = {"precision": "bf16", "optim.name": "adamw", "optim.grokfast": 1}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("overrides", [{}, ON_THE_HOST, {"optim.clip": 0, "train.micro_batch": 4}])
+def test_resident_blocks_are_updated_where_they_lie(ranks, overrides, on_card):
+    """The card refuses an operator whose tensors lie on two devices."""
+    operations = on_card(streamed_step, overrides | {"backend.resident_blocks": 1}, ranks)
+    assert total([op for op in operations if op.part == "micro-batches"], "waits") == 0
+    # The host also reads the loss scale, and the resident norm before and after the filter.
+    assert total(operations, "waits") == 1 + 3 * (overrides == ON_THE_HOST)
+
+
+def mapped_step(resident):
+    with tempfile.TemporaryDirectory() as folder:
+        changes = {"adapter.kind": "lora", "adapter.rank": 2, "adapter.targets": ["q_proj"]}
+        changes |= {"model.config": {"num_hidden_layers": 4}, "model.pretrained": False}
+        changes |= {"backend.resident_blocks": resident, "recompute": "full"}
+        config = small("qwen3-8b-cpt", folder).changed(changes | {"train.micro_batch": 4})
+        params = named_parameters(build_model(config.changed({"compile": False}))).items()
+        frozen = {n: torch.zeros(p.shape).bfloat16() for n, p in params if not p.requires_grad}
+        write_tensors(path := Path(folder, "frozen.safetensors"), frozen)
+        file = TensorFiles([path])
+        mapped = MappedTensors({name: file.extent(name) for name in frozen}, file.shapes)
+        operations = take_step(config, "rtx4080", 1, mapped)
+    return [operation for operation in operations if operation.part == "micro-batches"]
+
+
+@pytest.mark.parametrize("resident", [0, 1, 4])
+def test_only_streamed_blocks_cross_the_bus_and_mapped_ones_take_turns(resident, on_card):
+    passes, fetches = on_card(mapped_step, resident), 2 * (4 - resident)
+    block = 128 * (2 * 128 + 2 * 64 + 3 * 256) + 2 * 128 + 2 * 32 + 2 * 2 * 128
+    assert total(passes, "bus") == fetches * 2 * block
+    assert total(passes, "waits") == max(0, fetches - 2)  # For one of the two staging buffers.
 
 
 def loss_of_gpt_1b():

@@ -1,6 +1,7 @@
 """Each format's weights against those of the library that defines it, and files that are wrong."""
 
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -90,7 +91,10 @@ def test_any_range_reads_as_the_whole_does_and_parts_are_the_file_s_bytes(name):
             assert torch.equal(source.read(key, start, stop), whole[start:stop])
             assert not len(source.read(key, start, start))
     for key in (key for key in parts.shapes if not key.endswith("offset")):
-        runs = b"".join(file[offset : offset + size] for _, offset, size in parts.ranges(key))
+        if name != "mxfp4" and "experts" in key:  # Each expert lies apart.
+            assert parts.extent(key) is None
+            continue
+        runs = file[parts.extent(key).offset :][: math.prod(parts.shapes[key])]
         assert runs == read_whole(parts, key).numpy().tobytes()
 
 

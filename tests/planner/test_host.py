@@ -92,7 +92,8 @@ def test_the_search_keeps_all_ranks_within_the_host(host, monkeypatch):
         assert (found is not None) == least.fits(target, budget) == bool(fit)
         if fit:
             best = min(made_up_seconds(run, target) for run in fit)
-            assert found.config in fit and found.plan.speed.seconds <= best / 0.9
+            assert found.config.changed({fitting.RESIDENT: 0}) in fit
+            assert found.plan.speed.seconds <= best / 0.9
 
 
 @pytest.mark.parametrize("command", ["plan", "train"])
@@ -112,7 +113,8 @@ def test_train_refuses_before_it_makes_anything(tmp_path, capsys):
 
 @pytest.mark.parametrize(("host", "background"), [(None, "auto"), (45, "auto"), (44, False)])
 def test_a_background_save_must_fit_the_host_too(host, background, monkeypatch):
-    answer = {"fits": True, "verdict": "", "overrides": [], "target": "card", "host_peak_bytes": 30}
+    answer = {"fits": True, "verdict": "", "overrides": [], "target": "card"}
+    answer |= {"host_peak_bytes": 37, "mapped_bytes": 5, "trainable_params": 2}
     answer["device"] = {"saving": {"weights": 10, "optimizer": 0}}
     answer["host"] = {"saving": {"weights": 0, "optimizer": 5}}
     monkeypatch.setattr(worker, "_ask", lambda *_: answer)

@@ -204,7 +204,7 @@ def test_the_search_finds_what_trying_everything_would(ranks, monkeypatch):
         found = fitting.fastest(config, target, (), budget)
         assert (found is None) == (not fit)
         if found is not None:
-            assert found.config in fit
+            assert found.config.changed({fitting.RESIDENT: 0}) in fit
             best = min(made_up_seconds(run, target) for run in fit)
             assert found.plan.speed.seconds == pytest.approx(best, rel=0.011)
             assert set(fitting.differences(config, found.config, target)) <= set(fitting.KEYS)
@@ -219,7 +219,7 @@ def test_the_search_keeps_to_what_is_stated_and_supported():
         return {run.at(key) for family in found for run in family}
 
     assert tried("backend.name", []) == {"ddp", "fsdp2", "zero2"}
-    assert tried("backend.name", ["optim.name=adafactor"]) == {"ddp", "fsdp2"}
+    assert tried("backend.name", ["precision=fp8"]) == {"ddp", "fsdp2"}
     assert tried("backend.offload", ["backend.name=zero2"]) == {"none", "optimizer"}
     assert tried("backend.offload", [], card=None) == {"none"}
     assert tried("train.micro_batch", []) == {1, 2, 4, 8}

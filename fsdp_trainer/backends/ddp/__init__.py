@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class DDPKind(BackendKind):
     name = "ddp"
     abilities = frozenset({Ability.MATRICES, Ability.OWN_STEP, Ability.FP8, Ability.PACKED})
-    automatic = True
+    automatic = can_map = True
 
     def make(self, model: LanguageModel, setup: Setup) -> Backend:
         from fsdp_trainer.backends.ddp.backend import DDP

@@ -5,24 +5,32 @@ from __future__ import annotations
 from contextlib import nullcontext
 
 import torch
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fsdp_trainer.backends.ddp.casts import WeightCasts
 from fsdp_trainer.backends.native import NativeBackend
 from fsdp_trainer.backends.setup import Setup, UsageCheck, place_buffers
 from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, StepPlan
+from fsdp_trainer.runtime import hardware
 from fsdp_trainer.tensors import named_parameters, replace_parameters, whole_shard
 
 
 class DDP(NativeBackend):
     def __init__(self, model: LanguageModel, setup: Setup) -> None:
         config, device = setup.config, setup.world.device
-        replace_parameters(
-            model, lambda old: torch.empty(old.shape, dtype=setup.storage_dtype(old), device=device)
-        )
+        mapped = setup.mapped.shapes if device == hardware.CPU else {}
+        names = {param: name for name, param in named_parameters(model).items()}
+
+        def storage(old: nn.Parameter) -> Tensor:
+            if names[old] in mapped:
+                return setup.mapped.mapped(names[old])
+            return torch.empty(old.shape, dtype=setup.storage_dtype(old), device=device)
+
+        replace_parameters(model, storage)
         place_buffers(model, device)
         shards = {name: whole_shard(name, p) for name, p in named_parameters(model).items()}
-        super().__init__(model, setup, shards)
+        super().__init__(model, setup, shards, mapped)
         self._dtype = setup.dtype
         self._mixed = config.base_precision in ("bf16", "fp16")
         # Full activation checkpointing keeps no 16-bit weights, and ZBP probes the fp32 ones.

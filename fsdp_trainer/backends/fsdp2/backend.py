@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, cast
@@ -23,7 +23,7 @@ from fsdp_trainer.distributed.world import ensure_group
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels import documents
 from fsdp_trainer.runtime import hardware
-from fsdp_trainer.runtime.private.fsdp2 import move_hooks
+from fsdp_trainer.runtime.private.fsdp2 import move_hooks, set_shard
 from fsdp_trainer.runtime.private.torch import initialise_fsdp, local_tensor
 from fsdp_trainer.tensors import named_parameters, replace_parameters, self_contained
 
@@ -67,6 +67,26 @@ def _gather_with_blocks(experts: Sequence[nn.Module], blocks: Sequence[nn.Module
             block.set_modules_to_backward_prefetch(cast(list[FSDPModule], units))
 
 
+def _allocate(
+    model: nn.Module, resident: Collection[nn.Module], split: Collection[Tensor], setup: Setup
+) -> set[str]:
+    """Gives each shard empty storage, or on the host its range of a file, and names the latter."""
+    names, mapped = {param: name for name, param in named_parameters(model).items()}, set[str]()
+    for module in model.modules():
+        place = setup.world.device if module in resident else hardware.CPU
+        buffers = dict(module.named_buffers(recurse=False, remove_duplicate=False))
+        module.to_empty(device=place, recurse=False)
+        for key, value in buffers.items():
+            setattr(module, key, value)
+        for param in module.parameters(recurse=False) if place == hardware.CPU else ():
+            if (name := names[param]) in setup.mapped.shapes:
+                rows = _own_rows(name, param, setup.world.mesh, param in split)
+                whole = setup.mapped.mapped(name).view(-1)
+                set_shard(param, whole[rows.start : rows.stop].view_as(rows.data))
+                mapped.add(name)
+    return mapped
+
+
 class FSDP2(NativeBackend):
     def __init__(self, model: LanguageModel, setup: Setup) -> None:
         for name, param in named_parameters(model).items():
@@ -82,41 +102,47 @@ class FSDP2(NativeBackend):
         policy = MixedPrecisionPolicy(setup.dtype, torch.float32, cast_forward_inputs=False)
         if setup.config.base_precision == "bf16_pure":
             policy = MixedPrecisionPolicy(cast_forward_inputs=False)
-        options: dict[str, Any] = {"mp_policy": policy}
-        if backend.offload == "all":
-            # streaming.py pins the shards instead.
-            options["offload_policy"] = CPUOffloadPolicy(pin_memory=False)
+        blocks = self_contained(model.blocks(), model)  # The others stay in the root's group.
+        kept = blocks[: backend.resident_blocks] if backend.offload == "all" else [model]
+        resident = {module for unit in kept for module in unit.modules()}
+
+        def shard(unit: nn.Module, **options: Any) -> None:
+            if unit not in resident:  # streaming.py pins the shards instead.
+                options["offload_policy"] = CPUOffloadPolicy(pin_memory=False)
+            fully_shard(unit, mp_policy=policy, **options)
+
         for layer in experts:
             among = mesh.device_mesh(SHARD, replicated=True)
-            fully_shard(layer, mesh=among, reshard_after_forward=backend.reshard, **options)
-        options["mesh"] = mesh.device_mesh(*WEIGHTS, replicated=True)
-        blocks = self_contained(model.blocks(), model)  # The others stay in the root's group.
+            shard(layer, mesh=among, reshard_after_forward=backend.reshard)
+        among = mesh.device_mesh(*WEIGHTS, replicated=True)
         for block in blocks:
-            fully_shard(block, reshard_after_forward=backend.reshard, **options)
+            shard(block, mesh=among, reshard_after_forward=backend.reshard)
         _gather_with_blocks(experts, model.blocks())
         # The head's backward pass comes straight after its forward pass.
         outer = [*self._head_units(model), model]
         for unit in outer:
-            fully_shard(unit, reshard_after_forward=False, **options)
+            shard(unit, mesh=among, reshard_after_forward=False)
         self._root = cast(FSDPModule, model)
         self._units = cast(list[FSDPModule], [*outer, *blocks, *experts])
         self._reshard = backend.reshard
 
-        buffers = [(m, k, v) for m in model.modules() for k, v in m.named_buffers(recurse=False)]
-        model.to_empty(device=hardware.CPU if backend.offload == "all" else device)
-        for module, key, value in buffers:
-            setattr(module, key, value)
+        split = {param for layer in experts for param in layer.parameters()}
+        mapped = _allocate(model, resident, split, setup)
         place_buffers(model, device)
         initialise_fsdp(self._root)
-        self._prepare_shards(blocks, setup)
-        split = {param for layer in experts for param in layer.parameters()}
-        shards = {n: _own_rows(n, p, mesh, p in split) for n, p in named_parameters(model).items()}
-        super().__init__(model, setup, shards)
+        params = named_parameters(model)
+        self._prepare_shards(blocks, {params[name] for name in mapped}, setup)
+        on_device = {param for unit in kept for param in unit.parameters()}
+        self._resident = {name for name, param in params.items() if param in on_device}
+        shards = {n: _own_rows(n, p, mesh, p in split) for n, p in params.items()}
+        super().__init__(model, setup, shards, mapped)
 
     def _head_units(self, model: LanguageModel) -> list[nn.Module]:
         return []
 
-    def _prepare_shards(self, blocks: Sequence[nn.Module], setup: Setup) -> None:
+    def _prepare_shards(
+        self, blocks: Sequence[nn.Module], mapped: Collection[Tensor], setup: Setup
+    ) -> None:
         """A subclass may still move the shards' storage here, and no later."""
 
     def _local(self, grad: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fsdp_trainer.contracts import Shape, TensorSource
-from fsdp_trainer.tensors import PIECE
+from fsdp_trainer.tensors import PIECE, Extent, extent, origin
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,13 @@ class _Grown:
             return old
         mean = self._mean(name)
         return torch.cat((old.float(), mean[torch.arange(max(start, end), stop) % len(mean)]))
+
+    def extent(self, name: str) -> Extent | None:
+        is_same = self.shapes[name] == self._source.shapes[name]
+        return extent(self._source, name) if is_same else None
+
+    def origin(self) -> object:
+        return origin(self._source)
 
 
 def grown(source: TensorSource, needed: Mapping[str, Shape], vocab_size: int) -> TensorSource:

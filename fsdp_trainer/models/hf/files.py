@@ -31,6 +31,8 @@ Layout = dict[str, dict[str, Tensor]]
 _SHIPPED = {
     "Qwen/Qwen3-1.7B-Base": "qwen3-1.7b-base.json",
     "Qwen/Qwen3-8B-Base": "qwen3-8b-base.json",
+    "Qwen/Qwen3-30B-A3B": "qwen3-30b-a3b.json",
+    "openai/gpt-oss-20b": "gpt-oss-20b.json",
 }
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 # What a model is known to need. Its folder may be a user's own, and hold anything else too.

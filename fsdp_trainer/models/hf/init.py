@@ -82,6 +82,13 @@ def _initialise(meta_model: Any, name: str, value: Tensor, seed: int) -> Tensor 
         setattr(owner, key, meta)
 
 
+class _Random(Layered):
+    made_from: object = None
+
+    def origin(self) -> object:
+        return self.made_from
+
+
 def random_weights(make_meta_model: Callable[..., Any], seed: int) -> TensorSource:
     meta_model = make_meta_model()
     shapes, buffers = weight_shapes(meta_model), named_buffers(meta_model)
@@ -109,4 +116,8 @@ def random_weights(make_meta_model: Callable[..., Any], seed: int) -> TensorSour
         return value
 
     in_pieces = Seeded({name: shapes[name] for name in draws}, seed, lambda name, _: draws[name])
-    return Layered(in_pieces, Computed(shapes, make))
+    weights = _Random(in_pieces, Computed(shapes, make))
+    if type(meta_model).__module__.startswith("transformers."):  # Other code has no version.
+        vectors = torch.backends.cpu.get_cpu_capability()  # Each kind rounds a draw in its own way.
+        weights.made_from = [meta_model.config.to_json_string(), seed, vectors]
+    return weights

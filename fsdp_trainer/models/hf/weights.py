@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,7 +32,17 @@ from fsdp_trainer.runtime.private.transformers import (
     ignored_on_load,
     natural_order,
 )
-from fsdp_trainer.tensors import PIECE, Computed, Layered, read_whole, stored_name, weight_shapes
+from fsdp_trainer.storage.mapping import file_identity
+from fsdp_trainer.tensors import (
+    PIECE,
+    Computed,
+    Extent,
+    Layered,
+    extent,
+    read_whole,
+    stored_name,
+    weight_shapes,
+)
 
 log = logging.getLogger(__name__)
 
@@ -126,6 +137,9 @@ class _Saved:
             return self._files.read(self._keys[name], start, stop)
         return self._converted.read(name, start, stop)
 
+    def extent(self, name: str) -> Extent | None:
+        return extent(self._files, self._keys[name]) if name in self._keys else None
+
 
 class Pretrained:
     """The weights that `model` needs. Nothing is opened or downloaded before the first read."""
@@ -138,14 +152,27 @@ class Pretrained:
     def read(self, name: str, start: int, stop: int) -> Tensor:
         return self._opened.read(name, start, stop)
 
+    def extent(self, name: str) -> Extent | None:
+        return extent(self._opened, name)
+
+    def origin(self) -> object:
+        """The model's class says how tensors are converted, and the config how they are packed."""
+        files = [self._paths[0].with_name("config.json"), *self._paths]
+        identities = [file_identity(path) for path in files if path.exists()]
+        return [type(self._model).__qualname__, self._vocab_size, identities]
+
     @cached_property
-    def _folder(self) -> Folder:
+    def _paths(self) -> list[Path]:
         if not (paths := weight_files(self._where)):
             raise UserError(
                 f"{self._where}: has neither model.safetensors nor pytorch_model.bin. "
                 "To start from random weights, set model.pretrained=false."
             )
-        return open_folder(self._model, self._where, paths)
+        return paths
+
+    @cached_property
+    def _folder(self) -> Folder:
+        return open_folder(self._model, self._where, self._paths)
 
     @contextmanager
     def _naming_the_folder(self) -> Iterator[None]:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 
 Arrival = Callable[[], Sequence[Tensor]]
 """Gives copies that are on their way to the device."""
@@ -20,8 +20,9 @@ def _groups(unit: Any) -> list[Any]:
     return [group for group in groups if group is not None]
 
 
-def _all_groups(root: nn.Module) -> list[Any]:
-    return [g for unit in root.modules() if isinstance(unit, FSDPModule) for g in _groups(unit)]
+def _offloaded_groups(root: nn.Module) -> list[Any]:
+    groups = (g for unit in root.modules() if isinstance(unit, FSDPModule) for g in _groups(unit))
+    return [group for group in groups if isinstance(group.offload_policy, CPUOffloadPolicy)]
 
 
 def move_hooks(unit: Any, callers: Sequence[nn.Module]) -> None:
@@ -34,10 +35,23 @@ def move_hooks(unit: Any, callers: Sequence[nn.Module]) -> None:
         caller.register_forward_hook(state._post_forward)
 
 
-def reallocate_shards(root: nn.Module, allocate: Callable[[Tensor], Tensor]) -> None:
-    """Allocates new storage for each shard and its padding. The values are not kept."""
-    for group in _all_groups(root):
-        for param in group.fsdp_params:
+def set_shard(param: Any, data: Tensor) -> None:
+    """Comes before FSDP2 is initialised, which copies the data if it has to pad it."""
+    param._local_tensor = data
+
+
+def padded_shards(unit: nn.Module, params: Container[Tensor]) -> list[Tensor]:
+    """Returns the flat storage of those of the unit's parameters, as `fetch` would get it."""
+    every = (each for group in _groups(unit) for each in group.fsdp_params)
+    return [each._sharded_param_data for each in every if each.sharded_param in params]
+
+
+def reallocate_shards(
+    root: nn.Module, allocate: Callable[[Tensor], Tensor], but: Container[Tensor]
+) -> None:
+    """Allocates new storage for each offloaded shard and its padding. The values are not kept."""
+    for group in _offloaded_groups(root):
+        for param in (each for each in group.fsdp_params if each.sharded_param not in but):
             data = param._sharded_param_data = allocate(param._sharded_param_data)
             local = param.sharded_param._local_tensor
             param.sharded_param._local_tensor = data[: local.numel()].view(local.shape)
@@ -66,7 +80,7 @@ def take_gradients(root: nn.Module, take: Callable[[nn.Parameter, Tensor], Tenso
                 if each.sharded_param.grad is None:
                     each.sharded_param.grad = grad
 
-    for group in _all_groups(root):
+    for group in _offloaded_groups(root):
         group.post_backward = partial(reduce, group.fsdp_params, group.post_backward)
         for each in group.fsdp_params:
             each.to_sharded_dtensor = partial(assign, each.sharded_param, each.to_sharded_dtensor)

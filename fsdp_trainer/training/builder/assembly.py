@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -34,6 +34,7 @@ from fsdp_trainer.optim import make_filter, make_groups, make_optimizer
 from fsdp_trainer.optim.schedule import Schedule
 from fsdp_trainer.registry import BACKENDS, METHODS
 from fsdp_trainer.runtime import device_spec, hardware, host_memory
+from fsdp_trainer.storage.mapping import MappedTensors
 from fsdp_trainer.transforms import transform
 
 logger = logging.getLogger(__name__)
@@ -56,7 +57,12 @@ def make_backend(model: LanguageModel, setup: Setup) -> Backend:
 
 
 def assemble(
-    config: Config, model: LanguageModel, world: World, total_steps: int, balances: bool = True
+    config: Config,
+    model: LanguageModel,
+    world: World,
+    total_steps: int,
+    balances: bool = True,
+    mapped: MappedTensors | None = None,
 ) -> Parts:
     """Takes a resolved config and the result of its `build_model`."""
     groups = make_groups(model, config.optim)
@@ -68,17 +74,18 @@ def assemble(
         method = Balanced(method, balancer, world)
 
     def optimizer(
-        shards: Mapping[str, Shard], mesh: Mesh
+        shards: Mapping[str, Shard], mesh: Mesh, resident: bool = False
     ) -> tuple[Optimizer, GradientFilter | None]:
-        device = transfer.update_device(config, world.device)
+        device = None if resident else transfer.update_device(config, world.device)
+        own = [replace(g, names=tuple(n for n in g.names if n in shards)) for g in groups]
         places: Json = {"group": mesh.group(*WEIGHTS), "replicas": mesh.group(REPLICATE)}
-        made = make_optimizer(
-            config.optim, groups, shards, seed=config.seed, device=device, **places
-        )
+        made = make_optimizer(config.optim, own, shards, seed=config.seed, device=device, **places)
         return made, make_filter(config.optim, shards, device)
 
     make = optimizer if method_kind.needs_optimizer else None
-    setup = Setup(config, world, groups, make, total_steps, schedule.warmup_steps)
+    setup = Setup(
+        config, world, groups, make, total_steps, schedule.warmup_steps, mapped or MappedTensors()
+    )
     return Parts(make_backend(model, setup), method, schedule)
 
 

@@ -11,6 +11,7 @@ import json
 import math
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -18,30 +19,31 @@ import torch
 from fsdp_trainer.config.base import ModelSection
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json, TensorSource
+from fsdp_trainer.costs import is_large
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf import commits
 from fsdp_trainer.runtime import hardware
-from fsdp_trainer.storage import remote
+from fsdp_trainer.storage import remote, weight_cache
 from fsdp_trainer.storage.checkpoint.format import BASE, SOURCE, TOKENIZER, Checkpoint
-from fsdp_trainer.tensors import PIECE
+from fsdp_trainer.tensors import PIECE, origin
 
 ALONE = World(hardware.CPU)
 LOCATION_KEYS = ("init_from", "path")
 """The `model` keys that say where weights are. The first that is set gives them."""
 
 
-def _digest(value: object) -> str:
+def json_digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def _checkpoint_digest(checkpoint: Checkpoint) -> str:
     """Hashes its files, since weights that are merged from adapters vary with the machine."""
     files = checkpoint.manifest["files"]
-    return _digest([files[name] for name in checkpoint.section("weights").files])
+    return json_digest([files[name] for name in checkpoint.section("weights").files])
 
 
-def _tensor_digest(weights: TensorSource, name: str) -> str:
+def tensor_digest(weights: TensorSource, name: str) -> str:
     digest, size = hashlib.sha256(), math.prod(weights.shapes[name])
     for start in range(0, size, 8 * PIECE):
         piece = weights.read(name, start, min(size, start + 8 * PIECE))
@@ -49,13 +51,38 @@ def _tensor_digest(weights: TensorSource, name: str) -> str:
     return digest.hexdigest()
 
 
+def signature(weights: TensorSource, made_from: object = None) -> str | None:
+    """Names the weights without reading them, by their source's `origin` unless one is given."""
+    if (made_from := made_from or origin(weights)) is None:
+        return None
+    readers = torch.__version__, metadata.version("transformers")
+    return json_digest([made_from, dict(weights.shapes), readers])
+
+
 def base_digest(weights: TensorSource, checkpoint: Checkpoint | None, world: World) -> str:
-    """Hashes every byte of the weights, which are those of `checkpoint` if there is one."""
+    """Hashes every byte of the weights, which are those of `checkpoint` if there is one.
+
+    A large model's digest is remembered until one of its files is touched.
+    """
     if checkpoint is not None:
         return _checkpoint_digest(checkpoint)
+
+    def recall() -> tuple[str | None, str | None]:
+        large = is_large(sum(map(math.prod, weights.shapes.values())))
+        signed = signature(weights) if large else None
+        return signed, signed and weight_cache.remembered(signed)
+
+    recalled = world.each(recall)
+    if len({known for _, known in recalled}) == 1 and (known := recalled[0][1]):
+        return known
     own = sorted(weights.shapes)[world.rank :: world.size]
-    parts = world.each(lambda: {name: _tensor_digest(weights, name) for name in own})
-    return _digest({name: digest for part in parts for name, digest in part.items()})
+    parts = world.each(lambda: {name: tensor_digest(weights, name) for name in own})
+    digest = json_digest({name: digest for part in parts for name, digest in part.items()})
+    # Nodes with copies of their own have each read only a part of theirs.
+    signed, *others = {signed for signed, _ in recalled}
+    if signed and not others and signed == signature(weights):
+        weight_cache.remember(signed, digest)
+    return digest
 
 
 def sampled_digest(weights: TensorSource, names: Iterable[str]) -> str:

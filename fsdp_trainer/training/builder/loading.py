@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fsdp_trainer.backends.setup import Setup
 from fsdp_trainer.config import capabilities
@@ -24,10 +24,12 @@ from fsdp_trainer.training.builder import resolve
 from fsdp_trainer.training.builder.assembly import device_settings, make_backend
 from fsdp_trainer.training.builder.base_model import relocated
 from fsdp_trainer.training.builder.data import validation_data
+from fsdp_trainer.training.builder.frozen import frozen_files
 from fsdp_trainer.training.builder.objective import make_objective
 from fsdp_trainer.training.builder.source_files import stored_source
 from fsdp_trainer.training.builder.stored import (
     Stored,
+    Unmerged,
     check_fit,
     from_checkpoint,
     open_stored,
@@ -186,14 +188,16 @@ class Loaded:
             )
 
 
-def _keep_packed(opened: Opened, config: Config, world: World) -> tuple[Config, TensorSource]:
+def _keep_packed(
+    opened: Opened, held: Unmerged | None, config: Config, world: World
+) -> tuple[Config, TensorSource]:
     """Readies the model for quantised weights, if it has any, so that it fits where its files do.
 
     Returns the config with the adapters that stay apart, and the weights that then fill it.
     """
     model, stored, base = opened.model, opened.stored, config.adapter.base
     if stored.unmerged:
-        if held := stored.unmerged(plain_model(config)):
+        if held:
             model.stored_formats = held.stored_formats
             config = config.changed({"adapter": held.adapter})
             capabilities.check(config, world.size)  # Not every backend takes packed weights.
@@ -234,11 +238,17 @@ def load(name: str, overrides: Sequence[str] = (), frozen: bool = False) -> Load
     base, config = config.adapter.base, config.changed({"adapter.base": "full"})
     config = resolve.resolve_engine(config, world.size, world.device)
     stored = opened.stored
-    config, weights = _keep_packed(opened, config.changed({"adapter.base": base}), world)
+    held = stored.unmerged(plain_model(config)) if stored.unmerged else None
+    config, weights = _keep_packed(opened, held, config.changed({"adapter.base": base}), world)
     with device_settings(config, world.device):
         model = transform(model, config)
-        backend = make_backend(
-            model.requires_grad_(False) if frozen else model, Setup(config, world)
-        )
+        setup = Setup(config, world)
+        if held and held.base:
+            trained, plain = held.base
+            here = trained.changed({"precision": config.precision, "backend": config.backend})
+            setup = replace(
+                setup, mapped=frozen_files(here, model, plain, world, stored.checkpoint)
+            )
+        backend = make_backend(model.requires_grad_(False) if frozen else model, setup)
         backend.load_weights(weights)
     return Loaded(config, world, backend, opened.tokenizer, stored)

@@ -17,7 +17,7 @@ from fsdp_trainer.config import capabilities
 from fsdp_trainer.config.base import ModelSection
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import DataSource, Json, LanguageModel, Tokenizer
-from fsdp_trainer.costs import weight_bytes
+from fsdp_trainer.costs import is_large, weight_bytes
 from fsdp_trainer.data import key_of, load_tokenizer, recorded_tokenizer, require_tokenizer
 from fsdp_trainer.data.formats.builtin import BUILT_IN
 from fsdp_trainer.data.stages import Reading, carried_cursor
@@ -27,7 +27,7 @@ from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import own_tokenizer, plain_model
 from fsdp_trainer.models.common.config import LlamaShape
-from fsdp_trainer.registry import METHODS, MODELS
+from fsdp_trainer.registry import BACKENDS, METHODS, MODELS
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.runtime.job_memory import job_memory
 from fsdp_trainer.storage.checkpoint.format import Checkpoint
@@ -282,6 +282,9 @@ def require_memory(config: Config, model: LanguageModel, world: World) -> None:
     params = list(model.parameters())
     needed = sum(p.numel() * (each if p.requires_grad else _FROZEN_BYTES) for p in params)
     card = hardware.gpu(world.device)
+    maps = BACKENDS[config.backend.name].maps_weights(config, card is not None)
+    if maps and is_large(sum(p.numel() for p in params)):
+        return  # What does not fit is read from its file.
     host = job_memory().with_swap
     memory = sum(world.gather(host / world.local_size + (card.memory if card else 0)))
     if needed > memory:

@@ -24,6 +24,7 @@ from fsdp_trainer.reporting.tensorboard_sink import require_tensorboard
 from fsdp_trainer.storage.checkpoint.format import TOKENIZER, Checkpoint
 from fsdp_trainer.storage.checkpoint.saver import Saver
 from fsdp_trainer.storage.checkpoint.staging import out_folder, saver_for
+from fsdp_trainer.storage.mapping import MappedTensors
 from fsdp_trainer.tensors import fill, named_parameters
 from fsdp_trainer.training.builder.assembly import assemble, build_model, device_settings
 from fsdp_trainer.training.builder.base_model import describe_base
@@ -34,6 +35,7 @@ from fsdp_trainer.training.builder.checkpoints import (
     find_checkpoint,
     find_previous_stage,
 )
+from fsdp_trainer.training.builder.frozen import frozen_files
 from fsdp_trainer.training.builder.objective import make_objective
 from fsdp_trainer.training.builder.reference import score_ahead
 from fsdp_trainer.training.builder.resolve import Resolved, resolve
@@ -193,12 +195,13 @@ def _make_run(
     world: World,
     model: LanguageModel,
     weights: TensorSource,
+    mapped: MappedTensors | None,
     objective: Objective,
     saver: Saver,
 ) -> Run:
     config, plain = resolved.config, resolved.plain
     trained = sum(p.numel() for p in named_parameters(model).values() if p.requires_grad)
-    parts = assemble(config, model, world, resolved.steps, objective.regularised)
+    parts = assemble(config, model, world, resolved.steps, objective.regularised, mapped)
     parts.backend.load_weights(weights)
 
     def flops_per_token(plan: StepPlan) -> float:
@@ -260,6 +263,11 @@ def training(
         if resolved.config.adapter.kind != "none":
             resolved.plain.stored_parts()  # The files decide which weights are packed.
         model = build_model(resolved.config, module)
+        mapped = None
+        if module is None:  # First, since writing the cache also gives the base's digest.
+            mapped = frozen_files(
+                resolved.config, model, resolved.plain, world, resumed or previous, resolved.stored
+            )
         weights = _weights(resolved, model, resumed or previous, world)
         frozen: set[str] = set()
         base: Checkpoint | None = None
@@ -268,7 +276,7 @@ def training(
             frozen = {name for name, p in named_parameters(model).items() if not p.requires_grad}
             identity["base"], base = _base(resolved, resumed or previous, world)
         saver = saver_for(folder)(folder, world, config.checkpoint, identity, frozen)
-        run = _make_run(resolved, world, model, weights, objective, saver)
+        run = _make_run(resolved, world, model, weights, mapped, objective, saver)
         del model, weights  # A source holds the last tensor that it made.
         stack.callback(run.backend.close)
         stack.callback(run.saver.close)

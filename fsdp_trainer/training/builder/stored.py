@@ -51,6 +51,8 @@ class Unmerged:
     adapter: AdapterConfig
     stored_formats: Mapping[str, Format]
     weights: TensorSource
+    base: tuple[Config, LanguageModel] | None = None
+    """The config and the plain model with which a run opens its base."""
 
 
 @dataclass(frozen=True)
@@ -180,7 +182,8 @@ def from_checkpoint(checkpoint: Checkpoint, moved: Json | None = None) -> Stored
         config, base = base_of(model)
         if base.stored_parts() is None and run.adapter.base == "full":
             return None
-        return Unmerged(run.adapter, base.stored_formats, on_base(checkpoint, config, base))
+        held = on_base(checkpoint, config, base)
+        return Unmerged(run.adapter, base.stored_formats, held, (config, base))
 
     def weights(model: LanguageModel) -> TensorSource:
         saved: TensorSource = checkpoint.section("weights")

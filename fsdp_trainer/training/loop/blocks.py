@@ -44,8 +44,12 @@ def _sample(shard: Shard) -> Tensor:
 
 
 def _read(norms: Mapping[str, Tensor]) -> dict[str, float]:
-    values = torch.stack(list(norms.values())).tolist() if norms else []
-    return dict(zip(norms, values, strict=True))
+    """Waits once for each device: resident blocks and streamed ones lie apart."""
+    values: dict[str, float] = {}
+    for device in dict.fromkeys(norm.device for norm in norms.values()):
+        there = {name: norm for name, norm in norms.items() if norm.device == device}
+        values |= zip(there, torch.stack(list(there.values())).tolist(), strict=True)
+    return values
 
 
 class BlockNorms:
