@@ -44,13 +44,6 @@ FORMS = {
         nullcontext,
         partial(without, attention="masked"),
     ),
-    "Experts one at a time": (
-        "1 block of moe-1b with a twelfth of its vocabulary, 2 × 2,048 tokens",
-        ["moe-1b", "precision=fp32", "recompute=none", "model.config.num_hidden_layers=1", *BYTES]
-        + ["model.config.vocab_size=4188", "train.global_batch=2", "train.micro_batch=2"],
-        nullcontext,
-        partial(without, cpu_experts=False),
-    ),
 }
 
 

@@ -18,10 +18,6 @@ CASES = {
     "moe-1b": ("moe-1b", MOE),
     "moe-1b, balance=none": ("moe-1b", MOE | {"model.balance": "none"}),
     "Fractus": ("fractus-tiny", {"model.n_experts": 128}),
-    "Fractus, centring_weight=0": (
-        "fractus-tiny",
-        {"model.n_experts": 128, "model.centring_weight": 0},
-    ),
 }
 
 

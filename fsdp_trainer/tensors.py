@@ -55,6 +55,29 @@ def named_buffers(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def expert_stacks(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """Returns the owner and key of each weight that has a matrix for each expert, by path.
+
+    Adapters' factors are left out. `has_gate` marks a module of transformers' ExpertsInterface.
+    """
+    stacks = {}
+    for path, value in model.named_parameters():
+        parent, _, key = path.rpartition(".")
+        if value.ndim >= 3 and not key.startswith("lora_"):
+            owner = model.get_submodule(parent)
+            if "experts" in path or hasattr(owner, "has_gate"):
+                stacks[path] = owner, key
+    return stacks
+
+
+def factor_keys(key: str) -> tuple[str, str]:
+    """Names the LoRA factors that a module holds beside its weight `key`, such as a stack.
+
+    They are [..., rank, inputs] and [..., outputs, rank]. Their scale is in its `lora_scales`.
+    """
+    return f"lora_A_{key}", f"lora_B_{key}"
+
+
 def self_contained(parts: Iterable[nn.Module], model: nn.Module) -> list[nn.Module]:
     """Returns the parts that share no weight with the rest of the model."""
 

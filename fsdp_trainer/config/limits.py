@@ -21,7 +21,11 @@ def _each(most: float, prefix: str, names: str) -> dict[str, float]:
 RECIPE = {
     **_each(WIDTH, "model.", "d_model d_ff head_size expert_width expert_rank"),
     **_each(LAYERS, "model.", "n_layers loops mtp_heads n_levels n_oscillators coupling_rank"),
-    **_each(HEADS, "", "model.n_heads model.n_experts adapter.rank gradient.n_probes"),
+    **_each(
+        HEADS,
+        "",
+        "model.n_heads model.n_experts adapter.rank adapter.expert_rank gradient.n_probes",
+    ),
     "model.vocab_size": VOCABULARY,
     **_each(LENGTH, "", "data.seq_len train.global_batch train.micro_batch eval.sample_tokens"),
     **_each(10**15, "", "train.steps optim.warmup optim.unfreeze_stages memory.host_cache_mib"),

@@ -50,6 +50,8 @@ def _config_changes(values: Json) -> Json:
     """Returns the keys that keep the meaning of an old config, which is given by dotted keys."""
     train, val = values.get("data.train"), values.get("data.val")
     changes: Json = {"data.max_left_out": 1.0}
+    if values.get("adapter.kind", "none") != "none":
+        changes["adapter.expert_rank"] = 0
     if scrub(values) != values:
         changes["data.public_queries"] = True
     if values.get("eval.every") == 0:  # Such a run trained on its held-out share too.
@@ -72,7 +74,15 @@ def _checkpoint_changes(values: Json, manifest: Json) -> Json:
     changes: Json = {}
     if values.get("data.bos") is True and "data.bos" not in manifest["data"]:
         changes["data.bos"] = "auto"  # Token files ignored it.
-    if (described := manifest["hf_config"]) is None:
+    described, weights = manifest["hf_config"], _weights(manifest)
+    layers = {name.partition(".lora_A.")[0] for name in weights if ".lora_A." in name}
+    has_router = any({"gate", "router"}.intersection(path.split(".")) for path in layers)
+    # Today's default adapts no router, nor any layer whose weight its owner reads.
+    if (has_router and not values.get("adapter.targets")) or (
+        layers and described and values["version"] == 1
+    ):
+        changes["adapter.targets"] = sorted({".".join(path.split(".")[-2:]) for path in layers})
+    if described is None:
         return changes
     balances = values.get("model.balance", "auto") == "auto"
     if values["version"] == 2:
@@ -86,19 +96,17 @@ def _checkpoint_changes(values: Json, manifest: Json) -> Json:
     if overrides := values.get("model.config"):
         # The values of a saved config are merged plainly, as all were then.
         changes["model.config"] = {"transformers_version": "5", **overrides}
-    if values["adapter.kind"] != "none":  # Today's default adapts fewer layers.
-        layers = [name.partition(".lora_")[0] for name in _weights(manifest) if ".lora_" in name]
-        changes["adapter.targets"] = sorted({".".join(path.split(".")[-2:]) for path in layers})
     return changes
 
 
 def _weights(manifest: Json) -> Json:
-    """Returns version 1's weights, less the adapters of a layer that is never called.
+    """Returns the weights, less version 1's adapters of a layer that is never called.
 
     Those were never trained, so they add nothing to the model.
     """
     weights: Json = manifest["tensors"]["weights"]
-    if (manifest["hf_config"] or {}).get("model_type") not in _UNCALLED_DT_PROJ:
+    family = (manifest["hf_config"] or {}).get("model_type")
+    if manifest["version"] > 1 or family not in _UNCALLED_DT_PROJ:
         return weights
     return {name: entry for name, entry in weights.items() if ".dt_proj.lora_" not in name}
 

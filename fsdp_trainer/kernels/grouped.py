@@ -6,7 +6,9 @@ routing. No stack is ever cast as a whole, and its gradient is written once, in 
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -43,12 +45,18 @@ def _groups(ends: Tensor, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
     return [tensor.tensor_split(cuts) for tensor in tensors]
 
 
+def plain_part(
+    x: Tensor, stack: Tensor, ends: Tensor, transposed: bool, out: Tensor, first: int
+) -> None:
+    cuts = [0, *ends.tolist()][first : first + len(stack) + 1]
+    for matrix, (low, high) in zip(stack.mT if transposed else stack, pairwise(cuts), strict=True):
+        if low < high:
+            torch.mm(x[low:high], matrix.to(x.dtype), out=out[low:high])
+
+
 def plain_product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> Tensor:
     out = _new_product(x, stack, ends, transposed)
-    matrices = stack.mT if transposed else stack
-    for matrix, rows, result in zip(matrices, *_groups(ends, x, out), strict=True):
-        if rows.numel():
-            torch.mm(rows, matrix.to(x.dtype), out=result)
+    plain_part(x, stack, ends, transposed, out, 0)
     return out
 
 
@@ -67,11 +75,17 @@ def _is_sparse(x: Tensor, ends: Tensor) -> bool:
     return len(x) < 16 * len(ends)
 
 
-def triton_product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> Tensor:
+def triton_part(
+    x: Tensor, stack: Tensor, ends: Tensor, transposed: bool, out: Tensor, first: int
+) -> None:
     from fsdp_trainer.kernels.grouped_triton import product
 
+    product(x, stack.contiguous(), ends, transposed, out, first, _is_sparse(x, ends))
+
+
+def triton_product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> Tensor:
     out = _new_product(x, stack, ends, transposed)
-    product(x, stack.contiguous(), ends, transposed, out, _is_sparse(x, ends))
+    triton_part(x, stack, ends, transposed, out, 0)
     return out
 
 
@@ -130,6 +144,17 @@ def product_kernel(
 
 
 @cache
+def part_kernel(rows: torch.dtype, transposed: bool, sparse: bool = True) -> Kernel:
+    whole = product_kernel(triton_product, rows, rows, transposed, sparse)
+
+    def example(device: torch.device) -> tuple[Any, ...]:
+        x, stack, ends, _ = whole.example(device)
+        return x, stack[2:4], ends, transposed, _new_product(x, stack, ends, transposed).zero_(), 2
+
+    return Kernel("partial grouped product", plain_part, triton_part, example)
+
+
+@cache
 def outer_kernel(fused: Any, rows: torch.dtype, stack: torch.dtype, sparse: bool = True) -> Kernel:
     def example(device: torch.device) -> tuple[Any, ...]:
         a, b = (_integers(device, rows, 100, width) for width in (144, 80))
@@ -147,6 +172,16 @@ def _product_cost(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) -> C
         return Cost(1, moved, flops)
     cast = matrix * x.itemsize if x.dtype != stack.dtype else 0
     return Cost(used * (2 if cast else 1), moved, flops, cast, spec(x.device).asynchronous)
+
+
+def _part_cost(
+    x: Tensor, stack: Tensor, ends: Tensor, transposed: bool, out: Tensor, first: int
+) -> Cost:
+    """Takes the rows to be spread evenly, which gives the right sum over all parts."""
+    share, device = len(stack) / len(ends), spec(x.device)
+    moved = int(share * (x.nbytes + out.nbytes)) + stack.nbytes
+    cost = Cost(1, moved, 2.0 * len(x) * stack.numel() / len(ends))
+    return cost if device.triton else replace(cost, launches=len(stack), waits=device.asynchronous)
 
 
 def _outer_cost(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Cost:
@@ -171,6 +206,22 @@ def grouped_product(x: Tensor, stack: Tensor, ends: Tensor, transposed: bool) ->
         form = product_kernel(fused, x.dtype, stack.dtype, transposed, _is_sparse(x, ends))
     out: Tensor = form(x.contiguous(), stack, ends, transposed)
     return out
+
+
+@operator(fake=lambda *_: None, cost=_part_cost, mutates=["out"])
+def grouped_part(
+    x: Tensor, stack: Tensor, ends: Tensor, transposed: bool, out: Tensor, first: int
+) -> None:
+    """Writes the rows of `grouped_product` that belong to the groups from `first` on.
+
+    `stack` has only those groups' matrices, in `x`'s type. No other row is read or written.
+    """
+    if not stack.is_contiguous():
+        stack, transposed = stack.mT, not transposed
+    form: Any = plain_part
+    if spec(x.device).triton:  # torch's product cannot begin at a row that only the GPU knows.
+        form = part_kernel(x.dtype, transposed, _is_sparse(x, ends))
+    form(x.contiguous(), stack, ends, transposed, out, first)
 
 
 @operator(fake=_new_outer, cost=_outer_cost)

@@ -19,6 +19,7 @@ def product_program(
     stack,
     ends,
     out,
+    skipped,
     GROUPS: tl.constexpr,
     PADDED_GROUPS: tl.constexpr,
     INNER: tl.constexpr,
@@ -31,8 +32,9 @@ def product_program(
     # Each group is cut into tiles of ROWS rows, which are numbered through all groups.
     tile = tl.program_id(0)
     groups = tl.arange(0, PADDED_GROUPS)
-    stops = tl.load(ends + groups, groups < GROUPS, 0)
-    starts = tl.load(ends + groups - 1, (groups > 0) & (groups < GROUPS), 0)
+    numbers = groups + skipped  # In `ends`, which also has the groups before the stack's.
+    stops = tl.load(ends + numbers, groups < GROUPS, 0)
+    starts = tl.load(ends + numbers - 1, (numbers > 0) & (groups < GROUPS), 0)
     tiles = (stops - starts + ROWS - 1) // ROWS
     place = tile - (tl.cumsum(tiles, 0) - tiles)
     mine = (place >= 0) & (place < tiles)
@@ -78,7 +80,7 @@ def outer_program(
 
 
 def product(
-    x: Tensor, stack: Tensor, ends: Tensor, transposed: bool, out: Tensor, sparse: bool
+    x: Tensor, stack: Tensor, ends: Tensor, transposed: bool, out: Tensor, first: int, sparse: bool
 ) -> None:
     groups, width = len(stack), out.shape[1]
     # 16 is the least that `tl.dot` takes.
@@ -86,7 +88,9 @@ def product(
     # Each group may end in a partial tile. Programs beyond the last tile do nothing.
     grid = (len(x) // rows + groups, triton.cdiv(width, TILE))
     sizes = (groups, triton.next_power_of_2(groups), x.shape[1], width)
-    product_program[grid](x, stack, ends, out, *sizes, transposed, rows, depth, TILE, **OPTIONS)
+    product_program[grid](
+        x, stack, ends, out, first, *sizes, transposed, rows, depth, TILE, **OPTIONS
+    )
 
 
 def outer(a: Tensor, b: Tensor, ends: Tensor, out: Tensor, sparse: bool) -> None:

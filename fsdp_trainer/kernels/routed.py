@@ -1,4 +1,4 @@
-"""Grouped products that take tokens to their experts, or bring the results back.
+"""Takes tokens to their experts, and brings the results back.
 
 Each token is copied once for each of its experts, and one launch multiplies all the copies.
 """
@@ -10,10 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_trainer.kernels.cpu.routed import collect_product, spread_product
-from fsdp_trainer.kernels.grouped import grouped_product
-from fsdp_trainer.runtime.device_spec import spec
-
 
 class Routes:
     """One row for each of the choices [tokens, top_k], sorted by expert."""
@@ -23,7 +19,7 @@ class Routes:
         owners, self._order = chosen.flatten().sort(stable=True)
         numbers = torch.arange(experts, device=device)
         self.ends = torch.searchsorted(owners, numbers, right=True, out_int32=True)
-        rows = torch.arange(len(owners), device=device)
+        rows = torch.arange(owners.shape[0], device=device)
         self._places = torch.empty_like(rows).scatter_(0, self._order, rows).view(chosen.shape)
         self._tokens = self._order // chosen.shape[1]
 
@@ -31,19 +27,13 @@ class Routes:
         """Returns [rows, 1], from a number for each choice."""
         return values.flatten().index_select(0, self._order).unsqueeze(1)
 
-    def spread(self, x: Tensor, stack: Tensor, transposed: bool) -> Tensor:
-        """Multiplies each row's token of `x` by its expert's matrix, or by the transpose."""
-        if spec(x.device).cpu_experts:
-            return spread_product(x, stack, self._tokens, self.ends, transposed)
-        rows = _Spread.apply(x, self._tokens, self._places)
-        return grouped_product(rows, stack, self.ends, transposed)
+    def spread(self, x: Tensor) -> Tensor:
+        """Returns each row's token of `x`."""
+        rows: Tensor = _Spread.apply(x, self._tokens, self._places)
+        return rows
 
-    def collect(self, rows: Tensor, stack: Tensor, transposed: bool) -> Tensor:
-        """Sums, for each token, its rows times their experts' matrices."""
-        if spec(rows.device).cpu_experts:
-            tokens = len(self._places)
-            return collect_product(rows, stack, self._tokens, self.ends, transposed, tokens)
-        rows = grouped_product(rows, stack, self.ends, transposed)
+    def collect(self, rows: Tensor) -> Tensor:
+        """Returns the sum of each token's rows."""
         summed: Tensor = _Collect.apply(rows, self._tokens, self._places)
         return summed
 

@@ -95,7 +95,8 @@ def pack(module: nn.Module, key: str, form: Format) -> None:
     for suffix, size in form.parts(shape).items():
         empty = torch.empty(size, dtype=torch.uint8, device="meta")
         module.register_parameter(part_name(key, suffix), nn.Parameter(empty, requires_grad=False))
-    module.register_buffer(part_name(key, "table"), form.table(), persistent=False)
+    # A copy, since a module lists a buffer that it has twice only once, and backends go by that.
+    module.register_buffer(part_name(key, "table"), form.table().clone(), persistent=False)
     vars(module).setdefault("packed_weights", {})[key] = form, shape
 
 

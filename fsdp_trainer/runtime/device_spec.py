@@ -39,8 +39,6 @@ class DeviceSpec:
     rms_norm: bool = False
     triton: bool = False
     """Says whether our own Triton programs run."""
-    cpu_experts: bool = False
-    """Says whether tokens are copied for one expert at a time, as in `kernels/cpu/routed.py`."""
     strict: bool = False
     """Says whether a kernel that fails its check ends the run, or takes its plain form."""
 
@@ -54,7 +52,6 @@ _CPU = DeviceSpec(
     head_multiple=1,
     attention="cpu",
     bf16=False,
-    cpu_experts=True,
 )
 _GPU = DeviceSpec(
     compiles=True,
@@ -106,7 +103,6 @@ def describe(card: Card | None, kernels: str = "auto") -> DeviceSpec:
             attention="scores" if found.attention == "scores" else "masked",
             grouped_mm=False,
             triton=False,
-            cpu_experts=False,
         )
     return found
 

@@ -32,11 +32,12 @@ from fsdp_trainer.tensors import (
     PIECE,
     Layered,
     compute_dtype,
+    expert_stacks,
     stored_name,
     to_autocast,
     weight_shapes,
 )
-from fsdp_trainer.transforms.adapters import forward_code, linear_layers
+from fsdp_trainer.transforms.adapter_targets import forward_code, linear_layers
 from fsdp_trainer.transforms.dora import is_transposed
 
 # Rounding in a router would send tokens to other experts.
@@ -52,10 +53,9 @@ def _quantisable(model: LanguageModel) -> dict[str, tuple[nn.Module, str]]:
         if f"self.{name}.weight" not in forward_code(owner) and not _ROUTER.search(path):
             places[stored_name(f"{path}.weight")] = layer, "weight"
     inside = {value for block in model.blocks() for value in block.parameters()}
-    for path, value in model.named_parameters():
-        if value in inside and value.ndim == 3 and "experts" in path:
-            parent, _, key = path.rpartition(".")
-            places[stored_name(path)] = model.get_submodule(parent), key
+    for path, (module, key) in expert_stacks(model).items():
+        if module.get_parameter(key) in inside:
+            places[stored_name(path)] = module, key
     uses = Counter(value for _, value in model.named_parameters(remove_duplicate=False))
     return {
         name: (module, key)
@@ -145,11 +145,13 @@ def pack_blocks(model: LanguageModel, config: Config) -> None:
             f"layer whose size is a multiple of {GROUP}. Set adapter.base=full."
         )
     experts = _recomputed_experts if config.recompute == "none" else _experts
+    grouped = set(model.expert_layers())  # These dequantise a few experts at a time themselves.
     for name, form in formats.items():
         module, key = places[name]
         is_linear = module.get_parameter(key).ndim == 2
         pack(module, key, form)
-        module.forward = MethodType(_linear if is_linear else experts, module)
+        if module not in grouped:
+            module.forward = MethodType(_linear if is_linear else experts, module)
     # A model counts its FLOPs from its parameters' sizes.
     miscounted = unpacked_flops - flops(1)
     vars(model)["flops_per_token"] = lambda length: flops(length) + miscounted

@@ -4,7 +4,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fsdp_trainer.errors import UserError
 from tests.export.helpers import (
     LINEAR_ATTENTION,
     QWEN_VISION,
@@ -125,14 +124,6 @@ def test_every_default_adapter_trains_and_peft_gives_evals_loss(kind, method, tm
     assert loss != pytest.approx(before, 1e-4)
 
 
-@pytest.mark.parametrize("target", ["up_proj", "w2", "experts.down_proj"])
-def test_a_target_that_names_stacked_experts_is_refused(tmp_path, target):
-    save(tmp_path / "base", "qwen2_moe", **ARCHITECTURES["qwen2_moe"])
-    with pytest.raises(UserError, match=f"{target} names .* stacked .*shared_expert.up_proj"):
-        train(tmp_path, {"adapter.kind": "lora", "adapter.targets": ["q_proj", target]})
-
-
-@pytest.mark.xfail(raises=UserError, strict=True, reason="stacked experts have no adapters yet")
 def test_a_target_reaches_stacked_experts(tmp_path):
     save(tmp_path / "base", "qwen2_moe", **ARCHITECTURES["qwen2_moe"])
     run = train(tmp_path, {"adapter.kind": "lora", "adapter.targets": ["up_proj", "down_proj"]}).out

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from fsdp_trainer.kernels.grouped import grouped_part
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.runtime.cards import CARDS
 from tests.fractus.common import build, disturb, lanes, small
@@ -33,6 +34,17 @@ def no_fallback(caplog):
 def test_grouped_products(counts, shape, transposed, types):
     with hardware.simulate(CARDS["rtx4080"]):
         compare(counts, shape, transposed, *types)
+
+
+@pytest.mark.parametrize("first", [0, 1, 3])
+def test_a_part_of_a_grouped_product_writes_its_own_rows_alone(first):
+    counts = torch.tensor([3, 17, 0, 70, 2, 4])
+    owners, stack = torch.repeat_interleave(counts), torch.randn(6, 9, 20)
+    x, out = torch.randn(len(owners), 9), torch.full((len(owners), 20), 7.0)
+    with hardware.simulate(CARDS["rtx4080"]):
+        grouped_part(x, stack[first : first + 2], counts.cumsum(0).int(), False, out, first)
+    own = (first <= owners) & (owners < first + 2)
+    assert_close(out, (x[:, None] @ stack[owners]).squeeze(1).where(own[:, None], 7.0))
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def both_forms(kind):
 def either_form(request):
     """A GPU's form, but for the products themselves."""
     on_gpu = request.param == "as on a GPU"
-    with changed_spec(asynchronous=on_gpu, cpu_experts=not on_gpu):
+    with changed_spec(asynchronous=on_gpu):
         yield
 
 

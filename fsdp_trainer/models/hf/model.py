@@ -59,6 +59,7 @@ from fsdp_trainer.packed.sources import SavedParts
 from fsdp_trainer.runtime.private.torch import is_fake
 from fsdp_trainer.runtime.private.transformers import Conversions, fp32_patterns
 from fsdp_trainer.storage import remote
+from fsdp_trainer.tensors import expert_stacks
 
 log = logging.getLogger(__name__)
 
@@ -235,7 +236,7 @@ class HFModel(LanguageModel):
 
     def load_balancer(self) -> LoadBalancer | None:
         name = type(self.wrapped).__name__
-        stacks = (p for block in self._blocks for p in block.parameters() if p.ndim == 3)
+        stacks = (owner.get_parameter(key) for owner, key in expert_stacks(self).values())
         if self._routers.has_fixed_bias and any(p.requires_grad for p in stacks):
             raise UserError(
                 f"model.balance: {name} balances its experts with a form of router bias that "
@@ -307,8 +308,9 @@ class HFModel(LanguageModel):
     def flops_per_token(self, length: int) -> float:
         text, flops = self._text, 0.0
         for block in self._blocks or [decoder_of(self.wrapped)]:
+            stacks = expert_stacks(block)
             for name, value in block.named_parameters():
-                is_stack = value.ndim == 3 and "experts" in name
+                is_stack = name in stacks
                 used = getattr(text, "num_experts_per_tok", 1) / len(value) if is_stack else 1
                 flops += used * matrix_flops([value])
         if heads := getattr(text, "num_attention_heads", None):

@@ -21,6 +21,7 @@ from fsdp_trainer.models.hf.configs import decoder_of
 from fsdp_trainer.models.hf.experts import find_experts
 from fsdp_trainer.runtime.private.torch import persistent_buffers, side_effects_in_checkpoints
 from fsdp_trainer.runtime.private.transformers import balance_loss, router_modules
+from fsdp_trainer.tensors import expert_stacks
 
 _BIAS_RATE = 1e-3  # DeepSeek-V3's.
 _BIASES = ("e_score_correction_bias", "expert_bias")
@@ -204,7 +205,8 @@ class Routers:
     @property
     def has_bias(self) -> bool:
         """Says whether any bias moves. Frozen experts keep theirs, which adapters do not save."""
-        return any(p.requires_grad for at in self._biases for p in self._layers[at].parameters())
+        stacks = (each for at in self._biases for each in expert_stacks(self._layers[at]).values())
+        return any(owner.get_parameter(key).requires_grad for owner, key in stacks)
 
     @torch.no_grad()
     def update(self, stats: Mapping[str, Tensor], skipped: Tensor) -> None:

@@ -25,7 +25,7 @@ from fsdp_trainer.models import own_tokenizer
 from fsdp_trainer.storage.checkpoint.format import Checkpoint
 from fsdp_trainer.tensors import PIECE
 from fsdp_trainer.training.builder.stored import Stored, starting_weights, trusts
-from fsdp_trainer.transforms.adapters import check_stacked_targets
+from fsdp_trainer.transforms.adapter_targets import announce_experts
 from fsdp_trainer.transforms.token_rows import read_rows, token_tables
 
 logger = logging.getLogger(__name__)
@@ -128,7 +128,7 @@ def resolve_adapter(
     if adapter.kind == "none":
         return config
     if earlier is None:
-        check_stacked_targets(model, adapter)
+        announce_experts(model, adapter)
     ids, pretrained = adapter.token_ids, getattr(tokenizer, "__dict__", {}).get("pretrained")
     # A grown embedding and head are trained whole.
     searches = pretrained is not None and not resumed and not model.has_grown_vocabulary

@@ -33,7 +33,7 @@ from fsdp_trainer.storage.tensor_files import write_tensors
 from fsdp_trainer.training.builder.loading import Opened, open_model
 from fsdp_trainer.training.builder.source_files import stored_source
 from fsdp_trainer.training.builder.stored import open_base, trusts
-from fsdp_trainer.transforms.adapters import for_peft
+from fsdp_trainer.transforms.peft_files import for_peft
 
 logger = logging.getLogger(__name__)
 
