@@ -18,7 +18,7 @@ class AdapterConfig(Section):
     """Rank of each expert's adapter in a stack; 0 leaves the stacks frozen. Unless it is set, it
     is the smaller of 8 and `rank`."""
     alpha: Positive = 128.0
-    """The update is scaled by alpha / rank, an expert's too. Unless it is set, it is twice the rank."""
+    """The update is scaled by alpha / rank, an expert's too. Unless set, it is twice the rank."""
     dropout: BelowOne = 0.0
     """Dropout on an adapter's input."""
     targets: tuple[str, ...] = ()

@@ -126,12 +126,14 @@ def candidates(model: LanguageModel) -> list[Target]:
     inside = {module for block in model.blocks() for module in block.modules()}
     for path, (owner, key) in expert_stacks(model).items():
         if owner in inside:
-            found.append(Target("stack", stored_name(path).rpartition(".")[0], owner, key))
+            # A packed stack's parameters are its parts, whose names begin with its own.
+            whole = next(filter(key.startswith, getattr(owner, "packed_weights", ())), key)
+            found.append(Target("stack", stored_name(path).rpartition(".")[0], owner, whole))
     for module, name in _routers(model).items():
         weight = dict(module.named_parameters(recurse=False)).get("weight")
         if weight is not None and weight.ndim == 2 and type(module).__name__ not in _LINEAR:
             found.append(Target("router", name, module))
-    return found
+    return list(dict.fromkeys(found))
 
 
 def adapted(model: LanguageModel, names: Container[str]) -> list[Target]:

@@ -106,7 +106,7 @@ def test_loss_gradients_and_merging_match_peft(bases, tmp_path, kind, adapter):
     torch.testing.assert_close(whole.read(name, 1000, 3100), wanted[name].flatten()[1000:3100])
 
 
-def trained_weights(kind, **adapter):
+def trained_weights(kind, /, **adapter):
     config = {"model_type": kind, **SIZES, **ARCHITECTURES[kind]}
     model = build_model(recipe({"config": config, "balance": "auto"}, **adapter))
     return model, {n: p.shape for n, p in named_parameters(model).items() if p.requires_grad}
