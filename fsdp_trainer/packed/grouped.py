@@ -30,7 +30,8 @@ def _product(x: Tensor, stack: PackedWeight, ends: Tensor, transposed: bool) -> 
         size = max(size, -(-experts // _COMPILED_LAUNCHES))
     elif not device.asynchronous and not is_faking():
         cuts = [0, *ends.tolist()]
-    x = x.contiguous()
+    # The view makes Inductor store the rows once, where it would compute a copy for each launch.
+    x = x.contiguous().as_strided(x.shape, (x.shape[1], 1))
     out = x.new_empty(x.shape[0], height if transposed else width)
     for first in range(0, experts, size):
         stop = min(first + size, experts)
