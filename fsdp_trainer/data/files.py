@@ -18,6 +18,7 @@ from typing import Any, BinaryIO, TypeVar
 import filetype
 import fsspec
 import pyarrow as pa
+from fsspec.spec import AbstractBufferedFile
 
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.storage import remote as s3
@@ -50,6 +51,7 @@ _TRANSIENT = (
 _PERMANENT = (FileNotFoundError, PermissionError, ValueError, ImportError, gzip.BadGzipFile)
 _UNREADABLE = (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError)
 _SAMPLE_BYTES = 4 << 20
+_READ_AHEAD_BYTES = 8 << 20
 
 
 def is_remote(path: str) -> bool:
@@ -72,11 +74,22 @@ def file_type(head: bytes) -> str | None:
     return filetype.guess_extension(head)
 
 
+class _S3Object(AbstractBufferedFile):
+    def __init__(self, url: s3.Url) -> None:
+        if not (info := s3.head(url)):
+            raise s3.Missing(f"{url}: cannot be read: no such object or bucket.")
+        self._url, self._etag = url, info["ETag"]
+        super().__init__(None, str(url), block_size=_READ_AHEAD_BYTES, size=info["Size"])
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return s3.read_range(self._url, self._etag, start, end) if start < end else b""
+
+
 def open_raw(path: str) -> BinaryIO:
     if not is_remote(path):
         return open(path, "rb")
     if s3.is_url(path):
-        return s3.open_object(path)
+        return _S3Object(s3.Url.parse(path))
     system, inner = fsspec.core.url_to_fs(path)
     return system.open(inner, "rb")
 

@@ -15,10 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, cast
-
-from fsspec.spec import AbstractBufferedFile
-from fsspec.utils import glob_translate
+from typing import Any
 
 from fsdp_trainer.config.credentials import scrub_text
 from fsdp_trainer.errors import UserError
@@ -26,7 +23,6 @@ from fsdp_trainer.storage import s3
 
 logger = logging.getLogger(__name__)
 
-_READ_AHEAD_BYTES = 8 << 20
 _ANNOUNCED_BYTES = 100 << 20
 _FILES_AT_ONCE = 4
 
@@ -95,7 +91,7 @@ class Url:
         return self.is_file() or self.is_dir()
 
     def is_file(self) -> bool:
-        return bool(_info(self))
+        return bool(head(self))
 
     def is_dir(self) -> bool:
         with suppress(Missing), _requests(self, "listed") as client:
@@ -148,7 +144,7 @@ def _requests(url: Url, done: str, retry: bool = True) -> Iterator[Any]:
         ) from error
 
 
-def _info(url: Url) -> Info:
+def head(url: Url) -> Info:
     """Returns nothing unless it is an object."""
     if url.key:
         with suppress(Missing), _requests(url, "read") as client:
@@ -171,37 +167,25 @@ def objects(url: Url) -> dict[str, Info]:
 
 
 def glob(pattern: Url) -> list[str]:
+    from fsspec.utils import glob_translate
+
     keys = _listed(pattern, re.split(r"[*?[]", pattern.key)[0])
     matches = re.compile(glob_translate(pattern.key)).match
     return [f"s3://{pattern.bucket}/{key}" for key in keys if matches(key)]
 
 
-class _Object(AbstractBufferedFile):
-    def __init__(self, url: Url) -> None:
-        if not (info := _info(url)):
-            raise Missing(f"{url}: cannot be read: no such object or bucket.")
-        self._url, self._etag = url, info["ETag"]
-        super().__init__(None, str(url), block_size=_READ_AHEAD_BYTES, size=info["Size"])
+def read_range(url: Url, etag: str, start: int, end: int) -> bytes:
+    """Reads from that version of the object. A reply that breaks off is a `ConnectionError`."""
+    from botocore.exceptions import BotoCoreError
 
-    def _fetch_range(self, start: int, end: int) -> bytes:
-        from botocore.exceptions import BotoCoreError
-
-        url = self._url
-        if start >= end:
-            return b""
-        with _requests(url, "read") as client:
-            reply = client.get_object(
-                Bucket=url.bucket, Key=url.key, Range=f"bytes={start}-{end - 1}", IfMatch=self._etag
-            )
-        try:
-            return reply["Body"].read()
-        except BotoCoreError as error:
-            raise ConnectionError("the reply broke off") from error
-
-
-def open_object(name: str) -> BinaryIO:
-    """Opens an object to be read in ranges. A reply that breaks off is a `ConnectionError`."""
-    return cast(BinaryIO, _Object(Url.parse(name)))
+    with _requests(url, "read") as client:
+        reply = client.get_object(
+            Bucket=url.bucket, Key=url.key, Range=f"bytes={start}-{end - 1}", IfMatch=etag
+        )
+    try:
+        return reply["Body"].read()
+    except BotoCoreError as error:
+        raise ConnectionError("the reply broke off") from error
 
 
 def read(url: Url, retry: bool = True) -> bytes:
@@ -328,7 +312,7 @@ def local(where: Place, wanted: Callable[[str], object] = lambda name: True) -> 
     """Returns a path as it is, or a current copy of the object or of a prefix's wanted ones."""
     if isinstance(where, Path):
         return where
-    path, info = copy_of(where), _info(where)
+    path, info = copy_of(where), head(where)
     if info:
         _refresh(where, info)
         return path

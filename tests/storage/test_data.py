@@ -11,6 +11,7 @@ from fsdp_trainer.cli.main import main
 from fsdp_trainer.storage import remote
 from tests import runs
 from tests.data.helpers import cut, ids_of, jsonl, numbered, sequences, training, word_tokenizer
+from tests.data.test_text_formats import parquet
 from tests.data.test_token_files import megatron
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("gate")]
@@ -28,6 +29,13 @@ def text(tmp_path):
     (folder / "val.jsonl").write_text(jsonl(documents[60:]))
     (folder / ".cache/old.jsonl").write_text(jsonl(["never read"]))
     return folder
+
+
+def test_parquet_is_read_in_ranges(bucket, tmp_path):
+    (tmp_path / "a.parquet").write_bytes(parquet(numbered(90)))
+    assert ids_of((bucket / "a.parquet").put(tmp_path / "a.parquet")) == ids_of(
+        tmp_path / "a.parquet"
+    )
 
 
 @pytest.mark.parametrize("part", ["", "/", "/part_2.jsonl", "/part_*"])

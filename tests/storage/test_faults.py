@@ -117,7 +117,7 @@ def test_an_empty_object_and_one_that_changes_under_its_reader(store):
     remote.write(URL, b"")
     assert remote.read(URL) == remote.local(URL).read_bytes() == b""
     remote.write(URL, b"old")
-    with remote.open_object(str(URL)) as file:
+    with files.open_raw(str(URL)) as file:
         remote.write(URL, b"new")
         with pytest.raises(UserError, match="PreconditionFailed"):
             file.read()

@@ -309,6 +309,8 @@ def test_a_file_of_several_parts_arrives_whole(gate, bucket, tmp_path):
     remote.upload(tmp_path / "big", url)
     assert sum("partNumber" in path for _, path in gate.requests) > 1
     assert remote.local(url).read_bytes() == contents
+    remote.copy(url, url.parent / "copy")
+    assert (bucket / "copy").read() == contents
 
 
 def test_a_rollback_in_a_bucket_gives_the_run_whose_data_lacks_that_stretch(bucket, tmp_path):
