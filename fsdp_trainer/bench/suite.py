@@ -31,7 +31,7 @@ _COMMON = {
 
 
 class Case(Section):
-    """docs/benchmarking.md explains each field."""
+    """Describes one case. docs/benchmarking.md explains each field."""
 
     runner: Literal["ours", "plain", "direct", "hf", "liger", "litgpt", "trl"] = "ours"
     recipe: str | None = None

@@ -1,4 +1,4 @@
-"""The `adapter` section."""
+"""Defines the `adapter` section."""
 
 from typing import Literal, Self
 

@@ -1,4 +1,4 @@
-"""What all sections of a recipe share. A field's docstring is its entry in the key reference."""
+"""Holds what all sections share. A field's docstring is its entry in the key reference."""
 
 import re
 from decimal import Decimal

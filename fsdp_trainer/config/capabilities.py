@@ -1,4 +1,4 @@
-"""What each feature needs, held against the backend, the model and the GPU before any allocation.
+"""Holds each feature's needs against the backend, the model and the GPU, before any allocation.
 
 The support table in the docs and the tests' matrix are made from these declarations.
 """

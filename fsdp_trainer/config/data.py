@@ -1,4 +1,4 @@
-"""What to train on."""
+"""Defines the `data` section, which says what to train on."""
 
 from typing import Annotated, Literal
 
@@ -22,7 +22,7 @@ class ColumnsConfig(Section):
     """Your name for its worse answer."""
 
     def named(self) -> dict[str, str]:
-        """The user's name for each field that has one."""
+        """Returns the user's name for each field that has one."""
         return {field: name for field, name in self.model_dump().items() if name}
 
 
@@ -95,7 +95,7 @@ class DataConfig(Section):
     """A chat template to use in place of the tokenizer's own."""
 
     def sources(self) -> dict[str, "DataConfig"]:
-        """Each source of `mix` as if it were `train`. With no `mix`, this config under ""."""
+        """Returns each source of `mix` as if it were `train`, or else this config under ""."""
         found = {}
         for name, source in self.mix.items():
             own = source.model_dump(exclude={"path", "weight"})

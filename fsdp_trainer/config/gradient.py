@@ -1,4 +1,4 @@
-"""How gradients are obtained."""
+"""Defines the `gradient` section, which says how gradients are obtained."""
 
 from typing import Literal, Self
 

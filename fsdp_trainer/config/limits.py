@@ -52,7 +52,7 @@ def in_words(most: float) -> str:
 def excesses(
     tree: Mapping[str, Any], limits: Mapping[str, float], *, by_leaf: bool = False, prefix: str = ""
 ) -> Iterator[tuple[str, str]]:
-    """Each dotted key that is past its limit, and that limit in words."""
+    """Yields each dotted key that is past its limit, and that limit in words."""
     for key, value in tree.items():
         name = f"{prefix}{key}"
         if isinstance(value, Mapping):

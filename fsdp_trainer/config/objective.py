@@ -1,4 +1,4 @@
-"""The `objective` section."""
+"""Defines the `objective` section."""
 
 from typing import Literal, Self
 

@@ -1,4 +1,4 @@
-"""The optimizer and its schedule."""
+"""Defines the `optim` section: the optimizer and its schedule."""
 
 from typing import Literal
 

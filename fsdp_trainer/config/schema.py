@@ -1,4 +1,4 @@
-"""The root of a recipe, and the sections that belong to the loop and the backends."""
+"""Defines the root of a recipe, and the sections that belong to the loop and the backends."""
 
 from functools import cache, reduce
 from operator import attrgetter
@@ -27,7 +27,7 @@ def _model_section(value: Any) -> Any:
 
 
 def backend_names() -> Any:
-    """The type of `backend.name`, which grows with the registry."""
+    """Returns the type of `backend.name`, which grows with the registry."""
     return Literal[("auto", *BACKENDS)]
 
 
@@ -63,7 +63,7 @@ class BackendConfig(Section):
 
     @property
     def label(self) -> str:
-        """Its name and its mode, for a message."""
+        """Returns its name and its mode, for a message."""
         modes = [f"offload {self.offload}"] * (self.offload != "none")
         if self.offload == "all" and self.resident_blocks:
             modes.append(f"resident blocks: {self.resident_blocks}")
@@ -194,11 +194,11 @@ class Config(Section):
 
     @property
     def base_precision(self) -> str:
-        """That of everything but the products that are fp8."""
+        """Returns the precision of everything but the products that are fp8."""
         return self.precision.replace("fp8", "bf16")
 
     def data_ranks(self, world_size: int) -> int:
-        """How many take different rows. Ranks that split the same sequences count as one."""
+        """Counts the ranks that take different rows. Those that split a sequence count as one."""
         return max(1, world_size // self.backend.context_parallel)
 
     def accumulation(self, world_size: int) -> int:
@@ -206,11 +206,11 @@ class Config(Section):
         return -(-self.train.global_batch // (self.data_ranks(world_size) * self.train.micro_batch))
 
     def at(self, key: str) -> Any:
-        """The value of a dotted key."""
+        """Returns the value of a dotted key."""
         return attrgetter(key)(self)
 
     def changed(self, changes: dict[str, Any]) -> "Config":
-        """A validated copy with some dotted keys replaced."""
+        """Returns a validated copy with some dotted keys replaced."""
         # Some settings defer to a stored model unless they were stated, so that is kept too.
         tree = self.model_dump(exclude_unset=True)
         tree.setdefault("model", {})["kind"] = self.model.kind

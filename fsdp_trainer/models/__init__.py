@@ -1,4 +1,4 @@
-"""The kinds of model: one folder each, with an entry in the registry."""
+"""Each kind of model is one folder here, with an entry in the registry."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The output layer of our own models, and of a user's `LanguageModel`."""
+"""Implements the output layer of our own models, and of a user's `LanguageModel`."""
 
 from torch import Tensor, nn
 

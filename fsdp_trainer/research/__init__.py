@@ -1,1 +1,1 @@
-"""Research models and methods. Each registers itself, and no other package imports them."""
+"""Each research model and method registers itself, and no other package imports it."""

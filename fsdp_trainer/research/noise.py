@@ -1,4 +1,4 @@
-"""Random numbers that are a function of a seed and a position, computed on the device.
+"""Computes on the device random numbers that are a function of a seed and a position.
 
 torch's generators give other numbers on other devices, and even on other models of one card, and
 cannot start in the middle. This is SplitMix64, whose n-th word is a hash of n, followed by a

@@ -1,4 +1,4 @@
-"""The sizes that the Llama-style kinds share."""
+"""Defines the sizes that the Llama-style kinds share."""
 
 from typing import Self
 

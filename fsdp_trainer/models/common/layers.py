@@ -1,4 +1,4 @@
-"""The Llama block. Its layers carry transformers' names, so an export renames nothing."""
+"""Builds the Llama block. Its layers carry transformers' names, so an export renames nothing."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The sizes and settings of another kind's model, for a Llama-style kind that starts from it."""
+"""Reads the sizes and settings of a model that a Llama-style kind starts from."""
 
 from __future__ import annotations
 

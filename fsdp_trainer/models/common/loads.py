@@ -1,4 +1,4 @@
-"""How evenly a mixture of experts spreads its tokens."""
+"""Measures how evenly a mixture of experts spreads its tokens."""
 
 from __future__ import annotations
 

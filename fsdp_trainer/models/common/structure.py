@@ -1,4 +1,4 @@
-"""What can be read from any module's structure: its blocks, its cost, a copy without weights."""
+"""Finds any module's blocks and cost from its structure, and copies it without weights."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a model's forward pass does with each weight, seen by running it without real weights."""
+"""Runs a model without real weights, to see what its forward pass does with each."""
 
 from __future__ import annotations
 

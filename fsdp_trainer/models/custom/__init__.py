@@ -1,4 +1,4 @@
-"""The `custom` kind: a module that a program passes to `fsdp_trainer.train`."""
+"""Registers the `custom` kind: a module that a program passes to `fsdp_trainer.train`."""
 
 from __future__ import annotations
 

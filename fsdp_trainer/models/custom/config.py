@@ -1,4 +1,4 @@
-"""The `custom` kind of model."""
+"""Defines the keys of the `custom` kind."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""The user's own model, for the Python API. A copy is trained, so theirs is never sharded."""
+"""Wraps the user's own model. A copy is trained, so theirs is never sharded."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _vocab_size(module: nn.Module) -> int:
 
 
 class LogitsModel(LanguageModel):
-    """Any module that maps token ids to logits."""
+    """Wraps any module that maps token ids to logits."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()

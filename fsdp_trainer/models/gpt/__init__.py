@@ -1,4 +1,4 @@
-"""The `gpt` kind: a Llama-style decoder."""
+"""Registers the `gpt` kind: a Llama-style decoder."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The `gpt` kind of model."""
+"""Defines the keys of the `gpt` kind."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""The `gpt` kind: a Llama-style decoder whose weights have transformers' Llama names."""
+"""Implements a Llama-style decoder whose weights have transformers' Llama names."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The `hf` kind: any causal language model of transformers."""
+"""Registers the `hf` kind: any causal language model of transformers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which tokens can influence which: tried on a spare copy, since no config says so reliably."""
+"""Tries on a spare copy which tokens can influence which, since no config says so reliably."""
 
 from __future__ import annotations
 

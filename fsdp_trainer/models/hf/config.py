@@ -1,4 +1,4 @@
-"""The `hf` kind of model."""
+"""Defines the keys of the `hf` kind."""
 
 from typing import Any, Literal
 

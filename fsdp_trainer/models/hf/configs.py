@@ -1,4 +1,4 @@
-"""From `model.path` and `model.config` to a transformers model that has no weights yet."""
+"""Turns `model.path` and `model.config` into a transformers model that has no weights yet."""
 
 from __future__ import annotations
 

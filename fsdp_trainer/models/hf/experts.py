@@ -1,4 +1,4 @@
-"""transformers' stacked experts on our grouped products, which never wait for the GPU."""
+"""Runs transformers' stacked experts on our grouped products, which never wait for the GPU."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A folder's tensors as a plain checkpoint would hold them, and those that can stay packed."""
+"""Shows a folder's tensors as a plain checkpoint would, and finds those that can stay packed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The fused loss for a model whose forward pass is not ours.
+"""Computes the fused loss for a model whose forward pass is not ours.
 
 The model runs as it always does, but its call of the head is answered with a few rows of known
 numbers instead of logits. What it makes of them shows its scaling and soft cap, or shows that it
@@ -51,7 +51,7 @@ def _measure(answer: Tensor, width: int) -> LogitMap:
 
 
 class FusedHead(nn.Linear):
-    """The class that a model's own head is given, so that its names and ties stay as they are."""
+    """A model's own head is given this class, so that its names and ties stay as they are."""
 
     autocast_weights = ("weight",)
     runs_once = True

@@ -1,4 +1,4 @@
-"""Random weights as the model's own `_init_weights` draws them, in bounded memory.
+"""Draws random weights as the model's own `_init_weights` does, in bounded memory.
 
 Most weights are one plain draw, which is watched on the meta device and then repeated in pieces,
 so a rank draws only its share. Any other weight is made whole, by itself.

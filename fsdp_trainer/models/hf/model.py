@@ -1,4 +1,4 @@
-"""The `hf` kind: any causal language model of transformers, run through its own forward pass."""
+"""Runs any causal language model of transformers through its own forward pass."""
 
 from __future__ import annotations
 
@@ -171,7 +171,7 @@ class HFModel(LanguageModel):
             return f"a trial on the CPU failed ({summary(error)})"
 
     def check_sequence_split(self, ranks: int, length: int) -> None:
-        """Also requires isolated documents, since a stretch always comes with its positions."""
+        """Requires isolated documents too, since a stretch always comes with its positions."""
         if cause := self._split_fault or self._isolation_fault(length):
             raise cannot_split(self.wrapped, cause)
         self._isolates = True

@@ -35,7 +35,7 @@ _PART = re.compile(
 
 
 class _Tensors:
-    """A checkpoint's tensors, which notes those that have been taken as parts."""
+    """Holds a checkpoint's tensors, and notes those that have been taken as parts."""
 
     def __init__(self, files: TensorSource, metas: Mapping[str, Tensor]) -> None:
         self.files, self.metas, self.taken = files, metas, set[str]()
@@ -67,7 +67,7 @@ class _Tensors:
 
 @dataclass(frozen=True)
 class Method:
-    """One value of `quant_method`, with the rest of its config."""
+    """Stands for one value of `quant_method`, with the rest of its config."""
 
     settings: Json
     owns_layout: ClassVar[bool] = True

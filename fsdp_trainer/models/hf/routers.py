@@ -106,7 +106,7 @@ def _find_biases(decoder: nn.Module, layers: Sequence[nn.Module]) -> dict[int, t
 
 
 class Routers:
-    """A `contracts.LoadBalancer`. Build it before the model's experts are sharded."""
+    """Implements `contracts.LoadBalancer`. Build it before the model's experts are sharded."""
 
     def __init__(self, model: Any, balance: str) -> None:
         """Takes `balance` as in `HFConfig`."""

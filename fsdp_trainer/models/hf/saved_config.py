@@ -1,4 +1,4 @@
-"""An export's config.json: the source's, changed only where the trained model differs from it."""
+"""Writes an export's config.json: the source's, changed only where the trained model differs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The model that a run started from, less the weights that it trains. An export is rebuilt on it.
+"""Keeps the model that a run started from, less its trained weights, to rebuild an export on.
 
 A run keeps a copy, so that the original may move, change or go offline. The copy has the source's
 small files, and in `.weights/` the layout of its weight files and the tensors that are not trained.

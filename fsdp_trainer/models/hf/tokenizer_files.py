@@ -1,4 +1,4 @@
-"""The tokenizer files and stop tokens of an export."""
+"""Writes the tokenizer files and stop tokens of an export."""
 
 from __future__ import annotations
 

@@ -52,7 +52,7 @@ _DERIVED = (r"\.inv_freq$", r"\.position_ids$", r"\.masked_bias$")
 
 @dataclass(frozen=True)
 class Link:
-    """Saved tensors, and the weights that they give: one for one, unless they are converted."""
+    """Joins saved tensors to the weights that they give: one for one, unless they are converted."""
 
     keys: list[str]
     shapes: dict[str, Shape]
@@ -118,7 +118,7 @@ def _check_tie(files: TensorSource, one: str, other: str) -> None:
 
 
 class _Saved:
-    """A folder's tensors under the model's names."""
+    """Shows a folder's tensors under the model's names."""
 
     def __init__(self, files: TensorSource, found: list[Link]) -> None:
         self.shapes = {name: shape for link in found for name, shape in link.shapes.items()}
@@ -142,7 +142,7 @@ class _Saved:
 
 
 class Pretrained:
-    """The weights that `model` needs. Nothing is opened or downloaded before the first read."""
+    """Gives the weights that `model` needs. Nothing is fetched before the first read."""
 
     def __init__(self, model: nn.Module, where: str, vocab_size: int = 0) -> None:
         """Grows saved embeddings that are shorter than `vocab_size` to it."""

@@ -1,4 +1,4 @@
-"""The `fractus` kind: the design of the public Fractus project (AFKmoney/fractus-cte)."""
+"""Registers the `fractus` kind: the design of the public Fractus project (AFKmoney/fractus-cte)."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Multi-level linear attention, a span at a time, so that its cost is linear in the length."""
+"""Computes multi-level linear attention a span at a time, so its cost is linear in the length."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The `fractus` kind of model. Its default shape is the original's small first stage."""
+"""Defines the keys of the `fractus` kind. The default shape is the original's first stage."""
 
 from typing import Literal, Self
 

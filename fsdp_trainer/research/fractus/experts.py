@@ -1,4 +1,4 @@
-"""Stacked experts. Tokens are sorted by expert, and none is dropped.
+"""Runs stacked experts. Tokens are sorted by expert, and none is dropped.
 
 A stack gets a gradient in every step, whichever experts were used, so all ranks reduce the same
 tensors. With a module for each expert, FSDP2 and ZeRO would get that wrong without an error.

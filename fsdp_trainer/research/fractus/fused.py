@@ -1,4 +1,4 @@
-"""The layers as the trainer runs them: on a GPU, with one launch for each of their costly parts."""
+"""Runs the layers for the trainer: on a GPU, with one launch for each of their costly parts."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The weights of a larger model that computes what a smaller one does, a tensor at a time.
+"""Makes, a tensor at a time, the weights of a larger model that computes what a smaller does.
 
 Padding with zeros would change the function and leave new weights without a gradient for ever.
 Here what is new is either a copy, or random on one side of a product and zero on the other.

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""`routing.mean_angle` and its gradient in Triton. The gradient recomputes the four stages.
+"""Computes `routing.mean_angle` in Triton, and its gradient, which recomputes the four stages.
 
 Oscillators are padded to a power of two. The padding is coupled to nothing, and left out of sums.
 """

@@ -1,4 +1,4 @@
-"""The Fractus network as the trainer sees it."""
+"""Gives the Fractus network the trainer's interface."""
 
 from __future__ import annotations
 

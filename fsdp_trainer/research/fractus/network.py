@@ -1,4 +1,4 @@
-"""The Fractus network. Weights have the original's names, but for `layers` in place of `blocks`.
+"""Builds the Fractus network. Weights have the original's names, with `layers` for `blocks`.
 
 Exports carry this file and those that it imports, so they need only torch and import each other
 by relative names. The residual stream, the phases and the carried state are fp32 in every
@@ -66,7 +66,7 @@ class Features(NamedTuple):
 
 
 class Network(nn.Module):
-    """All but the head. A model inherits from it, so that weights' names have no prefix."""
+    """Holds all but the head. A model inherits from it, so that weights' names have no prefix."""
 
     def build(
         self, sizes: Any, kuramoto: type[Kuramoto] = Kuramoto, experts: type[Experts] = Experts

@@ -1,4 +1,4 @@
-"""From a token to an angle, and from the angle to its experts. All of it is fp32.
+"""Maps a token to an angle, and the angle to its experts, all in fp32.
 
 An angle is held as its cosine and sine, so that its logits for all experts are one product.
 """
@@ -53,7 +53,7 @@ def mean_angle(theta: Tensor, omega: Tensor, coupling: Tensor) -> Tensor:
 
 
 class Kuramoto(nn.Module):
-    """Coupled oscillators that start at phases set by the token, and move for one step."""
+    """Moves coupled oscillators for one step, from phases that the token sets."""
 
     def __init__(self, oscillators: int, rank: int, width: int | None) -> None:
         super().__init__()

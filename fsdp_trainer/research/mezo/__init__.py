@@ -1,4 +1,4 @@
-"""The `mezo` gradient method, which takes a step from two forward passes."""
+"""Registers the `mezo` gradient method, which takes a step from two forward passes."""
 
 from __future__ import annotations
 

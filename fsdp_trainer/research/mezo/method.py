@@ -1,4 +1,4 @@
-"""MeZO: two forward passes along one random direction, and no backward pass.
+"""MeZO takes two forward passes along one random direction, and no backward pass.
 
 The weights are moved in place, and the direction is drawn again each time it is needed. Plain
 floating-point moves would not come back to where they began, so a step that is interrupted and

@@ -1,4 +1,4 @@
-"""The `ternary` kind: BitLinear blocks, looped in the middle, and their 2-bit export."""
+"""Registers the `ternary` kind: BitLinear blocks, looped in the middle, and their 2-bit export."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A linear layer with ternary weights and 8-bit inputs. Gradients pass straight through both.
+"""Gives a linear layer ternary weights and 8-bit inputs. Gradients pass straight through both.
 
 A layer multiplies by int8 codes that were made earlier, and reads its real weight only to hand it
 a gradient. The codes are widened for each product and never kept wide, since 16-bit copies that

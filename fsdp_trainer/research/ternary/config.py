@@ -1,4 +1,4 @@
-"""The `ternary` kind of model."""
+"""Defines the keys of the `ternary` kind."""
 
 from typing import Annotated, Any, Literal, Self
 

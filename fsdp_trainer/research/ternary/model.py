@@ -1,4 +1,4 @@
-"""The ternary model: GPT with BitLinear, looped middle blocks and multi-token prediction.
+"""Builds the ternary model: GPT with BitLinear, looped middle blocks and multi-token prediction.
 
 A block is quantised by a temporary forward pre-hook. It runs after the backend's hook has gathered
 the weights, and outside compilation and activation checkpointing, so neither sees stale codes.

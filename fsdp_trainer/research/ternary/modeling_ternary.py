@@ -1,4 +1,4 @@
-"""The ternary model for transformers. An export carries this file; the trainer never imports it.
+"""Runs the ternary model in transformers. Exports carry this file; the trainer never imports it.
 
 It is transformers' Llama with other linear layers, and with its middle blocks looped.
 `num_hidden_layers` counts each pass through a block, since each needs a slot in the cache.

@@ -1,4 +1,4 @@
-"""Ternary weights at 2 bits each, and the way back.
+"""Packs ternary weights at 2 bits each, and unpacks them.
 
 `W` is stored as `W.codes` (uint8; code + 1, four to a byte, lowest bits first), `W.gamma` and
 `W.shape`. Unpacking does not give gamma * codes, whose own gamma would be smaller, but weights that

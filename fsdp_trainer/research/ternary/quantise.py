@@ -1,4 +1,4 @@
-"""Ternary weights and 8-bit activations. Exports carry this file, so it needs only torch."""
+"""Quantises weights and activations. Exports carry this file, so it needs only torch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The `zbp` gradient method: zeroth-order backpropagation."""
+"""Registers the `zbp` gradient method: zeroth-order backpropagation."""
 
 from __future__ import annotations
 

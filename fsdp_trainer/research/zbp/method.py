@@ -40,7 +40,7 @@ Function = Callable[..., Tensor]
 
 
 class _Branch:
-    """The MLP: one input, and one score for each token."""
+    """Probes the MLP, which has one input and one score for each token."""
 
     inputs = 1
 

@@ -1,4 +1,4 @@
-"""The private and undocumented names that we use of peft."""
+"""Holds the private and undocumented names that we use of peft."""
 
 from __future__ import annotations
 

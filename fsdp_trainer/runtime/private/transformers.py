@@ -1,4 +1,4 @@
-"""The private and undocumented names that we use of transformers, each imported on first use."""
+"""Holds the private and undocumented names that we use of transformers, and imports them late."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def natural_order(name: str) -> Any:
 
 
 class Conversions:
-    """How a model's weights are renamed, stacked and joined between its files and memory."""
+    """Says how a model's weights are renamed, stacked and joined between its files and memory."""
 
     def __init__(self, model: Any) -> None:
         from transformers import core_model_loading

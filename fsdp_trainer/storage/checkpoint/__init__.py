@@ -1,1 +1,1 @@
-"""One checkpoint format for every backend and world size, the run folder, and exports."""
+"""Holds the one checkpoint format of every backend and world size, run folders and exports."""

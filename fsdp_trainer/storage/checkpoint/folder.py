@@ -1,4 +1,4 @@
-"""The run folder: its lock, and finding, committing and pruning its checkpoints."""
+"""Locks a run folder, and finds, commits and prunes its checkpoints."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def step_of(checkpoint: Place) -> int:
 
 
 def write_file(path: Path, text: str) -> None:
-    """Write atomically, even across a power cut."""
+    """Writes atomically, even across a power cut."""
     draft = path.with_name(f".{path.name}.tmp")
     with draft.open("w", encoding="utf-8") as file:
         file.write(text)
@@ -66,7 +66,7 @@ def writing(path: Path, remedy: str = "Free disk space, or use another folder.")
 
 
 class RunFolder:
-    """A run's folder on a file system. bucket.py and staging.py have those in object storage."""
+    """Keeps a run on a file system. bucket.py and staging.py keep one in object storage."""
 
     def __init__(self, path: Path) -> None:
         self.place: Place = path
@@ -80,10 +80,10 @@ class RunFolder:
         self._has_saved = path / ".has-saved"
 
     def fetch(self) -> None:
-        """Make `metrics` readable on this machine."""
+        """Makes `metrics` readable on this machine."""
 
     def drop_copies(self) -> None:
-        """Delete this machine's copies of the checkpoints that the run has pruned."""
+        """Deletes this machine's copies of the checkpoints that the run has pruned."""
 
     def join(self, world: World) -> None:
         """Every rank calls this first, once rank 0 holds the lock."""
@@ -188,7 +188,7 @@ class RunFolder:
             shutil.rmtree(path.rename(path.with_name(_UNFINISHED + path.name)), ignore_errors=True)
 
     def rewind(self, step: int) -> None:
-        """Make `step` the newest checkpoint. Later ones are moved to set-aside/, not deleted."""
+        """Makes `step` the newest checkpoint. Later ones are moved to set-aside/, not deleted."""
         self.checkpoints.mkdir(exist_ok=True)
         for path in self.checkpoints.glob(f"{_UNFINISHED}*"):
             shutil.rmtree(path, ignore_errors=True)
@@ -197,7 +197,7 @@ class RunFolder:
                 self.set_aside(path)
 
     def set_aside(self, path: Path) -> None:
-        """Move `path`, if it exists, into set-aside/ so that it is not overwritten."""
+        """Moves `path`, if it exists, into set-aside/ so that it is not overwritten."""
         if path.exists():
             aside = self.path / "set-aside"
             aside.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""A checkpoint on disk: each rank's ranges in a safetensors file, and a JSON manifest over them.
+"""A checkpoint is each rank's ranges in a safetensors file, and a JSON manifest over them.
 
 Tensors are grouped in sections (`weights`, `optimizer`, `carry`). The manifest says which file
 holds which range of each flattened tensor, so any other layout reads just the bytes that it needs.
@@ -36,7 +36,7 @@ Offer = tuple[str, str, Shape, int, int]
 
 
 class Damaged(UserError):
-    """A checkpoint with a missing, truncated or corrupt file."""
+    """The checkpoint has a missing, truncated or corrupt file."""
 
 
 def file_name(section: str, rank: int) -> str:
@@ -109,7 +109,7 @@ def _local(file: remote.Place) -> Path:
 
 
 class SavedTensors:
-    """A TensorSource over the pieces of one section."""
+    """Reads ranges from the pieces of one section."""
 
     def __init__(self, locate: Callable[[str], Path], tensors: Mapping[str, Json]) -> None:
         self.shapes = {name: tuple(entry["shape"]) for name, entry in tensors.items()}

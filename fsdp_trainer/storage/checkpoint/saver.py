@@ -133,7 +133,7 @@ class Saver:
         self._world.first(prune)
 
     def poll(self) -> None:
-        """Raise the error of a background write that has failed."""
+        """Raises the error of a background write that has failed."""
         if self._writing is not None and self._writing.done():
             self.wait()
 

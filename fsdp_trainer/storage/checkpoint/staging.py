@@ -1,4 +1,4 @@
-"""A run whose `out` is in object storage. It works in a local folder, and uploads behind training.
+"""A run whose `out` is in object storage works in a local folder, and uploads behind training.
 
 Each rank uploads the files that it wrote, and the manifest goes last. Nodes may or may not share
 the staging folder. A lost machine cannot release a lock, so there is none: each launch writes its
