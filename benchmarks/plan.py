@@ -2,15 +2,16 @@
 
 python benchmarks/plan.py speed       trains on this CPU, which must be idle, for under 3 minutes
 python benchmarks/plan.py published   torchtitan's rates on H100s
-python benchmarks/plan.py memory      the peaks that the bench suites have stored
+python benchmarks/plan.py memory      trains six models of 100M parameters or more, for 3 minutes
 python benchmarks/plan.py settings    what fits 16 GB cards; it takes minutes
-python benchmarks/plan.py large       8B and 14B models on one card, for docs/large-models.md
+python benchmarks/plan.py large       8B to 30B models on one card, for docs/large-models.md
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import sys
@@ -50,6 +51,22 @@ CPU_RUNS = {
         "ternary-tiny train.steps=20 train.length_growth=false optim.unfreeze_stages=1",
     ),
 }
+SHORT = {"compile": False, "data.seq_len": 128, "train.global_batch": 2, "train.micro_batch": 1}
+LEAN = {"precision": "bf16_pure", "optim.name": "adafactor", "recompute": "full"}
+ON_TWO = {"precision": "fp32", "train.global_batch": 4}
+ONE_BLOCK = {
+    "model.pretrained": False,
+    "model.config": {"num_hidden_layers": 1, "vocab_size": 8192},
+}
+ONE_BLOCK |= {"backend.offload": "none", "backend.resident_blocks": 0}
+PEAKS = {
+    "gpt-fp32-adamw": {"recipe": "gpt-124m", "set": {"precision": "fp32"}},
+    "gpt-bf16_pure-adafactor": {"recipe": "gpt-124m", "set": LEAN},
+    "gpt-fsdp2": {"recipe": "gpt-124m", "ranks": 2, "set": ON_TWO | {"backend.name": "fsdp2"}},
+    "gpt-zero3": {"recipe": "gpt-124m", "ranks": 2, "set": ON_TWO | {"backend.name": "zero3"}},
+    "qwen3-qlora": {"recipe": "qwen3-8b-qlora", "set": ONE_BLOCK},
+    "qwen3-moe-qlora": {"recipe": "qwen3-30b-a3b-qlora", "set": ONE_BLOCK},
+}
 LLAMA_8B = {"vocab_size": 128256, "d_model": 4096, "n_layers": 32, "n_heads": 32}
 LLAMA_8B |= {"n_kv_heads": 8, "d_ff": 14336, "tie_embeddings": False}
 PUBLISHED = {
@@ -68,6 +85,8 @@ LARGE = (
     ("14B", "rtx4080", "qwen3-8b-cpt train.micro_batch=4"),
     ("14B", "rtx4080", "qwen3-8b-cpt optim.clip=0 train.global_batch=8"),
     ("14B", "rtx4080", "qwen3-8b-qlora compile=true"),
+    ("20B", "rtx4080", "gpt-oss-20b-lora compile=true"),
+    ("30B", "rtx4080", "qwen3-30b-a3b-qlora compile=true"),
 )
 FITTED = (
     "gpt-1b",
@@ -144,27 +163,29 @@ def published(folder: Path, only: list[str]) -> None:
 
 
 def memory(folder: Path, only: list[str]) -> None:
+    cases = {name: PEAKS[name] for name in only or PEAKS}
+    suite = {"title": "Peaks", "method": "", "defaults": {"steps": 1, "set": SHORT}}
+    with tempfile.TemporaryDirectory() as out:
+        path = Path(out, "peaks.yaml")
+        path.write_text(json.dumps(suite | {"groups": {"peak": {"cases": cases}}}))
+        command = [sys.executable, "-m", "fsdp_trainer", "bench", path, "--out", out]
+        environment = os.environ | {"FSDP_TRAINER_CACHE": out}
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
+        runs = measured(read_results(path.with_suffix(".json")))
     rows = []
-    for path in sorted(RESULTS.glob("*.json")):
-        results, errors = read_results(path), []
-        if results["kind"] != "suite" or (only and path.stem not in only):
-            continue
-        for run in measured(results).values():
-            ours = run.case.runner == "ours" and run.label is None
-            if run.status == "ok" and ours and run.runs[0]["params"] >= 1e8:
-                device = "cuda" if run.on_gpu else "cpu"
-                config = load_recipe(run.config | {"device": device})
-                if config.memory.host_cache_mib in (0, "auto"):
-                    answer = plan(config, choose_target(config, run.case.ranks))
-                    errors.append(answer["device_peak_bytes"] / run.peak_less_idle - 1)
-        if errors:
-            rows.append([path.stem, str(len(errors)), f"{min(errors):+.1%}", f"{max(errors):+.1%}"])
+    for name, run in runs.items():
+        config = load_recipe(run.config | {"device": "cuda" if run.on_gpu else "cpu"})
+        predicted = plan(config, choose_target(config, run.case.ranks))["device_peak_bytes"]
+        real, size = run.peak_less_idle, f"{run.runs[0]['params'] / 1e6:,.0f}M"
+        rows.append(
+            [name.partition("/")[2], size, gib(real), gib(predicted), error(predicted, real)]
+        )
     method = (
-        "Every run of our loop with 100M parameters or more in the other results, but for those "
-        "with a host cache of a fixed size. On a CPU, measured is the fullest rank's peak resident "
-        "memory less its idle process; on a GPU, the allocator's reserved peak."
+        "Two steps of two micro-batches of 128 tokens, uncompiled, from random weights. On a CPU, "
+        "measured is the fullest rank's peak resident memory less its idle process; on a GPU, the "
+        "allocator's reserved peak."
     )
-    columns = ("Suite", "Runs", "Lowest error", "Highest error")
+    columns = ("Run", "Parameters", "Measured", "Predicted", "Error")
     report(folder / "plan_memory.json", "Predicted and measured memory", method, columns, rows)
 
 
@@ -194,7 +215,7 @@ def settings(folder: Path, only: list[str]) -> None:
 
 
 def large(folder: Path, only: list[str]) -> None:
-    columns = ["Qwen3", "Card", "Recipe", "Device peak", "Host peak", "tok/s", "MFU"]
+    columns = ["Size", "Card", "Recipe", "Device peak", "Host peak", "tok/s", "MFU"]
     rows = [columns, ["---"] * len(columns)]
     for size, card, run in LARGE:
         recipe, *overrides = run.split()

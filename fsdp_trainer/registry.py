@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 class Ability(Enum):
     """Each value says why a backend without the ability refuses."""
 
-    OFFLOAD_OPTIMIZER = "it cannot offload the optimizer alone"
+    OFFLOAD_OPTIMIZER = "it keeps no 16-bit weights apart from those that it updates"
     OFFLOAD_ALL = "it cannot offload parameters"
     HYBRID = "it has no hybrid sharding"
     MATRICES = "its optimizer sees flat slices, not matrices"
