@@ -26,6 +26,9 @@ _OPTIONS: dict[str, Any] = {
     # torch 2.11's lower default gives the loss's gradient a buffer, and then fails on it.
     "realize_opcount_threshold": 50,
 }
+_ONE_PASS = dict.fromkeys(
+    ["realize_opcount_threshold", "realize_reads_threshold", "realize_acc_reads_threshold"], 150
+)
 _MAX_VARIANTS = 64
 
 
@@ -105,7 +108,8 @@ class Compiled:
         # torch keeps its graphs by code object, so each kernel needs its own.
         code = traced.__code__.replace(co_name=source.__name__)
         own = FunctionType(code, globals(), closure=traced.__closure__)
-        return torch.compile(own, dynamic=True, fullgraph=True, options=_OPTIONS)
+        options = _OPTIONS | (_ONE_PASS if getattr(source, "is_long", False) else {})
+        return torch.compile(own, dynamic=True, fullgraph=True, options=options)
 
     def __call__(self, *arguments: Any) -> Any:
         with torch.no_grad():
@@ -122,14 +126,17 @@ def fusable(
     cost: Callable[..., Cost],
     mutates: Sequence[str],
     fake: Callable[..., Any] = lambda *_: None,
+    is_long: bool = False,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Makes an operator of a torch function, which is the one source of both its forms.
 
     `split` may depend on the first argument. `cost` is that of the compiled form. The sizes and
-    integers in `example` must differ from one another unless they always agree.
+    integers in `example` must differ from one another unless they always agree. `is_long` stops the
+    compiler from giving the parts of a long expression buffers of their own.
     """
 
     def register(source: Callable[..., Any]) -> Callable[..., Any]:
+        vars(source)["is_long"] = is_long
         plain = InPieces(source, split if callable(split) else lambda _: split)
         kernel = CompiledKernel(source.__name__, plain, Compiled(source), example)
 

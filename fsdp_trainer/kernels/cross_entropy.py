@@ -93,6 +93,10 @@ def chunk_loss(
     return torch.where(wanted != IGNORE, losses, 0.0).sum()
 
 
+def _each_row(logits: Tensor) -> Tensor:
+    return logits.new_empty(len(logits), dtype=torch.float32)
+
+
 def _log_probs_example(device: torch.device) -> tuple[Any, ...]:
     logits, targets, *rest = _example(device)
     return logits, targets, torch.linspace(-1, 2, len(logits), device=device), *rest
@@ -103,7 +107,7 @@ def _log_probs_example(device: torch.device) -> tuple[Any, ...]:
     example=_log_probs_example,
     cost=lambda logits, *rest: Cost(1, logits.nbytes * (1 + rest[-1])),
     mutates=["logits"],
-    fake=lambda logits, *_: logits.new_empty(len(logits), dtype=torch.float32),
+    fake=lambda logits, *_: _each_row(logits),
 )
 def chunk_log_probs(
     logits: Tensor,
@@ -133,12 +137,19 @@ def _divergence_example(device: torch.device) -> tuple[Any, ...]:
     return logits, teacher, targets, vocabulary, 8190, scale, cap, 0.6, 15.0, 1.7, 0.3, with_grad
 
 
+def _divergence_cost(logits: Tensor, teacher: Tensor, *rest: Any) -> Cost:
+    """The compiler gives the gradient a buffer before it overwrites the logits."""
+    written = logits.nbytes if rest[-1] else 0
+    return Cost(1, logits.nbytes + teacher.nbytes + written, scratch=written)
+
+
 @fusable(
     split=Split(["logits", "teacher", "targets"]),
     example=_divergence_example,
-    cost=lambda logits, teacher, *rest: Cost(1, logits.nbytes * (1 + rest[-1]) + teacher.nbytes),
+    cost=_divergence_cost,
     mutates=["logits"],
-    fake=lambda logits, *_: logits.new_empty(len(logits), 2, dtype=torch.float32),
+    fake=lambda logits, *_: (_each_row(logits), _each_row(logits)),
+    is_long=True,
 )
 def chunk_divergence(
     logits: Tensor,
@@ -153,7 +164,7 @@ def chunk_divergence(
     temperature: Number,
     label_weight: Number,
     with_grad: bool,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """Returns each row's KL(teacher ‖ student) at the temperature T, and its cross-entropy.
 
     `with_grad` overwrites `logits` with the gradient of (1 - w)·T²·KL + w·cross-entropy. The
@@ -172,7 +183,8 @@ def chunk_divergence(
         soft = shares.mul_(1 / total).sub_(teacher_shares).mul_((1 - label_weight) * temperature)
         grad.mul_(label_weight).add_(soft)
         _write_gradient(logits, grad, mapped, cap, torch.where(wanted != IGNORE, scale, 0.0))
-    return torch.where(wanted != IGNORE, torch.cat([kl, losses], 1), 0.0)
+    counted = targets != IGNORE
+    return kl.squeeze(1).where(counted, 0.0), losses.squeeze(1).where(counted, 0.0)
 
 
 def _scaled_at_once(out: Tensor) -> int:

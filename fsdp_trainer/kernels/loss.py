@@ -295,9 +295,10 @@ class Logits:
             if missing := logits.shape[1] - taught.shape[1]:
                 taught = F.pad(taught, (0, missing))
             sizes = _unpadded(operands.vocabulary, logits), _unpadded(shared, logits)
-            both: Tensor = chunk_divergence(
+            each_row = chunk_divergence(
                 logits, taught, targets[at], *sizes, *maps, temperature, label_weight, with_grad
-            ).sum(0)
+            )
+            both = torch.stack(each_row).sum(1)
             sums.add_(both)
             return (1 - label_weight) * temperature**2 * both[0] + label_weight * both[1]
 

@@ -31,9 +31,8 @@ def _train(home, kind, out, *overrides, **options):
     textbook.train(home, kind, out, *own, *overrides, **options)
 
 
-def _every_layout(home, folder, shared):
+def _every_layout(home, folder, names, shared):
     """Each run stops half-way and goes on under the next layout, with another micro-batch."""
-    names = list(LAYOUTS)
     for kind in KEYS:
         for at, name in enumerate(names):
             out, following = folder / f"{kind}-{name}", LAYOUTS[names[at - 1]]
@@ -46,18 +45,19 @@ SLOW, FUSED = pytest.mark.slow, ("kernels=fused",)
 
 
 @pytest.mark.parametrize(
-    ("ranks", "shared"),
+    ("ranks", "names", "shared"),
     [
-        (3, ()),
-        *(pytest.param(*case, marks=SLOW) for case in [(1, ()), (2, ()), (2, FUSED)]),
+        (2, ["ddp", "fsdp2", "zero2", "zero3"], ()),
+        *(pytest.param(ranks, list(LAYOUTS), (), marks=SLOW) for ranks in (1, 2, 3)),
+        pytest.param(2, runs.BACKENDS, FUSED, marks=SLOW),
     ],
 )
 def test_every_backend_follows_the_textbook_across_a_resume(
-    given, expected, tmp_path, ranks, shared
+    given, expected, tmp_path, ranks, names, shared
 ):
-    run_ranks(_every_layout, ranks, given.home, tmp_path, shared)
+    run_ranks(_every_layout, ranks, given.home, tmp_path, names, shared)
     for kind, keys in KEYS.items():
-        for name in LAYOUTS:
+        for name in names:
             assert_follows(textbook.curve(tmp_path / f"{kind}-{name}", keys), expected[kind])
 
 
