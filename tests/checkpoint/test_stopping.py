@@ -128,8 +128,8 @@ def _gone(process):
 @pytest.mark.parametrize(
     ("launcher", "backend", "victim", "number"),
     [
-        ("torchrun", "zero3", "rank 1", signal.SIGUSR1),
-        ("torchrun", "fsdp2", "launcher", signal.SIGKILL),
+        pytest.param("torchrun", "zero3", "rank 1", signal.SIGUSR1, marks=pytest.mark.slow),
+        pytest.param("torchrun", "fsdp2", "launcher", signal.SIGKILL, marks=pytest.mark.slow),
         ("deepspeed", "ddp", "launcher", signal.SIGTERM),
     ],
 )

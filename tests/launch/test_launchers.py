@@ -12,9 +12,11 @@ import psutil
 import pytest
 
 import fsdp_trainer
+from fsdp_trainer.cli.main import main
 from fsdp_trainer.config.load import load_recipe
 from tests.config.test_deepspeed import USUAL
-from tests.ranks import free_port
+from tests.grids import grid
+from tests.ranks import free_port, run_ranks
 
 ROOT = Path(__file__).resolve().parents[2]
 LAUNCH = ROOT / "launch"
@@ -78,6 +80,11 @@ def launch(folder, *command, status=0, **variables):
     return output
 
 
+def train_in(folder, words):
+    os.chdir(folder)
+    return main(["train", *words])
+
+
 def backend_of(run):
     return load_recipe(run).backend
 
@@ -95,14 +102,19 @@ def test_torchrun_with_fsdp_carries_on_a_run(folder, expected):
     np.testing.assert_allclose(curve(run), expected, rtol=1e-4)
 
 
-def test_deepspeed_launcher_with_a_json_file(folder, expected):
+@pytest.mark.parametrize("script", grid([None, "deepspeed.sh"], [None]))
+def test_deepspeed_with_a_json_file(folder, expected, script):
     # The shipped file, with what people usually add, so that those entries meet the real engine.
-    run, file = folder / "zero run", folder / "ds.json"
+    run, file = folder / f"zero run {script}", folder / "ds.json"
     content = USUAL | json.loads((ROOT / "ds_configs/zero3_offload.json").read_text())
     content["optimizer"] = {"type": "SGD", "params": {"lr": 0.3, "momentum": "auto"}}
     content["zero_optimization"] = USUAL["zero_optimization"] | content["zero_optimization"]
     file.write_text(json.dumps(content))
-    launch(folder, LAUNCH / "deepspeed.sh", "tiny.yaml", f"out={run}", "--deepspeed", file)
+    words = ["tiny.yaml", f"out={run}", "--deepspeed", str(file)]
+    if script:
+        launch(folder, LAUNCH / script, *words)
+    else:
+        assert run_ranks(train_in, 2, folder, words) == [0, 0]
     assert (backend_of(run).name, backend_of(run).offload) == ("zero3", "all")
     np.testing.assert_allclose(curve(run), expected, rtol=1e-4)
 

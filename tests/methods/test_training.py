@@ -127,6 +127,10 @@ def records(folder, case, name):
     return [record for record in map(json.loads, lines) if record["kind"] == "train"]
 
 
+def launched(request):
+    return [pair for pair in chosen(request, "case", "backend") if pair in ALLOWED]
+
+
 def on_each_rank(folder, pairs, variants):
     results = {}
     for case, backend in pairs:
@@ -151,19 +155,18 @@ def on_each_rank(folder, pairs, variants):
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """With each case run in one process and one micro-batch."""
+def folder(request, tmp_path_factory):
+    """With each case that two ranks will run, run in one process and one micro-batch."""
     folder = tmp_path_factory.mktemp("methods")
     np.save(folder / "tokens.npy", TOKENS)
-    for case in CASES:
+    for case in {"zbp", *(case for case, _ in launched(request))}:
         fsdp_trainer.train(BASE, settings(folder, case, "alone", **{"train.micro_batch": 5}))
     return folder
 
 
 @pytest.fixture(scope="module")
 def ranks(request, folder):
-    pairs = [pair for pair in chosen(request, "case", "backend") if pair in ALLOWED]
-    return run_ranks(on_each_rank, 2, folder, pairs, chosen(request, "variant"))
+    return run_ranks(on_each_rank, 2, folder, launched(request), chosen(request, "variant"))
 
 
 def assert_same_run(folder, case, name, other="alone", tolerance=None):

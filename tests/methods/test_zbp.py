@@ -73,8 +73,8 @@ def test_the_mlps_cosine_follows_the_law(probe, n):
     ("site", "probe", "documents"),
     [
         ("mlp", "rademacher", False),
-        ("mlp", "gaussian", False),
-        ("self_attn.attend", "rademacher", False),
+        pytest.param("mlp", "gaussian", False, marks=pytest.mark.slow),
+        pytest.param("self_attn.attend", "rademacher", False, marks=pytest.mark.slow),
         ("self_attn.attend", "gaussian", True),
     ],
 )

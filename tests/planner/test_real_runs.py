@@ -94,6 +94,7 @@ sys.exit(main(sys.argv[1:]))
 """
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_gives_the_plan_and_a_setting(tmp_path):
     rows = ["data.seq_len=64", "train.global_batch=4096", "train.micro_batch=4096"]
     command = [sys.executable, "-c", LIMITED, "train", *LONG.split(), *rows, f"out={tmp_path}"]
