@@ -1,4 +1,4 @@
-"""Runs TRL's SFTTrainer, which packs conversations and trains on the assistant's tokens."""
+"""Runs TRL's SFTTrainer, which packs conversations, and its DPOTrainer."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ from typing import Any
 
 from datasets import load_dataset
 from transformers import AutoTokenizer
-from trl import SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from benchmarks.references import hf, resolved
 from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.bench.timeline import Timeline
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.contracts import IGNORE
+from fsdp_trainer.contracts import IGNORE, Json
+from fsdp_trainer.runtime import hardware
 
 
 def _encode(messages: list[dict[str, str]], tokenizer: Any) -> dict[str, list[int]]:
@@ -56,3 +57,26 @@ def train(case: Case, config: Config, timeline: Timeline) -> Config:
         processing_class=tokenizer,
     )
     return config
+
+
+def train_on_pairs(config: Config, **arguments: Any) -> list[Json]:
+    """Returns the log of each step. It takes the pairs in order, and tokenises them by itself."""
+    assert config.model.kind == "hf"
+    settings = hf.arguments(
+        Case(recipe="smollm2-dpo"), resolved(config, hardware.CPU), hardware.CPU
+    )
+    settings |= {
+        "beta": config.objective.beta,
+        "max_length": config.data.seq_len,
+        "train_sampling_strategy": "sequential",
+    }
+    trainer = DPOTrainer(
+        model=hf.load_model(config),
+        args=DPOConfig(**settings | arguments),
+        train_dataset=load_dataset("json", data_files=config.data.train, cache_dir=config.out)[
+            "train"
+        ],
+        processing_class=AutoTokenizer.from_pretrained(config.model.path),
+    )
+    trainer.train()
+    return [row for row in trainer.state.log_history if "loss" in row]

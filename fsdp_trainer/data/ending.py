@@ -20,6 +20,7 @@ class Ending:
     rows: RowSource
     key: str
     share: float
+    pairs: bool = False
 
     def _used(self, seq_len: int) -> int:
         """Returns the tokens of this epoch that earlier stages have read."""
@@ -49,9 +50,12 @@ class Ending:
             return
         steps = int(left / self.share // (rows * seq_len))
         shorter = f"Set train.steps={steps}" if steps else "Give more data"
+        has, needs = f"{left:,} tokens", wanted
+        if self.pairs:
+            has, needs = f"{left // seq_len:,} pairs", -(-wanted // seq_len)
         raise UserError(
-            f"{self.key} has {'' if exact else 'about '}{left:,} tokens{' left' if used else ''}, "
-            f"and the run needs {wanted:,}. The data would end after step {steps:,} of "
+            f"{self.key} has {'' if exact else 'about '}{has}{' left' if used else ''}, "
+            f"and the run needs {needs:,}. The data would end after step {steps:,} of "
             f"{tokens // (rows * seq_len):,}, before the schedule does.\n"
             f"{shorter}, or read it more than once, with data.repeat=true or train.epochs."
         )

@@ -109,7 +109,7 @@ def open_training(
         whole_rows = "Shorter rows would cut conversations"
     total = sum(one.weight for one in config.mix.values())
     ending = [
-        Ending(one, key_of(name, "train"), config.mix[name].weight / total if name else 1.0)
+        Ending(one, key_of(name, "train"), config.mix[name].weight / total if name else 1.0, pairs)
         for name, one in rows.items()
         if not sources[name].repeats(repeat)
     ]

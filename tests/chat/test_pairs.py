@@ -14,6 +14,7 @@ from fsdp_trainer.cli.main import main
 from fsdp_trainer.config.data import DataConfig
 from fsdp_trainer.contracts import IGNORE
 from fsdp_trainer.data import left_out, load_tokenizer, open_training, open_validations
+from fsdp_trainer.data.chat import pydoc
 from fsdp_trainer.data.chat import source as chat_source
 from fsdp_trainer.data.prepare import prepare
 from fsdp_trainer.data.stages import Reading, carried_cursor
@@ -222,10 +223,10 @@ def test_text_that_continues_gets_one_bos_one_eos_and_no_template(texts, expecte
 
 
 def test_all_the_texts_of_a_source_are_read_in_one_way(file, tokenizers, gemma, caplog):
-    path = file(*({"prompt": prompt, **TEXTS} for prompt in ("a\n", "b", "c")))
+    path = file(*({"prompt": prompt, **TEXTS} for prompt in ("a\n", "b")))
     with caplog.at_level(logging.INFO):
         pairs = everything(training(path, gemma), gemma)
-    assert all("<start_of_turn>model" in chosen for chosen, _ in pairs) and len(pairs) == 3
+    assert all("<start_of_turn>model" in chosen for chosen, _ in pairs) and len(pairs) == 2
     assert "goes through the chat template" in caplog.text
     bare = tokenizers[None]
     assert everything(training(path, bare), bare)[1] == ("<s>b«good</s>»", "<s>b«bad</s>»")
@@ -266,17 +267,19 @@ def test_pairs_that_teach_nothing_or_do_not_fit_are_counted(file, gemma):
         {**WHOLE, "rejected": [*ASKED, assistant("")]},
         {**WHOLE, "rejected": None},
         {**WHOLE, "weight": 0},
+        {"prompt": "Q", **TEXTS},
+        {"prompt": "", "chosen": "It is", "rejected": "It is not"},
         {"chosen": "same", "rejected": "same"},
         {"prompt": "Q", "chosen": " ", "rejected": "b"},
         {**WHOLE, "rejected": [*ASKED, assistant("a" * LENGTH)]},
         {"chosen": "a " + "b" * 300_000, "rejected": "a c"},
     )
-    with pytest.raises(UserError, match=r"leaves out 9 of 10 records(.|\n)*data.seq_len="):
+    with pytest.raises(UserError, match=r"leaves out 10 of 12 records(.|\n)*data.seq_len="):
         training(path, gemma)
     data = training(path, gemma, max_left_out=0.9)
-    assert data.tokens_per_epoch() == LENGTH and len(everything(data, gemma)) == 1
+    assert data.tokens_per_epoch() == 2 * LENGTH and len(everything(data, gemma)) == 2
     assert left_out(data.cursor()) == [
-        "data.train: left out 9 of 10 records (90.0%): 7 with nothing to train on, 2 too long."
+        "data.train: left out 10 of 12 records (83.3%): 8 with nothing to train on, 2 too long."
     ]
 
 
@@ -321,7 +324,9 @@ def test_a_run_may_use_every_pair_and_no_more(file):
     data = training(file(*numbered(12)))
     data.read(4, LENGTH)
     data.require_enough(8 * LENGTH, 4)
-    with pytest.raises(UserError, match="would end after step 2 of 3"):
+    with pytest.raises(
+        UserError, match="has 8 pairs left, and the run needs 12.*after step 2 of 3"
+    ):
         data.require_enough(12 * LENGTH, 4)
 
 
@@ -373,3 +378,10 @@ def test_show_prints_both_answers(file, tmp_path, capsys):
         "  train |  red</s>",
         "  -- padding: 4 tokens",
     ]
+
+
+def test_the_pairs_made_from_docstrings_ask_each_question_once():
+    asked = [record["prompt"] for record in pydoc.pairs()]
+    assert len(set(asked)) == len(asked) > 640
+    for record in pydoc.pairs():
+        assert "`help(" in record["chosen"] and "`help(" not in record["rejected"]

@@ -165,7 +165,7 @@ def _meaning_of_texts(records: Sequence[Any], config: DataConfig, tokenizer: Any
         with suppress(BadRecord, RecursionError):
             votes[PairFields(config.columns).meaning(record, tokens)] += 1
     del votes[None]
-    meaning = max(votes, key=votes.__getitem__, default=None)
+    meaning = max(Texts, key=votes.__getitem__) if votes else None
     has_template = config.chat_template or tokenizer.pretrained.chat_template
     return Texts.CONTINUED if meaning is Texts.ASKED and not has_template else meaning
 

@@ -59,9 +59,9 @@ NO_PAIR = TextPair("", "", "")
 class Texts(Enum):
     """Says what a source means by a `prompt`, `chosen` and `rejected` that are all text."""
 
+    ASKED = "the prompt is a question, and goes through the chat template with each answer"
     CONTINUED = "the answers continue the prompt's text, with no chat template"
     REPEATED = "the answers begin with the prompt's text, and get no chat template"
-    ASKED = "the prompt is a question, and goes through the chat template with each answer"
 
 
 def _answers(fields: Json) -> list[Any]:
@@ -191,6 +191,8 @@ class PairFields:
         has_prompt = bool(given(context, ("prompt",)))
         if not _are_texts(context, answers) or (has_prompt and self.texts is Texts.ASKED):
             return _chat_pair(*(_conversation(context, answer) for answer in answers))
+        if self.texts is Texts.ASKED and not fields.keys().isdisjoint(_PROMPTS):
+            return NO_PAIR  # Its question is empty.
         # This obeys the record's weight, and refuses its images and masks.
         if not _conversation({**context, "prompt": "?"}, "!").messages:
             return NO_PAIR

@@ -1,8 +1,9 @@
-"""Makes `pydoc-chat`: questions about the standard library, answered from its docstrings."""
+"""Makes `pydoc-chat` and `pydoc-pairs`: questions about Python, answered from its docstrings."""
 
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
@@ -17,6 +18,20 @@ _MODULES = """argparse ast base64 bisect builtins calendar cmath collections csv
 _QUESTIONS = ("What does `{}` do?", "Explain `{}` in Python.", "What is `{}` for?")
 _SYSTEM = "You answer questions about Python's standard library, in the words of its manual."
 _SHORTEST, _LONGEST = 30, 450  # Characters in an answer.
+_SUMMARY = re.compile(r"[A-Z][^.()]{20,70}\.(?=\s|$)")
+_POINTERS = (
+    "See `help({})`.",
+    "`help({})` says more.",
+    "For details, run `help({})`.",
+    "Try `help({})`.",
+)
+_PLEASANTRIES = (
+    "I hope this helps!",
+    "Let me know if you have any other questions.",
+    "Feel free to ask if anything is unclear.",
+    "Happy coding!",
+    "Is there anything else I can help you with?",
+)
 
 
 def _public(owner: object, prefix: str) -> Iterator[tuple[str, object]]:
@@ -77,3 +92,27 @@ def conversations() -> list[Json]:
         records.append({"messages": messages})
         del waiting[:size]
     return records
+
+
+@cache
+def pairs() -> list[Json]:
+    """Prefers an answer that says where to read on to one that ends with a pleasantry.
+
+    Each question and each docstring is used once.
+    """
+    names: dict[str, str] = {}
+    for name, value in _documented():
+        if summary := _SUMMARY.match(" ".join((inspect.getdoc(value) or "").split())):
+            names.setdefault(summary[0], name)
+    wordings = zip(cycle(_QUESTIONS), cycle(_POINTERS), cycle(_PLEASANTRIES))
+    return [
+        {
+            "system": "Be brief.",
+            "prompt": question.format(name),
+            "chosen": f"{summary} {pointer.format(name)}",
+            "rejected": f"{summary} {pleasantry}",
+        }
+        for (summary, name), (question, pointer, pleasantry) in zip(
+            names.items(), wordings, strict=False
+        )
+    ]

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from fsdp_trainer.data.chat.pydoc import conversations
+from fsdp_trainer.data.chat.pydoc import conversations, pairs
 from fsdp_trainer.data.formats.base import Entry, MemoryReader
 from fsdp_trainer.data.formats.dataset import DATASET, given
 
-PYDOC, PYDOC_CHAT = "pydoc", "pydoc-chat"
+PYDOC, PYDOC_CHAT, PYDOC_PAIRS = "pydoc", "pydoc-chat", "pydoc-pairs"
 _PIECE = 1000
 
 
@@ -67,4 +67,5 @@ BUILT_IN: dict[str, Callable[[], MemoryReader]] = {
     DATASET: given,
     PYDOC: lambda: ListReader(PYDOC, pydoc_pieces()),
     PYDOC_CHAT: lambda: ListReader.of(PYDOC_CHAT, conversations()),
+    PYDOC_PAIRS: lambda: ListReader.of(PYDOC_PAIRS, pairs()),
 }

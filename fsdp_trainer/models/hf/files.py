@@ -29,6 +29,8 @@ Layout = dict[str, dict[str, Tensor]]
 
 # The recipes' models, so that planning and benchmarks need no download.
 _SHIPPED = {
+    "Qwen/Qwen3-1.7B": "qwen3-1.7b.json",
+    "Qwen/Qwen3-8B": "qwen3-8b.json",
     "Qwen/Qwen3-1.7B-Base": "qwen3-1.7b-base.json",
     "Qwen/Qwen3-8B-Base": "qwen3-8b-base.json",
     "Qwen/Qwen3-30B-A3B": "qwen3-30b-a3b.json",
