@@ -2,6 +2,7 @@
 
 python benchmarks/splits.py experts   Fractus on 2 ranks, side by side; the machine must be idle
 python benchmarks/splits.py context   activations at length 16,384
+python benchmarks/splits.py compiled  each split and both, compiled beside uncompiled; also idle
 python benchmarks/splits.py plans     predictions for GPUs
 """
 
@@ -25,7 +26,9 @@ from fsdp_trainer.training import builder, loop
 from fsdp_trainer.training.loop.batches import Accumulator
 
 RESULTS = Path(__file__).parent / "results"
-BLOCKS, STEPS, LENGTH = 10, 5, 16384
+BLOCKS, STEPS, TURNS, LENGTH = 10, 5, 10, 16384
+LAYOUTS = {"experts": ["expert_parallel"], "context": ["context_parallel"]}
+LAYOUTS["both"] = LAYOUTS["experts"] + LAYOUTS["context"]
 COMMON = {"device": "cpu", "precision": "fp32", "compile": False, "backend.name": "fsdp2"}
 COMMON |= {"data.train": "pydoc", "data.tokenizer": "bytes", "eval.every": 0, "eval.prompt": None}
 COMMON |= {"train.epochs": None, "train.tokens": None, "data.repeat": True}
@@ -136,6 +139,49 @@ def context(_):
     }
 
 
+def compiled_in_turns(folder, width, layout):
+    model = {"model_type": "qwen3_moe", "vocab_size": 256, "num_hidden_layers": 4}
+    model |= {"hidden_size": width, "num_attention_heads": 8, "num_key_value_heads": 2}
+    model |= {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": width // 2}
+    settings = {"data.seq_len": 2 * width, "train.global_batch": 2, "train.micro_batch": 2}
+    settings |= COMMON | {"train.steps": TURNS + 2} | {f"backend.{key}": 2 for key in layout}
+    with ExitStack() as stack:
+        runs = []
+        for compiles in (False, True):
+            own = {"compile": compiles, "out": f"{folder}/{compiles}"}
+            config = load_recipe({"model": {"kind": "hf", "config": model}}, settings | own)
+            runs.append(stack.enter_context(builder.training(config)))
+        return [[timed_step(run, step) for run in runs] for step in range(1, TURNS + 3)]
+
+
+def compiled_layouts(folder, width, layouts):
+    return [compiled_in_turns(f"{folder}/{at}", width, each) for at, each in enumerate(layouts)]
+
+
+def compiled(args):
+    layouts = [LAYOUTS[name] for name in args.layouts]
+    with tempfile.TemporaryDirectory() as folder:
+        measured = on_ranks(2, compiled_layouts, folder, args.width, layouts)[0]
+    rows, tokens = [], 4 * args.width
+    for layout, (first, _, *steps) in zip(layouts, measured, strict=True):
+        rates = [tokens / median(step[at][0] for step in steps) for at in (0, 1)]
+        gains = [plain[0] / fused[0] for plain, fused in steps]
+        speed = f"{median(gains):.2f}× ({min(gains):.2f}–{max(gains):.2f})"
+        gap = abs(steps[-1][1][2] / steps[-1][0][2] - 1)
+        name = " ".join(f"{key}=2" for key in layout)
+        rows.append([name, *rates, speed, f"{first[1][0]:.0f} s", f"{gap:.0e}"])
+    return {
+        "title": "Splits, compiled",
+        "method": (
+            f"A Qwen3 MoE of width {args.width}, 4 blocks and 16 experts, in fp32, on 2 ranks and "
+            f"2×{2 * args.width:,} tokens. Uncompiled and compiled runs take turns for {TURNS} "
+            "steps after two to warm up; speed is the median ratio, with its range."
+        ),
+        "columns": ["Layout", "tok/s", "Compiled", "Speed", "First step", "Losses differ by"],
+        "rows": rows,
+    }
+
+
 def plans(_):
     large = {"model.config": QWEN3_30B, "data.seq_len": 4096, "train.global_batch": 64}
     long = {"data.seq_len": 32768, "train.global_batch": 2}
@@ -166,12 +212,14 @@ def plans(_):
 
 
 def main():
-    parts = {part.__name__: part for part in (experts, context, plans)}
+    parts = {part.__name__: part for part in (experts, context, compiled, plans)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("part", choices=parts)
     parser.add_argument("--blocks", type=int, default=BLOCKS, help="of Fractus")
+    parser.add_argument("--width", type=int, default=384, help="of the compiled model")
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args()
     table = parts[args.part](args)

@@ -34,10 +34,16 @@ _SHAPES_COMPILED = 64
 """Training and evaluation, a short last micro-batch, four lengths: torch's 8 would run out."""
 
 
-def _recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., Any]:
+def _recomputed(
+    forward: Callable[..., Any], selective: bool, keeps_routes: bool = False
+) -> Callable[..., Any]:
     options: dict[str, Any] = {"use_reentrant": False}
+    kept: list[Any] = []
     if selective:
-        kept = [getattr(torch.ops.aten, name).default for name in _COSTLY] + [document_attention]
+        kept += [getattr(torch.ops.aten, name).default for name in _COSTLY] + [document_attention]
+    if keeps_routes:
+        kept += [torch.ops.aten.topk.default, torch.ops.aten.sort.stable]
+    if kept:
         options["context_fn"] = partial(create_selective_checkpoint_contexts, kept)
         # ZeRO-3's hooks are only for weights. Newer torch refuses to guess that.
         if "respect_saved_tensors_hooks" in inspect.signature(checkpoint).parameters:
@@ -58,7 +64,11 @@ def _wrap_blocks(model: LanguageModel, wrap: Callable[[Callable[..., Any]], Any]
 
 def checkpoint_blocks(model: LanguageModel, config: Config) -> None:
     if config.recompute != "none":
-        _wrap_blocks(model, partial(_recomputed, selective=config.recompute == "selective"))
+        # Compiled code rounds differently the second time, which can change a token's expert. The
+        # ranks would then exchange other rows than they counted in the first pass.
+        keeps_routes = config.compile is True and config.backend.expert_parallel > 1
+        selective = config.recompute == "selective"
+        _wrap_blocks(model, partial(_recomputed, selective=selective, keeps_routes=keeps_routes))
 
 
 def compile_blocks(model: LanguageModel, config: Config) -> None:

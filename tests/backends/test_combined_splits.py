@@ -1,6 +1,7 @@
 """Both splits, with each other and with every other feature, against plain PyTorch."""
 
 import itertools
+import re
 import traceback
 from contextlib import nullcontext
 from functools import partial
@@ -13,6 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from functorch.compile import make_boxed_func
 from peft import LoraConfig, inject_adapter_in_model
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
@@ -24,11 +26,12 @@ from fsdp_trainer.tensors import derive_seed, named_parameters
 from fsdp_trainer.training import builder, loop
 from tests import runs
 from tests.backends.test_streaming import as_on_a_gpu
+from tests.objectives.textbook import write_pairs
 from tests.ranks import run_ranks
 
 # No layout divides the rows, and no split divides their length.
 ROWS, LENGTH, STEPS, RATE, BALANCE, EXPERT_COUNT = 5, 15, 3, 0.1, 0.5, 8
-MIXTRAL = {"vocab_size": runs.VOCABULARY, "hidden_size": 64, "intermediate_size": 64}
+MIXTRAL = {"vocab_size": 259, "hidden_size": 64, "intermediate_size": 64}
 MIXTRAL |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 MIXTRAL |= {"num_local_experts": EXPERT_COUNT, "router_aux_loss_coef": BALANCE}
 MIXTRAL |= {"initializer_range": 0.1}
@@ -52,6 +55,8 @@ ALONE = {
     "mezo": {"gradient": {"mode": "mezo", "eps": 1e-2}, "optim.momentum": 0, "optim.lr": 1e-3},
     "adafactor": {"optim.name": "adafactor", "optim.lr": 1e-3},
     "muon": {"optim.name": "muon", "optim.lr": 1e-3},
+    "distill": {"objective.kind": "distill", "objective.label_weight": 0.5},
+    "dpo": {"objective.kind": "dpo", "data.tokenizer": "bytes", "data.seq_len": 32},
     # A row goes whole to one expert, so some ranks get no token.
     "fractus": {"model": FRACTUS},
     "gpt": {"model": GPT | {"n_kv_heads": 1}, **PLAIN["documents"]},
@@ -94,7 +99,7 @@ SLOW = {
         "experts, streamed": Case("full", layout(2, offload="all") | OFFLOADED),
         "sequences, streamed": Case("dora", layout(1, 2, offload="all")),
         "sequences, replicas": Case("gpt", layout(1, 2, shard_size=1)),
-        "compiled, experts": Case("full", layout(2) | COMPILED, graphs=1),
+        **{f"experts, {name}": Case(name, layout(2)) for name in ("distill", "dpo")},
         "compiled, sequences": Case("gpt", layout(1, 2) | COMPILED | OFFLOADED, graphs=1),
         "compiled, idle": Case("fractus", layout(2) | COMPILED | {"recompute": "full"}, graphs=1),
         # The first block's input needs no gradient.
@@ -187,6 +192,10 @@ def train(folder, out, trains, settings, resume=False):
     }
     own = dict((PLAIN | ALONE)[trains])
     recipe["model"] = own.pop("model", recipe["model"])
+    if trains == "distill":
+        own["objective.teacher"] = recipe["model"]["path"]
+    if trains == "dpo":
+        recipe["data"] |= {"train": folder / "pairs.jsonl", "holdout": 0}
     config = load_recipe(recipe, own | {"optim.in_backward": False} | settings)
     offloads = config.backend.offload == "all" or config.recompute == "offload"
     with as_on_a_gpu() if offloads else nullcontext(), builder.training(config, resume) as run:
@@ -195,7 +204,8 @@ def train(folder, out, trains, settings, resume=False):
                 values = first_adapter(shard.name, shard.shape).flatten()
                 shard.data.view(-1).copy_(values[shard.start : shard.stop])
         first, steps = shards_of(run), itertools.count(run.progress.step)
-        run.data.read = lambda rows, length: batch_of(trains, next(steps), rows, length)
+        if trains != "dpo":
+            run.data.read = lambda rows, length: batch_of(trains, next(steps), rows, length)
         loop.train(run)
         return first, shards_of(run)
 
@@ -209,9 +219,15 @@ def alone(folder, trains):
 def run_case(folder, out, case):
     graphs = []
 
+    def backward(graph, _):
+        """A routing that is computed again may differ from the one whose sizes were exchanged."""
+        assert not re.search("aten.(sort|topk)", graph.code)
+        return make_boxed_func(graph)
+
     def compiler(graph, inputs):
         graphs.append(graph)
-        return torch._dynamo.lookup_backend(case.compiler)(graph, inputs)
+        options = {"bw_compiler": backward} if case.compiler == "aot_eager" else {}
+        return torch._dynamo.lookup_backend(case.compiler)(graph, inputs, **options)
 
     torch.compiler.reset()
     stop = {"train.stop_after": STEPS - 1} if case.resumed else {}
@@ -236,6 +252,7 @@ def run_cases(folder, size, cases):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("combined")
     runs.write_tokens(folder / "ids.npy")
+    write_pairs(folder / "pairs.jsonl")
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model("mixtral", **MIXTRAL)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder / "mixtral")
