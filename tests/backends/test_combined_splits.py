@@ -1,6 +1,7 @@
 """Both splits, with each other and with every other feature, against plain PyTorch."""
 
 import itertools
+import json
 import re
 import traceback
 from contextlib import nullcontext
@@ -25,7 +26,9 @@ from fsdp_trainer.kernels import documents
 from fsdp_trainer.tensors import derive_seed, named_parameters
 from fsdp_trainer.training import builder, loop
 from tests import runs
+from tests.backends.test_splits import planned
 from tests.backends.test_streaming import as_on_a_gpu
+from tests.grids import chosen
 from tests.objectives.textbook import write_pairs
 from tests.ranks import run_ranks
 
@@ -274,12 +277,11 @@ def expected(folder):
 @pytest.fixture(scope="module")
 def results(folder, request):
     """Runs all the selected cases for a number of ranks in one launch."""
-    selected = [i.callspec.params for i in request.session.items if "results" in i.fixturenames]
     known = {}
 
     def on(size):
         if size not in known:
-            names = [params["case"] for params in selected if params.get("ranks") == size]
+            names = [name for ranks, name in chosen(request, "ranks", "case") if ranks == size]
             cases = {name: (QUICK[size] | SLOW[size])[name] for name in names}
             known[size] = run_ranks(run_cases, size, folder, size, cases)
         return known[size]
@@ -311,6 +313,18 @@ def test_loss_gradient_norm_and_weights(folder, expected, results, ranks, case):
             before, after = (weights[name].flatten().double() for weights in (first, last))
             error = (data - after[start : start + len(data)]).norm()
             assert error <= of_weights * (after - before).norm() + 1e-7 * before.norm(), name
+
+
+@pytest.mark.slow
+def test_fit_splits_a_lone_long_row_over_the_ranks_that_split_the_experts(tmp_path):
+    model = MIXTRAL | {"model_type": "mixtral", "hidden_size": 1024, "num_attention_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps(model))
+    found = planned(
+        *("demo", "model.kind=hf", f"model.path={tmp_path}/config.json", "eval.every=0"),
+        *("data.seq_len=65536", "train.global_batch=1", "backend.expert_parallel=2"),
+        *("recompute=none", "backend.offload=none", "backend.reshard=true", "--fit", "80GB"),
+    )
+    assert found["fits"] and "backend.context_parallel=2" in found["overrides"]
 
 
 def test_padding_keeps_the_hosts_copy_of_the_positions():

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 
 from fsdp_trainer.backends.native import NativeBackend
 from fsdp_trainer.backends.setup import Setup, UsageCheck, place_buffers
+from fsdp_trainer.backends.update import require_host_collectives
 from fsdp_trainer.config.capabilities import experts_outside_shards
 from fsdp_trainer.contracts import LanguageModel, MicroBatch, Output, Shard, StepPlan
 from fsdp_trainer.distributed.experts import split_experts
@@ -33,12 +34,8 @@ def _sharded(setup: Setup) -> Setup:
     world, size = setup.world, setup.config.backend.shard_size
     experts = setup.config.backend.expert_parallel
     ensure_group(world.device)
-    offloads = setup.config.backend.offload == "all" and world.device != hardware.CPU
-    if offloads and "cpu" not in torch.distributed.get_backend_config():
-        raise UserError(
-            "backend.offload: the process group cannot reduce tensors on the host. Create it "
-            f"with backend={hardware.collective_backend(world.device)!r}."
-        )
+    if setup.config.backend.offload == "all":
+        require_host_collectives(world.device)
     shards = world.local_size if size == "node" else size or world.size
     if shards % experts:
         raise UserError(experts_outside_shards(experts, shards))
