@@ -34,6 +34,7 @@ from tests.ranks import run_ranks
 
 # No layout divides the rows, and no split divides their length.
 ROWS, LENGTH, STEPS, RATE, BALANCE, EXPERT_COUNT = 5, 15, 3, 0.1, 0.5, 8
+TOKENS = 60
 MIXTRAL = {"vocab_size": 259, "hidden_size": 64, "intermediate_size": 64}
 MIXTRAL |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 MIXTRAL |= {"num_local_experts": EXPERT_COUNT, "router_aux_loss_coef": BALANCE}
@@ -41,13 +42,13 @@ MIXTRAL |= {"initializer_range": 0.1}
 FRACTUS = {"kind": "fractus", "vocab_size": runs.VOCABULARY, "d_model": 16, "n_experts": 8}
 FRACTUS |= {"expert_width": 8, "expert_rank": 4, "router": "chunk", "top_k": 1, "balance_weight": 0}
 GPT = {"kind": "gpt", "vocab_size": runs.VOCABULARY, "d_model": 32, "n_layers": 2, "n_heads": 4}
-ATTENTION = ["q_proj", "v_proj", "o_proj"]
+ATTENTION, STACKS = ["q_proj", "v_proj", "o_proj"], ["gate_up_proj", "down_proj"]
 ADAPTER = {"rank": 4, "alpha": 8, "tokens": []}
 
 PLAIN = {
     "full": {},
     "documents": {"data.isolate_documents": True, "data.tokenizer": "bytes"},
-    "lora": {"adapter": ADAPTER | {"kind": "lora", "targets": ATTENTION}},
+    "lora": {"adapter": ADAPTER | {"kind": "lora", "targets": ATTENTION + STACKS}},
     "dora": {"adapter": ADAPTER | {"kind": "dora", "targets": ATTENTION}},
     "growing": {"train.length_growth": True, "data.seq_len": 24},
 }
@@ -66,7 +67,7 @@ ALONE = {
 }
 """Here one process gives them. Other tests compare that with each feature's own oracle."""
 # Of the loss and the gradient's norm, and of each weight's change.
-TOLERANCES = {"fp8": (3e-2, 0.5), "mezo": (2e-3, 5e-3), "muon": (1e-3, 5e-2)}
+TOLERANCES = {"fp8": (3e-2, 0.5), "mezo": (1e-3, 1e-3), "muon": (1e-3, 5e-2)}
 
 
 def layout(experts=1, context=1, **backend):
@@ -89,17 +90,18 @@ COMPILED = {"compile": True, "train.micro_batch": ROWS}
 QUICK = {
     2: {
         "both": Case("documents", BOTH | OFFLOADED),
-        "dora": Case("dora", BOTH),
+        "lora": Case("lora", BOTH),
         "streamed": Case("full", layout(2, 2, offload="all") | EARLY),
     },
     4: {"both, then hybrid": Case("full", BOTH, layout(2, 4, shard_size=2))},
 }
 SLOW = {
     2: {
-        **{name: Case(name, BOTH) for name in ("lora", "growing", "qlora", "fp8", "mezo")},
+        **{name: Case(name, BOTH) for name in ("dora", "growing", "qlora", "fp8", "mezo")},
         "experts, lora": Case("lora", layout(2) | OFFLOADED, layout(1, 2) | OFFLOADED),
         "experts, in backward": Case("adafactor", layout(2) | EARLY),
         "experts, streamed": Case("full", layout(2, offload="all") | OFFLOADED),
+        "resident": Case("qlora", layout(2, 2, offload="all", resident_blocks=1)),
         "sequences, streamed": Case("dora", layout(1, 2, offload="all")),
         "sequences, replicas": Case("gpt", layout(1, 2, shard_size=1)),
         **{f"experts, {name}": Case(name, layout(2)) for name in ("distill", "dpo")},
@@ -107,6 +109,7 @@ SLOW = {
         "compiled, idle": Case("fractus", layout(2) | COMPILED | {"recompute": "full"}, graphs=1),
         # The first block's input needs no gradient.
         "compiled, dora": Case("dora", BOTH | COMPILED | {"recompute": "selective"}, graphs=2),
+        "compiled, qlora": Case("qlora", BOTH | COMPILED, graphs=2),
         "inductor": Case("documents", BOTH | COMPILED | OFFLOADED, graphs=1, compiler="inductor"),
     },
     4: {
@@ -117,7 +120,6 @@ SLOW = {
         "hybrid, streamed": Case("full", layout(2, 2, shard_size=2, offload="all")),
         "sharded, streamed": Case("adafactor", layout(2, 2, offload="all") | EARLY),
         "qlora": Case("qlora", BOTH),
-        "compiled": Case("full", BOTH | COMPILED | {"recompute": "full"}, graphs=1),
     },
 }
 
@@ -125,7 +127,7 @@ SLOW = {
 def batch_of(trains, step, rows, length):
     """Rows keep different numbers of targets, and the first keeps none."""
     generator = torch.Generator().manual_seed(step)
-    tokens = (torch.rand(rows, length + 1, generator=generator) ** 3 * runs.VOCABULARY).long()
+    tokens = (torch.rand(rows, length + 1, generator=generator) ** 3 * TOKENS).long()
     kept, places = (
         torch.randint(1, length + 1, (rows, 1), generator=generator),
         torch.arange(length),
@@ -143,6 +145,10 @@ def first_adapter(name, shape):
     return drawn + ("magnitude" in name)
 
 
+def factor(stack, letter):
+    return stack.replace(".experts.", f".experts.lora_{letter}_")
+
+
 def plain(folder, trains):
     """Returns the curve, and the first and last weights."""
     model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -152,6 +158,11 @@ def plain(folder, trains):
         lora = LoraConfig(r=4, lora_alpha=8, target_modules=ATTENTION, use_dora=trains == "dora")
         inject_adapter_in_model(lora, model)
     weights, curve = named_parameters(model), []
+    stacks = {n: w for n, w in weights.items() if trains == "lora" and n.endswith(tuple(STACKS))}
+    for name, stack in stacks.items():
+        experts, outputs, inputs = stack.shape
+        weights[factor(name, "A")] = torch.empty(experts, 4, inputs, requires_grad=True)
+        weights[factor(name, "B")] = torch.empty(experts, outputs, 4, requires_grad=True)
     for name, weight in weights.items():
         if ".lora_" in name:
             weight.data = first_adapter(name, weight.shape)
@@ -165,7 +176,13 @@ def plain(folder, trains):
         positions = places.expand_as(inputs) if positions is None else positions
         distance = places[:, None] - places
         seen = ((distance >= 0) & (distance <= positions[..., None]))[:, None]
-        out = model.model(inputs, seen, positions, output_router_logits=True, use_cache=False)
+        merged = {
+            name.removeprefix("model."): stack
+            + 2 * weights[factor(name, "B")] @ weights[factor(name, "A")]
+            for name, stack in stacks.items()
+        }
+        options = {"output_router_logits": True, "use_cache": False}
+        out = torch.func.functional_call(model.model, merged, (inputs, seen, positions), options)
         logits = model.lm_head(out.last_hidden_state)
         loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten())
         aux = load_balancing_loss_func(out.router_logits, EXPERT_COUNT, 2, targets != IGNORE)
