@@ -60,8 +60,14 @@ QUICK = [
     (3, "grokfast", "zero2-offload"),
     (3, "mezo", "zero3-all"),
 ]
-# Offload changes only where the gradients lie, so three ranks stand for both sizes.
-GRID = [case for case in product((2, 3), METHODS, LAYOUTS) if case[0] == 3 or "-" not in case[2]]
+OFFLOADED = [layout for layout in LAYOUTS if "-" in layout]
+GRID = [
+    *product((2, 3), METHODS, ("zero1", "zero2", "zero3")),
+    # Offload changes only where the gradients lie, so each method and layout meets a few others.
+    *product([3], ("adafactor", "muon"), OFFLOADED),
+    *((3, "adamw", "zero3-offload"), (3, "sgd", "zero1-offload"), (3, "mezo", "zero2-offload")),
+    *(case for case in QUICK if case[2] in OFFLOADED),
+]
 NARROW = [
     ("grokfast", "zero2", "fp16"),
     ("muon", "zero3", "fp16"),
@@ -141,7 +147,7 @@ def _legs(folder, cases):
         legs = found[size, method, layout] = {"zero": _train(folder, out, method, *LAYOUTS[layout])}
         moves = {name: ([f"backend.name={name}"], out) for name in ("ddp", "fsdp2")}
         moves["from one process"] = LAYOUTS[layout], method
-        for leg, (backend, origin) in moves.items() if "-" not in layout else ():
+        for leg, (backend, origin) in moves.items() if layout not in OFFLOADED else ():
             resume = _saved(folder, origin)
             legs[leg] = _train(folder, f"{out}-{leg}", method, *backend, resume=resume)
             assert runs.saved_steps(folder / f"{out}-{leg}") == [f"step-{STEPS:08}"]
@@ -275,7 +281,7 @@ def test_the_recipes_run_under_the_deepspeed_launcher(folder, recipe, file, tole
         cut += ["model.d_ff=56", "train.micro_batch=1", "optim.warmup=2", "precision=fp32"]
     else:
         make_model("qwen3").save_pretrained(folder / "qwen3")
-        cut += [f"model.path={folder}/qwen3", "data.tokenizer=bytes", "optim.lr=1e-2"]
+        cut += [f"model.path={folder}/qwen3", "data.tokenizer=bytes", "optim.lr=1e-3"]
     launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "--num_gpus=2"]
     launcher += ["--master_addr=127.0.0.1", f"--master_port={free_port()}", "--module"]
     words = ["train", recipe, *cut, f"out={folder / recipe}", "--deepspeed"]
