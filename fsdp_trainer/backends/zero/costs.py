@@ -164,7 +164,9 @@ def memory(
             add(device, BUFFERS, width * gathered, TRAINING, EVALUATING)
         if largest > bucket and learns:  # It is copied to be reduced alone.
             add(device, BUFFERS, width * largest * (2 if gloo else 1), TRAINING)
-        add(home, BUFFERS, copies, UPDATING)
+        # Before CPU Adam's step, DeepSpeed searches all gradients for overflows.
+        searched = (width + 1) * own if offload and config.precision == "fp16" else 0
+        add(home, BUFFERS, max(copies, searched), UPDATING)
         add(host, BUFFERS, width * sizes.largest, LOADING)
         return device, host
 
