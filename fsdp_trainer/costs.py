@@ -25,7 +25,6 @@ GPUS_A_NODE = 8
 """A plan assumes no more GPUs on a node than this."""
 NF4_GROUP, NF4_ROW = 64, 34
 """So many weights are packed into so many bytes."""
-NF4_BYTES = NF4_ROW / NF4_GROUP
 LARGE = 1 << 28
 STAGING_BUFFERS = 2
 """Mapped weights reach a GPU through this many pinned buffers, each the size of a block."""

@@ -92,10 +92,11 @@ def parse_value(name: str, text: str) -> Any:
 def _read_value(key: Key, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    guess = typed(value)
     if not isinstance(value, Bare):
-        return typed(value)
+        return guess
     if value.lower() in key.choices:
         return value.lower()
-    if key.takes(NoneType) and (typed(value) is None or value.lower() == "none"):
+    if key.takes(NoneType) and (guess is None or value.lower() == "none"):
         return None
-    return str(value) if key.takes(str) and typed(value) is not None else typed(value)
+    return str(value) if key.takes(str) and guess is not None else guess

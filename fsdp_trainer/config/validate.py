@@ -8,9 +8,9 @@ from pydantic import ValidationError
 
 from fsdp_trainer.config import limits
 from fsdp_trainer.config.credentials import scrub
-from fsdp_trainer.config.files import MAX_DEPTH, check_limits, typed
+from fsdp_trainer.config.files import MAX_DEPTH, check_limits
 from fsdp_trainer.config.keys import all_keys, keys_of, nearest, sections, with_any_name
-from fsdp_trainer.config.parse import Setting, is_inside_mapping, shown, values_of
+from fsdp_trainer.config.parse import Setting, is_inside_mapping, shown
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.config.synonyms import synonym
 from fsdp_trainer.errors import UserError
@@ -70,7 +70,8 @@ def validate(settings: Sequence[Setting], kind: str) -> Config:
         listed = [first, *(s for s in others if synonym(s.key) or s.key in sections())]
         causes = (setting.refuse(unknown_key(_name_of(setting), kind)) for setting in listed[:30])
         raise UserError("\n".join(map(str, causes)))
-    public = typed(values_of(settings).get("data.public_queries")) is True
+    latest = {setting.key: setting for setting in settings}
+    public = "data.public_queries" in latest and latest["data.public_queries"].value is True
     tree: dict[str, Any] = {}
     for setting in settings:
         parts, value = setting.key.split("."), setting.value
@@ -86,8 +87,8 @@ def validate(settings: Sequence[Setting], kind: str) -> Config:
     try:
         config = Config.model_validate(tree)
     except ValidationError as error:
-        raise UserError(_explain(error, {s.key: s for s in settings}, kind)) from None
-    _require_sane_sizes(config, {s.key: s for s in settings})
+        raise UserError(_explain(error, latest, kind)) from None
+    _require_sane_sizes(config, latest)
     return config
 
 

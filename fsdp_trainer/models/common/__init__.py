@@ -1,1 +1,1 @@
-"""Layers and helpers that several kinds of model share."""
+"""Holds the layers and helpers that several kinds of model share."""

@@ -1,4 +1,4 @@
-"""Exports that bring their own code, which transformers runs with `trust_remote_code=True`."""
+"""Writes exports that bring their own code, for transformers' `trust_remote_code=True`."""
 
 from __future__ import annotations
 

@@ -47,7 +47,8 @@ def overlay(base: Json, changes: Json) -> Json:
 def _settings(config_class: Any) -> set[str]:
     """Returns the keys that the class declares, and those that its model's code reads.
 
-    The source is searched because a trial would miss keys that only some inputs or devices read.
+    The source is searched because building the model would miss keys that only its forward pass
+    reads, such as OLMoE's `sliding_window`, and those that the config converts and drops.
     """
     known = {*inspect.signature(config_class.__init__).parameters, *config_class.attribute_map}
     if "rope_parameters" in known:

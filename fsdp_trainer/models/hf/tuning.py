@@ -1,4 +1,4 @@
-"""Changes that leave a transformers model's function as it is, but save time and activations."""
+"""Saves a transformers model time and activations, and leaves its function as it is."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Fractus for transformers. An export carries this file; the trainer never imports it.
+"""Runs Fractus in transformers. An export carries this file; the trainer never imports it.
 
 Text is read as in training: in windows of `max_position_embeddings` tokens, each of which starts
 from the state that the last one left.
