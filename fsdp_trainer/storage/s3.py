@@ -57,6 +57,11 @@ def _announce_retry(request: Any, **_: Any) -> None:
         )
 
 
+def _copy_any_version(params: dict[str, Any], **_: Any) -> None:
+    # SeaweedFS refuses the ETag that it gave an object of several parts.
+    params.pop("CopySourceIfMatch", None)
+
+
 @cache
 def _client(process: int, retry: bool) -> Any:
     try:
@@ -82,6 +87,7 @@ def _client(process: int, retry: bool) -> Any:
         made.meta.events.register("needs-retry.s3", partial(_read_keys_again, keys))
     made.meta.events.register("response-received.s3", _note_reply)
     made.meta.events.register("request-created.s3", _announce_retry)
+    made.meta.events.register("before-parameter-build.s3.UploadPartCopy", _copy_any_version)
     return made
 
 
