@@ -85,7 +85,7 @@ def train(
 def load(
     model: str | Path, overrides: Sequence[str] = (), *, dtype: torch.dtype | None = None
 ) -> tuple[Any, Any]:
-    """A run, a checkpoint, an export or a Hugging Face name, as transformers' model and tokenizer.
+    """A run, checkpoint, export, peft folder or Hub name, as transformers' model and tokenizer.
 
     The model is the one that `export` would write, on the CPU and in eval mode. The tokenizer is
     None if the run had none. `overrides` is a list of `key=value`, as for `export`.

@@ -8,7 +8,7 @@ from fsdp_trainer.storage import remote
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint or a Fractus .pt")
+    parser.add_argument("run", metavar="RUN", help="a run, checkpoint, peft folder or Fractus .pt")
     add_overrides(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="a new folder, local or s3://")
     parser.add_argument(

@@ -10,6 +10,9 @@ from fsdp_trainer.config.base import BelowOne, Count, Positive, Section, Size
 class AdapterConfig(Section):
     kind: Literal["none", "lora", "dora"] = "none"
     """Train low-rank adapters on a frozen model."""
+    init_from: str | None = None
+    """The peft folder that gives the adapters their first weights. `model.init_from=FOLDER` sets
+    it, with the keys below."""
     base: Literal["full", "nf4"] = "full"
     """How the blocks' frozen matrices are held. `nf4` is QLoRA, at 4.25 bits a weight."""
     rank: Size = 64

@@ -44,7 +44,7 @@ class Section(BaseModel):
 
 class ModelSection(Section):
     init_from: str | None = None
-    """A run, checkpoint, export or original Fractus file whose weights start this run."""
+    """A run, checkpoint, export, peft folder or Fractus file whose weights start this run."""
 
     def changed(self, **changes: Any) -> Self:
         """Returns a validated copy with some keys replaced."""

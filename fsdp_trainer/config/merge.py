@@ -99,7 +99,7 @@ def _brings_tokenizer(model: object) -> bool:
     if not isinstance(model, str):
         return False
     path = Path(os.path.expanduser(model))
-    places = ("tokenizer_config.json", "tokenizer.json", "tokenizer")
+    places = ("tokenizer_config.json", "tokenizer.json", "tokenizer", "adapter_config.json")
     if path.parent.name == "checkpoints" and os.path.exists(path.parent.parent / "tokenizer"):
         return True  # A checkpoint before version 3 holds none itself.
     return not os.path.exists(path) or any(os.path.exists(path / place) for place in places)

@@ -38,6 +38,7 @@ from fsdp_trainer.storage.remote import place
 from fsdp_trainer.tensors import PIECE
 from fsdp_trainer.training.builder import build_model
 from fsdp_trainer.training.builder.checkpoints import find_previous_stage
+from fsdp_trainer.training.builder.peft_folder import from_peft_folder
 from fsdp_trainer.training.builder.resolve import (
     check_model,
     resolve_compile,
@@ -58,6 +59,7 @@ WORKSPACES, FRAGMENTS = 64 * MIB, 0.03
 
 def with_model(config: Config) -> Config:
     """Fills in the model's sizes at its costliest stage. A tokenizer is loaded only if needed."""
+    config = from_peft_folder(config)
     model, stage = config.model, config.train.continue_from
     # A stage's own config.yaml states its model, and outlives the run before it.
     outlived = stage and model.model_fields_set > {"kind"} and not place(stage).exists()

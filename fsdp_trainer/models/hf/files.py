@@ -99,10 +99,6 @@ def weight_files(where: str) -> list[Path]:
     return []
 
 
-def is_adapter_folder(where: str) -> bool:
-    return not Path(where).expanduser().is_file() and bool(locate(where, "adapter_config.json"))
-
-
 def has_weights_here(where: str) -> bool:
     """Says whether `weight_files` would find them all with nothing to download."""
     folder = remote.copy_of(remote.place(where))

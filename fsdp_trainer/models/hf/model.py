@@ -46,7 +46,7 @@ from fsdp_trainer.models.hf.configs import (
     parse_values,
 )
 from fsdp_trainer.models.hf.experts import find_experts, runs_grouped, use_grouped_experts
-from fsdp_trainer.models.hf.files import has_weights_here, is_adapter_folder, read_config, summary
+from fsdp_trainer.models.hf.files import has_weights_here, read_config, summary
 from fsdp_trainer.models.hf.folder import promised_formats
 from fsdp_trainer.models.hf.head import FusedHead
 from fsdp_trainer.models.hf.init import random_weights
@@ -282,8 +282,7 @@ class HFModel(LanguageModel):
         if not path or not (method := method_of(read_config(path))):
             return None
         is_same = not other or remote.place(other) == remote.place(path)
-        is_adapter = not is_same and other and is_adapter_folder(other)
-        return (path, method) if is_same or is_adapter else None
+        return (path, method) if is_same else None
 
     @cached_property
     def _stored(self) -> Pretrained:

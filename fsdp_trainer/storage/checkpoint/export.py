@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import shutil
 import tempfile
@@ -14,11 +15,12 @@ import torch
 from torch import Tensor
 
 from fsdp_trainer.config.migrations import upgrade_export
-from fsdp_trainer.contracts import Export, Json
+from fsdp_trainer.contracts import Export, Json, TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.storage import remote
 from fsdp_trainer.storage.checkpoint.folder import writing
 from fsdp_trainer.storage.tensor_files import INDEX, write_layout, write_tensors
+from fsdp_trainer.tensors import PIECE
 
 VERSION = 1
 SIDECAR = "fsdp_trainer.json"
@@ -80,6 +82,23 @@ def cast(name: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     if dtype == torch.float16 and not out.is_meta and out.isinf().sum() > tensor.isinf().sum():
         raise UserError(f"{name} has values too large for fp16. Export with --dtype bf16 or fp32.")
     return out
+
+
+class CastStacks:
+    """Casts stacks a piece at a time as they are read, so that none is ever whole in fp32."""
+
+    def __init__(self, weights: TensorSource, dtype: torch.dtype) -> None:
+        self.shapes, self._weights, self._dtype = weights.shapes, weights, dtype
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        if len(self.shapes[name]) < 3 or stop - start <= PIECE:
+            return self._weights.read(name, start, stop)
+        out, size = torch.empty(stop - start, dtype=self._dtype), math.prod(self.shapes[name][1:])
+        step = size * max(1, PIECE // size)
+        for at in range(start, stop, step):
+            piece = self._weights.read(name, at, min(stop, at + step))
+            out[at - start :][: len(piece)] = cast(name, piece, self._dtype)
+        return out
 
 
 def _batches(tensors: Tensors) -> Iterator[dict[str, Tensor]]:

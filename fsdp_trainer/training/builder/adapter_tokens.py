@@ -24,6 +24,7 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import own_tokenizer
 from fsdp_trainer.storage.checkpoint.format import Checkpoint
 from fsdp_trainer.tensors import PIECE
+from fsdp_trainer.training.builder.peft_folder import folder_settings
 from fsdp_trainer.training.builder.stored import Stored, starting_weights, trusts
 from fsdp_trainer.transforms.adapter_targets import announce_experts
 from fsdp_trainer.transforms.token_rows import read_rows, token_tables
@@ -138,6 +139,8 @@ def resolve_adapter(
             return _needed(config, model, pretrained, _sample(config, data, steps), stored)
 
         ids = tuple(sorted(world.first(find)))
+    if adapter.tokens == "auto" and adapter.init_from and earlier is None:
+        ids = tuple(sorted(folder_settings(adapter.init_from).token_ids.union(ids)))
     if earlier is not None:
         saved = earlier.config.adapter.token_ids
         if set(ids) - set(saved) or (adapter.tokens != "auto" and ids != saved):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from fsdp_trainer.models.hf.tokenizer_files import write_tokenizer
 from fsdp_trainer.registry import MODELS, HasSource, Packs
 from fsdp_trainer.storage.checkpoint.export import (
     SIDECAR,
+    CastStacks,
     cast,
     exported_recipe,
     new_folder,
@@ -121,6 +123,28 @@ def _write_adapter(folder: Path, opened: Opened, dtype: torch.dtype | None) -> N
     write_tensors(folder / "adapter_model.safetensors", tensors)
 
 
+def _own_dtype(opened: Opened) -> torch.dtype | None:
+    """Returns what a run computed in, or None to follow the source's types.
+
+    A quantised source's are 16 bits, which is more than its weights ever had.
+    """
+    if (checkpoint := opened.stored.checkpoint) is None:
+        return None
+    dtype, unmerged = DTYPES[checkpoint.config.precision], opened.stored.unmerged
+    held = unmerged(opened.model) if unmerged and dtype == torch.float32 else None
+    return None if held and held.stored_formats else dtype
+
+
+def _source_dtype(opened: Opened) -> torch.dtype | None:
+    """Returns the type of the source's matrices, if they all have the same."""
+    with suppress(UserError):  # The export will say so.
+        if source := stored_source(opened.stored, trusts(opened.config.model)):
+            saved = (tensor for tensors in source.layout.values() for tensor in tensors.values())
+            dtypes = {tensor.dtype for tensor in saved if tensor.ndim > 1}
+            return dtypes.pop() if len(dtypes) == 1 else None
+    return None
+
+
 def export(
     name: str,
     out: Path,
@@ -135,8 +159,9 @@ def export(
         if adapter:
             _write_adapter(folder, opened, dtype)
         else:
-            if dtype is None and (checkpoint := opened.stored.checkpoint):
-                dtype = DTYPES[checkpoint.config.precision]
+            dtype = dtype or _own_dtype(opened)
+            if stacks := dtype or _source_dtype(opened):
+                opened = replace(opened, weights=CastStacks(opened.weights, stacks))
             contents, recipe = _contents(opened, packed), _recipe(opened.config)
             write_model(folder, contents, recipe, dtype, kept_in_fp32(opened.model, dtype))
             _write_generation_config(folder, opened)

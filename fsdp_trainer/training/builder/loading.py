@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from fsdp_trainer.backends.setup import Setup
 from fsdp_trainer.config import capabilities
 from fsdp_trainer.config.load import apply_overrides
+from fsdp_trainer.config.parse import parse_overrides, values_of
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Backend, LanguageModel, TensorSource, Tokenizer
 from fsdp_trainer.data.tokenizer import identity
@@ -98,7 +99,7 @@ def _require_own_tokenizer(checkpoint: Checkpoint, config: Config, tokenizer: To
 
 
 def open_model(name: str, overrides: Sequence[str] = ()) -> Opened:
-    stored = open_stored(name)
+    stored = open_stored(name, values_of(parse_overrides(overrides)).get("model.path"))
     if (trained := stored.config) is None:
         raise UserError(
             f"{name}: holds weights but no model config. Give its folder, or start a run from it "

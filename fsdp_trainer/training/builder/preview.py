@@ -10,6 +10,7 @@ from fsdp_trainer.optim.schedule import Schedule
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.training.builder.checkpoints import find_previous_stage
 from fsdp_trainer.training.builder.data import training_data
+from fsdp_trainer.training.builder.peft_folder import from_peft_folder
 from fsdp_trainer.training.builder.resolve import resolve_model
 from fsdp_trainer.training.builder.resume import continued
 from fsdp_trainer.training.builder.stored import open_stored
@@ -20,7 +21,7 @@ def first_rows(config: Config, count: int) -> tuple[list[Json], Tokenizer | None
     source = None
     if previous := find_previous_stage(config, World(hardware.CPU)):
         config = continued(config, previous)
-    elif config.model.init_from:
+    elif (config := from_peft_folder(config)).model.init_from:
         source = open_stored(config.model.init_from).config
     config, tokenizer = resolve_model(config, source)
     model = plain_model(config)

@@ -40,6 +40,7 @@ from fsdp_trainer.training.builder.data import (
     pin_revisions,
     require_enough,
 )
+from fsdp_trainer.training.builder.peft_folder import from_peft_folder, resuming_from_peft
 from fsdp_trainer.training.builder.resume import continued, continuing_data, same_run
 from fsdp_trainer.training.builder.stored import Stored, open_stored
 from fsdp_trainer.training.loop.run import Validations
@@ -88,6 +89,10 @@ def resolve(
     module: nn.Module | None = None,
 ) -> Resolved:
     """`resumed` is the run's own checkpoint, and `previous` that of `train.continue_from`."""
+    if resumed is not None:
+        config = resuming_from_peft(config, resumed.config)
+    elif previous is None:
+        config = from_peft_folder(config, module)
     config = _absolute_paths(config).changed({"out": str(out)})
     requested, stored = config.model.model_dump(mode="json"), None
     if resumed is not None:

@@ -37,6 +37,7 @@ from fsdp_trainer.training.builder.checkpoints import (
 )
 from fsdp_trainer.training.builder.frozen import frozen_files
 from fsdp_trainer.training.builder.objective import make_objective
+from fsdp_trainer.training.builder.peft_folder import continued_weights
 from fsdp_trainer.training.builder.reference import score_ahead
 from fsdp_trainer.training.builder.resolve import Resolved, resolve
 from fsdp_trainer.training.builder.resume import (
@@ -71,7 +72,7 @@ def _weights(
     if checkpoint is None:
         base = starting_weights(config, plain, resolved.stored)
         adapted = adapter_weights(model, config.adapter, base, config.seed)
-        return quantised(plain, config.adapter, adapted)
+        return quantised(plain, config.adapter, continued_weights(config.adapter, plain, adapted))
     return check_fit(model, _saved_weights(resolved, checkpoint, world), str(checkpoint.folder))
 
 

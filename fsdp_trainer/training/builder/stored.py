@@ -42,6 +42,12 @@ from fsdp_trainer.training.builder.checkpoints import (
     refuse_missing_checkpoint,
     refuse_script_checkpoint,
 )
+from fsdp_trainer.training.builder.peft_folder import (
+    folder_tokenizer,
+    is_peft_folder,
+    named_base,
+    open_adapters,
+)
 from fsdp_trainer.transforms import adapters
 from fsdp_trainer.transforms.quantised import dequantised, quantised, stored_only
 
@@ -77,7 +83,8 @@ def with_trust(section: ModelSection, trusted: bool) -> ModelSection:
     return section.changed(trust_remote_code=trusted) if trusts(section) != trusted else section
 
 
-def open_stored(name: str) -> Stored:
+def open_stored(name: str, base: str | None = None) -> Stored:
+    """`base` replaces the one that a peft folder names."""
     place = remote.place(name)
     refuse_script_checkpoint(place)
     if is_checkpoint(place):
@@ -86,6 +93,8 @@ def open_stored(name: str) -> Stored:
         (folder := run_folder(place)).drop_copies()
         return from_checkpoint(folder.newest_whole(_open_model))
     refuse_missing_checkpoint(place)
+    if is_peft_folder(name):
+        return _from_peft(name, base or named_base(name))
     stored = _open_files(name, remote.local(place))
     return replace(stored, config=stored.config and _portable(stored.config))
 
@@ -126,6 +135,28 @@ def _from_folder(where: str, config: Config) -> Stored:
         return kind.unpack(tensors) if isinstance(kind, Packs) else tensors
 
     return Stored(config, weights)
+
+
+def _from_peft(folder: str, base: str) -> Stored:
+    def apart(model: LanguageModel) -> tuple[AdapterConfig, TensorSource]:
+        saved, frozen = open_adapters(folder, model), model.initial_weights(0)
+        adapter = saved.config
+        return adapter, Layered(saved.weights(frozen, adapter.token_ids), frozen)
+
+    def unmerged(model: LanguageModel) -> Unmerged | None:
+        if model.stored_parts() is None:
+            return None
+        adapter, weights = apart(model)
+        held = Unmerged(adapter, model.stored_formats, quantised(model, adapter, weights))
+        return held if adapter.kind == "lora" else None  # DoRA's norms need whole matrices.
+
+    values = {"model": {"kind": "hf", "path": base}, "data.tokenizer": folder_tokenizer(folder)}
+    return Stored(
+        Config().changed(values),
+        lambda model: adapters.merged(model, *apart(model)),
+        None,
+        unmerged,
+    )
 
 
 def _from_export(path: Path, config: Config) -> Stored:
