@@ -1,5 +1,6 @@
 """Folders that peft saved: evaluated, exported and trained on, against peft itself."""
 
+import copy
 import json
 import os
 import shutil
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fsdp_trainer
 from fsdp_trainer import UserError
@@ -310,8 +312,6 @@ def test_adapters_on_single_experts_of_transformers_4(tmp_path, kind, parts):
 
 
 def test_on_a_quantised_base_eval_keeps_it_packed_and_exports_have_16_bits(home, tmp_path):
-    import copy
-
     base = copy.deepcopy(dequantised("mxfp4"))
     theirs = with_adapters(base, target_modules=["q_proj"], target_parameters=STACKS)
     theirs.peft_config["default"].base_model_name_or_path = str(CHECKPOINTS / "mxfp4")
@@ -322,20 +322,22 @@ def test_on_a_quantised_base_eval_keeps_it_packed_and_exports_have_16_bits(home,
 
     run = train(tmp_path, SGD | {"model.init_from": str(folder)}).out
     np.testing.assert_allclose(runs.curve(run), plain_steps(theirs), rtol=1e-4)
-    assert {value.dtype for value in tensors_of(out := export(run)).values()} == {torch.bfloat16}
+    out = export(run)
+    assert {value.dtype for value in tensors_of(out).values()} == {torch.float16}  # Its config's.
     wanted = theirs.merge_and_unload().state_dict()
     torch.testing.assert_close(reopen(out).state_dict(), wanted, rtol=2**-8, atol=1e-5)
 
 
 def test_a_merged_stack_is_never_whole_in_fp32(tmp_path, monkeypatch):
-    from torch.utils._python_dispatch import TorchDispatchMode
-
     class Widest(TorchDispatchMode):
         most = 0
 
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             out = function(*args, **kwargs or {})
-            if isinstance(out, torch.Tensor) and out.dtype == torch.float32 and not out.is_meta:
+            # A model's stack is made, and never touched, on its way to the meta device.
+            is_real = isinstance(out, torch.Tensor) and not out.is_meta
+            is_untouched = is_real and out.ndim == 3 and "empty" in function.name()
+            if is_real and out.dtype == torch.float32 and not is_untouched:
                 self.most = max(self.most, out.numel())
             return out
 

@@ -7,7 +7,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -87,11 +87,12 @@ def cast(name: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 class CastStacks:
     """Casts stacks a piece at a time as they are read, so that none is ever whole in fp32."""
 
-    def __init__(self, weights: TensorSource, dtype: torch.dtype) -> None:
-        self.shapes, self._weights, self._dtype = weights.shapes, weights, dtype
+    def __init__(self, weights: TensorSource, stacks: Container[str], dtype: torch.dtype) -> None:
+        self.shapes, self._weights = weights.shapes, weights
+        self._stacks, self._dtype = stacks, dtype
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
-        if len(self.shapes[name]) < 3 or stop - start <= PIECE:
+        if name not in self._stacks:
             return self._weights.read(name, start, stop)
         out, size = torch.empty(stop - start, dtype=self._dtype), math.prod(self.shapes[name][1:])
         step = size * max(1, PIECE // size)

@@ -32,6 +32,7 @@ from fsdp_trainer.storage.checkpoint.export import (
     write_model,
 )
 from fsdp_trainer.storage.tensor_files import write_tensors
+from fsdp_trainer.tensors import expert_stacks, stored_name
 from fsdp_trainer.training.builder.loading import Opened, open_model
 from fsdp_trainer.training.builder.source_files import stored_source
 from fsdp_trainer.training.builder.stored import open_base, trusts
@@ -138,10 +139,9 @@ def _own_dtype(opened: Opened) -> torch.dtype | None:
 def _source_dtype(opened: Opened) -> torch.dtype | None:
     """Returns the type of the source's matrices, if they all have the same."""
     with suppress(UserError):  # The export will say so.
-        if source := stored_source(opened.stored, trusts(opened.config.model)):
-            saved = (tensor for tensors in source.layout.values() for tensor in tensors.values())
-            dtypes = {tensor.dtype for tensor in saved if tensor.ndim > 1}
-            return dtypes.pop() if len(dtypes) == 1 else None
+        layout = getattr(stored_source(opened.stored, trusts(opened.config.model)), "layout", {})
+        dtypes = {t.dtype for tensors in layout.values() for t in tensors.values() if t.ndim > 1}
+        return dtypes.pop() if len(dtypes) == 1 else None
     return None
 
 
@@ -160,8 +160,9 @@ def export(
             _write_adapter(folder, opened, dtype)
         else:
             dtype = dtype or _own_dtype(opened)
-            if stacks := dtype or _source_dtype(opened):
-                opened = replace(opened, weights=CastStacks(opened.weights, stacks))
+            stacks = set(map(stored_name, expert_stacks(opened.model)))
+            if stacks and (narrow := dtype or _source_dtype(opened)):
+                opened = replace(opened, weights=CastStacks(opened.weights, stacks, narrow))
             contents, recipe = _contents(opened, packed), _recipe(opened.config)
             write_model(folder, contents, recipe, dtype, kept_in_fp32(opened.model, dtype))
             _write_generation_config(folder, opened)
