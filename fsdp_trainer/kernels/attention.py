@@ -2,6 +2,8 @@
 
 Both limits are one integer for each token, its `lookback`: how many earlier tokens it sees. For
 packed documents that is `Batch.positions`. The fused forms skip the rest, with no host wait.
+
+A head may have a sink, as in gpt-oss: one more score in each softmax, for a value of zero.
 """
 
 from __future__ import annotations
@@ -36,15 +38,33 @@ def _repeat_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return (k, v) if group == 1 else (k.repeat_interleave(group, 1), v.repeat_interleave(group, 1))
 
 
-def _by_scores(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, dropout: float, scale: float
+def by_scores(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    dropout: float,
+    scale: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
+    """Attends by the definition, holding every score."""
+    k, v = _repeat_heads(q, k, v)
     scores = torch.where(mask, (q * scale) @ k.mT, -torch.inf)
-    return F.dropout(scores.softmax(-1, dtype=torch.float32), dropout).to(v.dtype) @ v
+    if sinks is not None:
+        column = sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)
+        scores = torch.cat([scores, column], -1)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., : k.shape[2]]
+    return F.dropout(weights, dropout).to(v.dtype) @ v
 
 
 def plain_attention(
-    q: Tensor, k: Tensor, v: Tensor, lookback: Tensor, scale: float, dropout: float = 0.0
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lookback: Tensor,
+    scale: float,
+    dropout: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attends with a mask, in bands of queries that each stop at their last key.
 
@@ -52,19 +72,20 @@ def plain_attention(
     computed again in the backward pass, so memory grows with the length and not with its square.
     """
     k, v = _repeat_heads(q, k, v)
-    length, bands, by_scores = q.shape[2], [], spec(q.device).attention == "scores"
+    length, bands = q.shape[2], []
+    unfused = sinks is not None or spec(q.device).attention == "scores"
     step = _NARROWEST_BAND * -(-length // (_NARROWEST_BAND * _BANDS))
-    step = min(step, _BAND_OF_SCORES) if by_scores else step
+    step = min(step, _BAND_OF_SCORES) if unfused else step
 
     def band(q: Tensor, k: Tensor, v: Tensor, lookback: Tensor, first: int) -> Tensor:
-        form: Any = _by_scores if by_scores else F.scaled_dot_product_attention
+        form: Any = partial(by_scores, sinks=sinks) if unfused else F.scaled_dot_product_attention
         out: Tensor = form(q, k, v, visible(lookback, first), dropout, scale=scale)
         return out
 
     for first in range(0, length, step):
         stop = first + step
         parts = q[:, :, first:stop], k[:, :, :stop], v[:, :, :stop], lookback[:, first:stop], first
-        bands.append(checkpoint(band, *parts, use_reentrant=False) if by_scores else band(*parts))
+        bands.append(checkpoint(band, *parts, use_reentrant=False) if unfused else band(*parts))
     return torch.cat([each.transpose(1, 2) for each in bands], 1).transpose(1, 2)
 
 
@@ -146,18 +167,49 @@ torch.library.register_autograd(
 )
 
 
-def fused_attention(q: Tensor, k: Tensor, v: Tensor, lookback: Tensor, scale: float) -> Tensor:
+class _WithSinks(torch.autograd.Function):
+    """A sink only adds to the softmax's denominator. So the usual backward pass is right, if it
+    is given the output and the log-sum-exp that include the sink."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, lookback: Tensor, scale: float
+    ) -> Tensor:
+        out, without = document_attention(q, k, v, lookback, scale)
+        lse = torch.logaddexp(without, sinks.to(without.dtype)[:, None])
+        out = (out * (without - lse).exp().mT[..., None]).to(q.dtype).contiguous()
+        ctx.save_for_backward(q, k, v, lookback, out, lse, sinks)
+        ctx.scale = scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, lookback, out, lse, sinks = ctx.saved_tensors
+        grad, d_sinks = grad.contiguous(), None
+        grads = document_attention_backward(grad, q, k, v, lookback, out, lse, ctx.scale)
+        if ctx.needs_input_grad[3]:
+            shares = (sinks[:, None] - lse).exp()
+            d_sinks = -(shares * (grad.to(lse.dtype) * out).sum(3).mT).sum((0, 2)).to(sinks.dtype)
+        return *grads, d_sinks, None, None
+
+
+def fused_attention(
+    q: Tensor, k: Tensor, v: Tensor, lookback: Tensor, scale: float, sinks: Tensor | None = None
+) -> Tensor:
     q, k, v = (t.transpose(1, 2).contiguous() for t in (q, k, v))
-    out, _ = document_attention(q, k, v, lookback, scale)
+    if sinks is None:
+        out, _ = document_attention(q, k, v, lookback, scale)
+    else:
+        out = _WithSinks.apply(q, k, v, sinks, lookback, scale)
     return out.transpose(1, 2)
 
 
 def _with_gradients(form: Callable[..., Tensor], grad: Tensor, *arguments: Any) -> list[Tensor]:
     """Attends with no window and with one, which a kernel may do in different ways."""
-    inputs, (lookback, scale) = [t.detach().requires_grad_() for t in arguments[:3]], arguments[3:]
-    results = []
+    inputs = [t.detach().requires_grad_() for t in arguments[:3]]
+    (lookback, scale, sinks), results = arguments[3:], []
     for limit in (lookback, lookback.clamp(max=99)):
-        out = form(*inputs, limit, scale)
+        out = form(*inputs, limit, scale, sinks=sinks)
         results += [out.detach(), *torch.autograd.grad((out * grad).sum(), inputs)]
     return results
 
@@ -175,7 +227,7 @@ class _AttentionKernel(Kernel):
 
 
 @cache
-def attention_kernel(form: str, dtype: torch.dtype, size: int) -> Kernel:
+def attention_kernel(form: str, dtype: torch.dtype, size: int, has_sinks: bool = False) -> Kernel:
     """Each form, type and head size runs other code, so each has its own check."""
 
     def example(device: torch.device) -> tuple[Any, ...]:
@@ -183,24 +235,30 @@ def attention_kernel(form: str, dtype: torch.dtype, size: int) -> Kernel:
         tensors = (torch.randn(2, heads, 208, size, generator=generator) for heads in (2, 2, 1, 1))
         documents = torch.cat([torch.arange(length) for length in (30, 1, 170, 7)])
         lookback = torch.stack([documents, torch.arange(208)])
-        return *(t.to(device, dtype) for t in tensors), lookback.to(device), size**-0.5
+        sinks = torch.tensor([1.0, 4.0]).to(device, dtype) if has_sinks else None
+        return *(t.to(device, dtype) for t in tensors), lookback.to(device), size**-0.5, sinks
 
     plain, fused = (partial(_with_gradients, each) for each in (plain_attention, fused_attention))
     return _AttentionKernel("document attention", plain, fused, example, tolerance=5e-2)
 
 
 @compile_time_constant
-def _passes_check(device: torch.device, form: str, dtype: torch.dtype, size: int) -> bool:
-    return is_faking() or attention_kernel(form, dtype, size).is_right(device)
+def _passes_check(
+    device: torch.device, form: str, dtype: torch.dtype, size: int, has_sinks: bool
+) -> bool:
+    if is_faking():
+        return True
+    kernel = attention_kernel(form, dtype, size, True) if has_sinks else None
+    return (kernel or attention_kernel(form, dtype, size)).is_right(device)
 
 
-def _takes_fused(q: Tensor) -> bool:
+def _takes_fused(q: Tensor, has_sinks: bool) -> bool:
     form, size = spec(q.device).attention, int(q.shape[3])
     if form == "cpu":
         return True
     if form not in _FORMS or q.dtype not in _HALF or (form == "varlen" and size % 8):
         return False
-    return _passes_check(q.device, form, q.dtype, size)
+    return _passes_check(q.device, form, q.dtype, size, has_sinks)
 
 
 def _busy_share(tasks: int) -> float:
@@ -229,11 +287,12 @@ def attend(
     lookback: Tensor | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Takes [rows, heads, length, head size]. A `lookback` is [rows or 1, length]."""
     q, k, v = to_autocast(q), to_autocast(k), to_autocast(v)
     usual_heads = q.shape[3] == v.shape[3] <= _LARGEST_FUSED_HEAD
-    if lookback is None and spec(q.device).attention == "scores":
+    if lookback is None and (sinks is not None or spec(q.device).attention == "scores"):
         lookback = torch.arange(q.shape[2], device=q.device)[None]
     if lookback is None:
         if not (usual_heads and _takes_fewer_key_heads(q, k)):
@@ -243,6 +302,6 @@ def attend(
             q, k, v, None, dropout, is_causal=True, scale=scale, enable_gqa=grouped
         )
     scale = q.shape[3] ** -0.5 if scale is None else scale
-    if usual_heads and not dropout and _takes_fused(q):
-        return fused_attention(q, k, v, lookback, scale)
-    return plain_attention(q, k, v, lookback, scale, dropout)
+    if usual_heads and not dropout and _takes_fused(q, sinks is not None):
+        return fused_attention(q, k, v, lookback, scale, sinks)
+    return plain_attention(q, k, v, lookback, scale, dropout, sinks)

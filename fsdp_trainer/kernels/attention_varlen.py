@@ -1,7 +1,7 @@
 """Attention inside documents or a window, by torch's variable-length flash attention.
 
 Its operators are called directly, since the number of documents must stay hidden from the compiler.
-The log-sum-exp is kept in their own order, [heads, tokens].
+They hold the log-sum-exp as [heads, tokens].
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def forward(
     settings, options = _arguments(lookback, rows, scale)
     tokens = (t.flatten(0, 1) for t in (q, k, v))
     out, lse, *_ = VARLEN_ATTENTION(*tokens, *settings, False, **options)
-    return out.view(q.shape), lse.view(rows, heads, length)
+    return out.view(q.shape), lse.view(heads, rows, length).transpose(0, 1).contiguous()
 
 
 def backward(
@@ -48,6 +48,6 @@ def backward(
     tokens = (t.flatten(0, 1) for t in (grad, q, k, v, out))
     # The state of dropout's generator, which is not read.
     state = q.new_empty(2, dtype=torch.uint64), q.new_empty(0)
-    sums = lse.view(q.shape[2], -1)
+    sums = lse.transpose(0, 1).reshape(q.shape[2], -1)
     d_q, d_k, d_v = VARLEN_ATTENTION_BACKWARD(*tokens, sums, *settings, *state, **options)
     return d_q.view(q.shape), d_k.view(k.shape), d_v.view(v.shape)

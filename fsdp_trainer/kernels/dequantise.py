@@ -40,22 +40,30 @@ def look_up(codes: Tensor, table: Tensor) -> Tensor:
 
 
 @fusable(
-    split=lambda codes: Split(["codes", "scales"], row=2 * codes.shape[1]),
+    split=lambda codes: Split(["codes", "zeros", "scales"], row=2 * codes.shape[1]),
     example=lambda device: (
         _draw(device, 256, torch.uint8, 5003, 24),
+        _draw(device, 16, torch.float32, 5003),
         _floats(device, 5003),
         _floats(device, 256, 2),
         _like(device),
     ),
-    cost=lambda codes, scales, table, like: _one_pass(
-        codes.numel() * table.shape[1], like, codes, scales
+    cost=lambda codes, zeros, scales, table, like: _one_pass(
+        codes.numel() * table.shape[1], like, codes, zeros, scales
     ),
     mutates=(),
-    fake=lambda codes, _, table, like: like.new_empty(len(codes), codes.shape[1] * table.shape[1]),
+    fake=lambda codes, _, __, table, like: like.new_empty(
+        len(codes), codes.shape[1] * table.shape[1]
+    ),
 )
-def dequantise_levels(codes: Tensor, scales: Tensor, table: Tensor, like: Tensor) -> Tensor:
+def dequantise_levels(
+    codes: Tensor, zeros: Tensor | None, scales: Tensor, table: Tensor, like: Tensor
+) -> Tensor:
     """Takes a row of bytes for each scale. The table gives each byte's one or two levels."""
-    return look_up(codes, table).mul_(scales[:, None]).to(like.dtype)
+    levels = look_up(codes, table)
+    if zeros is not None:
+        levels.sub_(zeros[:, None])
+    return levels.mul_(scales[:, None]).to(like.dtype)
 
 
 @fusable(
@@ -73,32 +81,29 @@ def dequantise_levels(codes: Tensor, scales: Tensor, table: Tensor, like: Tensor
     mutates=(),
     fake=lambda codes, *others: others[-1].new_empty(len(codes), 2 * codes.shape[1]),
 )
-def dequantise_gptq(
+def dequantise_indexed(
     codes: Tensor,
     zeros: Tensor,
     scales: Tensor,
     owners: Tensor,
-    groups: Tensor | None,
+    groups: Tensor,
     table: Tensor,
     like: Tensor,
 ) -> Tensor:
     """Takes a row of bytes, of zero points and of scales for each output.
 
-    `groups` has each input's group in each matrix, and `owners` each row's matrix. With no
-    `groups`, each is an equal run of inputs.
+    `groups` has each input's group in each matrix, and `owners` each row's matrix.
     """
-    levels = look_up(codes, table)
-    if groups is None:
-        runs = levels.view(*scales.shape, -1)
-        return runs.sub_(zeros[..., None]).mul_(scales[..., None]).flatten(1).to(like.dtype)
     own = groups.index_select(0, owners)
-    return levels.sub_(zeros.gather(1, own)).mul_(scales.gather(1, own)).to(like.dtype)
+    return (
+        look_up(codes, table).sub_(zeros.gather(1, own)).mul_(scales.gather(1, own)).to(like.dtype)
+    )
 
 
 @fusable(
-    split=lambda words: Split(["words", "zeros", "scales"], row=8 * words.shape[1]),
+    split=lambda words: Split(["words", "zeros", "scales"], row=8 * words.shape[1:].numel()),
     example=lambda device: (
-        _draw(device, 1 << 32, torch.int32, 203, 168),
+        _draw(device, 1 << 32, torch.int32, 203, 7, 24),
         _draw(device, 16, torch.float32, 203, 8, 7),
         _floats(device, 203, 8, 7),
         _draw(device, 29, torch.int32, 8),
@@ -108,11 +113,11 @@ def dequantise_gptq(
         8 * words.numel(), like, words, zeros, scales
     ),
     mutates=(),
-    fake=lambda words, *others: others[-1].new_empty(len(words), 8, words.shape[1]),
+    fake=lambda words, zeros, *others: others[-1].new_empty(*zeros.shape, words.shape[2]),
 )
 def dequantise_awq(
     words: Tensor, zeros: Tensor, scales: Tensor, shifts: Tensor, like: Tensor
 ) -> Tensor:
-    """Takes a row of words for each eight outputs, whose codes lie at these shifts in a word."""
-    runs = (words[:, None] >> shifts[:, None]).bitwise_and_(15).float().view(*scales.shape, -1)
-    return runs.sub_(zeros[..., None]).mul_(scales[..., None]).flatten(2).to(like.dtype)
+    """Takes groups of words for each eight outputs, whose codes lie at these shifts in a word."""
+    codes = (words[:, None] >> shifts[:, None, None]).bitwise_and_(15).float()
+    return codes.sub_(zeros[..., None]).mul_(scales[..., None]).to(like.dtype)

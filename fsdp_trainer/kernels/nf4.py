@@ -15,6 +15,7 @@ from fsdp_trainer.costs import NF4_GROUP as GROUP
 from fsdp_trainer.costs import NF4_ROW as ROW
 from fsdp_trainer.kernels.base import Cost
 from fsdp_trainer.kernels.compiled import example_values, fusable
+from fsdp_trainer.kernels.dequantise import look_up
 from fsdp_trainer.kernels.pieces import Split
 
 _CODES = GROUP // 2
@@ -84,5 +85,5 @@ def dequantise_nf4(packed: Tensor, pairs: Tensor, like: Tensor) -> Tensor:
     # The compiler would copy the scales to view their two bytes as one number.
     low, high = packed[:, -2:-1].int(), packed[:, -1:].int()
     scales = (high << 24 | low << 16).view(torch.float32)
-    levels = pairs.index_select(0, packed[:, :-2].int().flatten()).view(-1, GROUP)
+    levels = look_up(packed[:, :-2], pairs)
     return levels.mul_(scales).to(like.dtype)

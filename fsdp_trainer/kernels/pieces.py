@@ -79,7 +79,7 @@ class InPieces:
     def _piece(self, arguments: Sequence[Any], start: int, rows: int) -> list[Any]:
         names, piece = self._split(arguments[0]).names, []
         for name, value in zip(self._names, arguments, strict=True):
-            if name in names:
+            if name in names and value is not None:
                 value = map_leaves(lambda tensor: tensor[start : start + rows], value)
             elif name == "offsets":
                 value = [offset + start * math.prod(arguments[0].shape[1:]) for offset in value]

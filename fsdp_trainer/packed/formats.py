@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fsdp_trainer.contracts import Shape
-from fsdp_trainer.kernels.dequantise import dequantise_awq, dequantise_gptq, dequantise_levels
+from fsdp_trainer.kernels.dequantise import dequantise_awq, dequantise_indexed, dequantise_levels
 from fsdp_trainer.kernels.nf4 import GROUP, ROW, dequantise_nf4, level_pairs
 from fsdp_trainer.packed.base import Format
 
@@ -68,7 +68,7 @@ class MXFP4(Format):
     def matrices(self, parts: Sequence[Tensor], rows: int, columns: int, like: Tensor) -> Tensor:
         blocks, exponents, pairs = parts
         scales = _powers_of_two(exponents.flatten())
-        weights: Tensor = dequantise_levels(blocks.flatten(0, 2), scales, pairs, like)
+        weights: Tensor = dequantise_levels(blocks.flatten(0, 2), None, scales, pairs, like)
         return weights
 
     def table(self) -> Tensor:
@@ -93,7 +93,8 @@ class BlockFP8(Format):
         run = math.gcd(columns, self.block[1])
         scales = _repeated(_scales(grid, self.scale_type), self.block[1] // run, columns // run, 2)
         scales = _repeated(scales, self.block[0], rows, 1)
-        weights: Tensor = dequantise_levels(codes.view(-1, run), scales.flatten(), table, like)
+        runs = codes.view(-1, run)
+        weights: Tensor = dequantise_levels(runs, None, scales.flatten(), table, like)
         return weights
 
     def table(self) -> Tensor:
@@ -134,7 +135,7 @@ class Bitsandbytes(Format):
         if short := -codes.shape[1] % (self.block // 2):
             codes = F.pad(codes, (0, short))
         blocks = codes.view(-1, self.block // 2)
-        weights: Tensor = dequantise_levels(blocks, scales.flatten(), pairs, like)
+        weights: Tensor = dequantise_levels(blocks, None, scales.flatten(), pairs, like)
         return weights.view(len(codes), -1)[:, : rows * columns]
 
     def table(self) -> Tensor:
@@ -173,10 +174,14 @@ class GPTQ(_Integers):
         zeros = (zeros & 15).float()
         by_output = (words.view(torch.int32), zeros, _scales(scales, self.scale_type))
         words, zeros, scales = (each.mT.contiguous().flatten(0, 1) for each in by_output)
-        owners = torch.arange(len(words), device=words.device) // rows
-        groups = index[0].view(torch.int32).long() if index else None
-        codes = words.flatten().view(torch.uint8).view(-1, columns // 2)
-        weights: Tensor = dequantise_gptq(codes, zeros, scales, owners, groups, pairs, like)
+        codes = words.flatten().view(torch.uint8)
+        if index:
+            owners = torch.arange(len(words), device=words.device) // rows
+            codes, groups = codes.view(len(words), -1), index[0].view(torch.int32).long()
+            weights: Tensor = dequantise_indexed(codes, zeros, scales, owners, groups, pairs, like)
+        else:
+            runs = codes.view(scales.numel(), -1)
+            weights = dequantise_levels(runs, zeros.flatten(), scales.flatten(), pairs, like)
         return weights
 
     def table(self) -> Tensor:
@@ -195,7 +200,8 @@ class AWQ(_Integers):
         words, zeros = (each.view(torch.int32).mT.contiguous().flatten(0, 1) for each in integers)
         zeros = (zeros[:, None] >> shifts[:, None] & 15).float()
         scales = _scales(scales, self.scale_type).mT.contiguous().view(zeros.shape)
-        weights: Tensor = dequantise_awq(words, zeros, scales, shifts, like)
+        runs = words.unflatten(1, (zeros.shape[2], -1))
+        weights: Tensor = dequantise_awq(runs, zeros, scales, shifts, like)
         return weights
 
     def table(self) -> Tensor:

@@ -193,7 +193,7 @@ def test_a_gpu_with_no_fused_attention_keeps_no_scores(isolated):
 
 @pytest.mark.usefixtures("nvidia")
 def test_a_gpu_checks_the_type_and_head_size_that_it_uses(monkeypatch, caplog):
-    def wrong_at_128(q, k, v, lookback, scale):
+    def wrong_at_128(q, k, v, lookback, scale, sinks):
         seen.append((q.dtype, q.shape[3]))
         return attention.plain_attention(q * (1 + (q.shape[3] == 128)), k, v, lookback, scale)
 

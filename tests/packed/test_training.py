@@ -207,3 +207,13 @@ def test_eval_rounds_a_plain_model_to_nf4_if_asked(folder, tmp_path):
 def test_what_cannot_hold_packed_weights_is_refused(folder, setting, cause):
     with pytest.raises(UserError, match=f"stay in GPTQ.*{cause}"):
         fsdp_trainer.train(recipe(folder, f"gptq {setting}"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_block_compiles_to_one_graph(folder, name, monkeypatch):
+    compile = partial(torch.compile, backend="aot_eager", fullgraph=True)
+    monkeypatch.setattr(torch, "compile", compile)
+    torch.compiler.reset()
+    run = fsdp_trainer.train(recipe(folder, f"{name} compile=true recompute=full")).out
+    np.testing.assert_allclose(runs.curve(run), plain_peft(folder, name)[0], rtol=1e-4)

@@ -181,7 +181,7 @@ class _Integers(Method):
         for own in (self.settings, *(self.settings.get("dynamic") or {}).values()):
             yield from Method(own or {})._other_than(bits=(4,), w_bit=(4,), pack_dtype=("int32",))
             group = (own or {}).get("group_size", 128)
-            if group != -1 and not _is_size(group):
+            if group != -1 and not (_is_size(group) and group % 2 == 0):
                 yield f"group_size={group}"
 
     def _own(self, module: str) -> Json | None:

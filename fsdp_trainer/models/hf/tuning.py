@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsdp_trainer.distributed.sequences import active_split
-from fsdp_trainer.kernels.attention import attend
+from fsdp_trainer.kernels.attention import attend, by_scores
 from fsdp_trainer.kernels.documents import to_device, visible, within
 from fsdp_trainer.models.common.layers import RMSNorm
 from fsdp_trainer.runtime.private.transformers import (
@@ -25,7 +25,9 @@ from fsdp_trainer.tensors import to_autocast
 
 _ATTENTION = "fsdp_trainer"
 _LOOKBACK = torch.int32  # As `within` gives it. No other mask has this type.
-_EXTRAS = ("softcap", "s_aux", "position_bias")
+_EXTRAS = ("softcap", "position_bias")
+# transformers has no sdpa for these, only because their heads have sinks.
+_WITH_SINKS = ("gpt_oss",)
 
 
 class _Rows(NamedTuple):
@@ -130,28 +132,36 @@ def _attention(
     causal = getattr(module, "is_causal", True) if causal is None else causal
     is_lookback = mask is not None and mask.dtype == _LOOKBACK
     ours = is_lookback or (mask is None and causal)
-    split = active_split(module)
+    split, sinks = active_split(module), options.get("s_aux")
+    if split and sinks is not None:
+        raise CannotSplit
     if ours and query.shape[2] == key.shape[2] and all(options.get(k) is None for k in _EXTRAS):
-        attention = partial(attend, lookback=mask, scale=scaling, dropout=dropout)
+        attention = partial(attend, lookback=mask, scale=scaling, dropout=dropout, sinks=sinks)
         out = split.attend(attention, query, key, value) if split else attention(query, key, value)
         return out.transpose(1, 2).contiguous(), None
     if split:
         raise CannotSplit
     if mask is not None and is_lookback:
         mask = visible(mask)
+    if sinks is not None:
+        # Only decoding comes here. It has no mask if its one query sees every key.
+        mask = query.new_ones((), dtype=torch.bool) if mask is None else mask
+        out = by_scores(query, key, value, mask, dropout, scaling or key.shape[3] ** -0.5, sinks)
+        return out.transpose(1, 2).contiguous(), None
     return sdpa_attention_forward(
         module, query, key, value, mask, dropout=dropout, scaling=scaling, **options
     )
 
 
 def _use_our_attention(model: Any) -> None:
-    """Replaces sdpa. Models with soft caps or sinks keep transformers' eager attention."""
+    """Replaces sdpa. Models with soft caps keep transformers' eager attention."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     config = model.config.get_text_config(decoder=True)
     # A chunked mask is announced by `local_size` too, and could not be told from a window.
     chunked = getattr(config, "attention_chunk_size", None)
-    if attention_name(config) == "sdpa" and takes_any_attention(model) and not chunked:
+    usual = "eager" if config.model_type in _WITH_SINKS else "sdpa"
+    if attention_name(config) == usual and takes_any_attention(model) and not chunked:
         AttentionInterface.register(_ATTENTION, _attention)
         AttentionMaskInterface.register(_ATTENTION, _mask)
         set_attention_name(config, _ATTENTION)
@@ -174,8 +184,11 @@ def call(model: Any, inputs: Tensor, positions: Tensor | None, **options: Any) -
     options = {"use_cache": False, "return_dict": True, **options}
     if positions is not None:
         options["position_ids"] = positions
-    name = attention_name(model.config.get_text_config(decoder=True))
-    rows = _Rows(positions)
+    config = model.config.get_text_config(decoder=True)
+    name, rows = attention_name(config), _Rows(positions)
+    if positions is None and config.model_type in _WITH_SINKS:
+        # Sinks need the kernels for documents, whose bounds the host should know.
+        rows = _Rows(to_device(torch.arange(inputs.shape[1])[None], inputs.device))
     if split := active_split(model):
         if name != _ATTENTION:
             raise CannotSplit

@@ -16,6 +16,8 @@ from fsdp_trainer.training.builder import loading, resolve
 from fsdp_trainer.training.builder.assembly import build_model, make_backend
 from fsdp_trainer.training.builder.base_model import base_digest
 from fsdp_trainer.training.builder.stored import open_stored, trusts
+from fsdp_trainer.transforms import transform
+from fsdp_trainer.transforms.quantised import pack_blocks, stored_only
 
 
 def _stored_config(config: Config) -> Config:
@@ -52,6 +54,13 @@ def _teacher_config(config: Config) -> Config:
     """Returns the config that the teacher runs with. It reads no weights."""
     stored = _stored_config(config)
     return apply_overrides(stored.changed(loading.TRAINING_ONLY), _overrides(config, stored))
+
+
+def teacher_model(config: Config) -> LanguageModel:
+    """Builds the meta model of a `teacher_config`. A quantised checkpoint's stays packed."""
+    model = plain_model(config)
+    pack_blocks(model, config)
+    return transform(model, config).requires_grad_(False).eval()
 
 
 def _first_difference(ours: Tokenizer, theirs: Tokenizer) -> str | None:
@@ -93,7 +102,8 @@ def load_teacher(config: Config) -> tuple[Backend, bytes]:
     except UserError as error:
         raise UserError(f"objective.teacher: {error}") from error
     loaded.backend.model.eval()
-    weights = loaded.stored.weights(plain_model(loaded.config))
+    plain = plain_model(loaded.config)
+    weights = stored_only(plain, loaded.stored.weights(plain))
     digest = base_digest(weights, loaded.stored.checkpoint, loaded.world)
     return loaded.backend, bytes.fromhex(digest)
 
