@@ -73,7 +73,7 @@ def dequantise_levels(
         _draw(device, 16, torch.float32, 1003, 7),
         _floats(device, 1003, 7),
         _draw(device, 4, torch.int64, 1003),
-        _draw(device, 7, torch.int64, 4, 168),
+        _draw(device, 7, torch.int64, 4, 84, 2),
         _floats(device, 256, 2),
         _like(device),
     ),
@@ -92,12 +92,13 @@ def dequantise_indexed(
 ) -> Tensor:
     """Takes a row of bytes, of zero points and of scales for each output.
 
-    `groups` has each input's group in each matrix, and `owners` each row's matrix.
+    `groups` has, for each matrix, the groups of each byte's two inputs, and `owners` each row's
+    matrix.
     """
     own = groups.index_select(0, owners)
-    return (
-        look_up(codes, table).sub_(zeros.gather(1, own)).mul_(scales.gather(1, own)).to(like.dtype)
-    )
+    zeros, scales = (each.gather(1, own.flatten(1)).view(own.shape) for each in (zeros, scales))
+    levels = look_up(codes, table).view(*codes.shape, table.shape[1])
+    return levels.sub_(zeros).mul_(scales).flatten(1).to(like.dtype)
 
 
 @fusable(

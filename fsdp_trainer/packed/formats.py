@@ -177,7 +177,8 @@ class GPTQ(_Integers):
         codes = words.flatten().view(torch.uint8)
         if index:
             owners = torch.arange(len(words), device=words.device) // rows
-            codes, groups = codes.view(len(words), -1), index[0].view(torch.int32).long()
+            groups = index[0].view(torch.int32).long().unflatten(1, (-1, 2))
+            codes = codes.view(len(words), -1)
             weights: Tensor = dequantise_indexed(codes, zeros, scales, owners, groups, pairs, like)
         else:
             runs = codes.view(scales.numel(), -1)

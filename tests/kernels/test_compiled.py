@@ -9,6 +9,8 @@ import torch.nn.functional as F
 
 from fsdp_trainer.kernels.loss import LogitMap
 from fsdp_trainer.kernels.nf4 import dequantise_nf4, level_pairs, quantise_nf4
+from fsdp_trainer.packed import PackedWeight
+from fsdp_trainer.packed.formats import AWQ, GPTQ
 from tests.kernels.forms import COMPILED, as_on_a_gpu, changed_spec, head_loss
 from tests.optim.harness import NAMES, SHAPES, Run
 
@@ -58,6 +60,10 @@ def test_no_size_step_or_rate_compiles_again():
             hidden, weight = torch.randn(tokens, 8), torch.randn(vocabulary, 8, requires_grad=True)
             head_loss(hidden, weight, torch.arange(tokens) % 7, shape=LogitMap(tokens / 9))
             dequantise_nf4(quantise_nf4(torch.randn(tokens, 64)), level_pairs(), hidden)
+            for form in (GPTQ(group=8), GPTQ(group=8, indexed=True), AWQ(group=8)):
+                shape = (2, 8 * tokens, vocabulary)
+                parts = [torch.zeros(s, dtype=torch.uint8) for s in form.parts(shape).values()]
+                PackedWeight(form, shape, (*parts, form.table())).matrix(hidden)
         checked = {name: len(kernel._failures) for name, kernel in COMPILED.items()}
     assert graphs == checked
 

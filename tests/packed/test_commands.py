@@ -8,7 +8,8 @@ import pytest
 import fsdp_trainer
 from fsdp_trainer.cli.main import main
 from fsdp_trainer.training import builder
-from fsdp_trainer.training.builder.teacher import teacher_config, teacher_model
+from fsdp_trainer.training.builder.base_model import ALONE
+from fsdp_trainer.training.builder.teacher import empty_teacher
 from tests import runs
 from tests.packed.common import CHECKPOINTS, dequantised, read, write
 from tests.packed.test_training import folder, recipe  # noqa: F401
@@ -73,5 +74,5 @@ def test_a_teacher_stays_packed_and_teaches_as_its_values_do(folder, tmp_path): 
         for n, name in enumerate((CHECKPOINTS / "fp8", tmp_path / "plain"))
     ]
     np.testing.assert_allclose(*(runs.curve(fsdp_trainer.train(c).out) for c in configs), rtol=1e-5)
-    foretold = teacher_model(teacher_config(configs[0].changed({"backend.name": "ddp"})))
+    foretold = empty_teacher(configs[0].changed({"backend.name": "ddp"}))(ALONE).model
     assert not all(value.is_floating_point() for value in foretold.parameters())

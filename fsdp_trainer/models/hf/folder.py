@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fsdp_trainer.contracts import Json, Shape, TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models.hf.files import Layout, locate, open_weights, read_config
-from fsdp_trainer.models.hf.quantised import Method, find_quantised, method_of
+from fsdp_trainer.models.hf.quantised import Method, Unreadable, find_quantised, method_of
 from fsdp_trainer.packed import Format
 from fsdp_trainer.packed.sources import Saved, SavedParts, Unpacked
 from fsdp_trainer.runtime.private.transformers import Conversions
+from fsdp_trainer.storage.mapping import file_identity
 from fsdp_trainer.tensors import Layered
 
 _PROBE = (2, 3)
@@ -42,15 +46,34 @@ def _sixteen_bits(config: Json) -> torch.dtype:
     return torch.float16 if is_half else torch.bfloat16
 
 
+def _scan(
+    paths: Sequence[Path], method: Method | None
+) -> tuple[TensorSource, Layout, dict[str, Saved], dict[str, Tensor]]:
+    files, layout = open_weights(list(paths))
+    metas = {key: meta for tensors in layout.values() for key, meta in tensors.items()}
+    return files, layout, *find_quantised(method, files, metas)
+
+
+@lru_cache(maxsize=1)
+def _scan_once(
+    paths: tuple[Path, ...], config: str, identities: str
+) -> tuple[TensorSource, Layout, dict[str, Saved], dict[str, Tensor]]:
+    """A large mixture has 70,000 parts, and a run opens its files several times."""
+    return _scan(paths, method_of(json.loads(config)))
+
+
 def open_folder(model: Any, where: str, paths: list[Path]) -> Folder:
     """Opens the weight files of a folder or repository, for a meta model."""
-    files, layout = open_weights(paths)
     config = read_config(str(path)) if (path := locate(where, "config.json")) else {}
-    metas = {key: meta for tensors in layout.values() for key, meta in tensors.items()}
     try:
-        found, others = find_quantised(method := method_of(config), files, metas)
-    except UserError as error:
+        if method := method_of(config):
+            identities = json.dumps([file_identity(path) for path in paths])
+            files, layout, found, others = _scan_once(tuple(paths), json.dumps(config), identities)
+        else:
+            files, layout, found, others = _scan(paths, None)
+    except Unreadable as error:
         raise UserError(f"{where}: {error}") from error
+    found, others = dict(found), dict(others)
     if method is None or not found:
         return Folder(files, files, layout, {})
     if method.owns_layout and (convs := _conv_weights(model)):

@@ -114,7 +114,7 @@ class HFModel(LanguageModel):
             use_grouped_experts(self.wrapped)
         if config.fused_loss:
             FusedHead.adopt(head)
-        tune(self.wrapped)
+        tune(self.wrapped, keep_attention=config.config.get("attn_implementation") == "eager")
         self.train()
 
     def _freeze_other_modalities(self, head: nn.Module) -> None:

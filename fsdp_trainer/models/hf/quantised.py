@@ -34,6 +34,10 @@ _PART = re.compile(
 )
 
 
+class Unreadable(UserError):
+    """Its message follows the checkpoint's name."""
+
+
 class _Tensors:
     """Holds a checkpoint's tensors, and notes those that have been taken as parts."""
 
@@ -42,10 +46,10 @@ class _Tensors:
 
     def take(self, key: str, *dtypes: torch.dtype, least_dims: int = 0) -> Tensor:
         if key not in self.metas:
-            raise UserError(f"lacks {key}, a part of a quantised weight. Download it again.")
+            raise Unreadable(f"lacks {key}, a part of a quantised weight. Download it again.")
         meta = self.metas[key]
         if (dtypes and meta.dtype not in dtypes) or meta.ndim < least_dims or not meta.numel():
-            raise UserError(
+            raise Unreadable(
                 f"{key} is {meta.dtype} of shape {list(meta.shape)}, which its format never has."
             )
         self.taken.add(key)
@@ -58,7 +62,7 @@ class _Tensors:
                 meta = self.take(key, least_dims=1)
                 has = (*meta.shape[:-1], meta.shape[-1] * meta.itemsize)
                 if wanted not in (has, (meta.nbytes,)):
-                    raise UserError(
+                    raise Unreadable(
                         f"{key} has the shape {list(meta.shape)}, but a {form.name} weight of "
                         f"shape {list(shape)} needs {[*wanted[:-1], wanted[-1] // meta.itemsize]}."
                     )
@@ -162,12 +166,12 @@ class _Bitsandbytes(Method):
             if not all(map(_is_size, (rows, columns, block, nested or 1))) or block % 2:
                 raise ValueError("its sizes are impossible")
         except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{state_key} does not describe a matrix: {error}.") from error
+            raise Unreadable(f"{state_key} does not describe a matrix: {error}.") from error
         floats = ["nested_absmax", "nested_quant_map"] if nested else ["absmax"]
         for suffix in floats:
             tensors.take(f"{name}.{suffix}", torch.float32)
         if tensors.take(f"{name}.quant_map", torch.float32).shape != (16,):
-            raise UserError(f"{name}.quant_map does not have 16 levels.")
+            raise Unreadable(f"{name}.quant_map does not have 16 levels.")
         levels = tuple(read_whole(tensors.files, f"{name}.quant_map").tolist())
         form = Bitsandbytes(levels=levels, block=block, nested_block=nested)
         keys: dict[str, str | Tensor] = {each: f"{name}.{each}" for each in ("absmax", *floats)}
@@ -246,7 +250,7 @@ class _GPTQ(_Integers):
         tensors.take(key, torch.int32)
         index = read_whole(tensors.files, key)
         if index.min() < 0 or index.max() >= math.ceil(columns / group):
-            raise UserError(f"{key} names groups that a group_size of {group} does not give.")
+            raise Unreadable(f"{key} names groups that a group_size of {group} does not give.")
         return columns % group > 0 or not torch.equal(index.long(), torch.arange(columns) // group)
 
 
@@ -265,7 +269,7 @@ class _AWQ(_Integers):
     def find(self, tensors: _Tensors) -> Iterator[tuple[str, Saved]]:
         for module, keys, (columns, words), scale_type in self._parts(tensors):
             if columns % abs(group := self._group(module)):
-                raise UserError(f"{module} has {columns} inputs, which are no groups of {group}.")
+                raise Unreadable(f"{module} has {columns} inputs, which are no groups of {group}.")
             form = AWQ(group=group, scale_type=scale_type)
             yield f"{module}.weight", tensors.saved(form, (8 * words, columns), keys)
 
@@ -316,7 +320,7 @@ def method_of(config: Json) -> Method | None:
         if not (variant := ", ".join(dict.fromkeys(method.unsupported()))):
             return method
         name = f"{name} ({variant})"
-    raise UserError(
+    raise Unreadable(
         f"is quantised with {name}, which cannot be read. Name the model that it was made from, or "
         "a copy in MXFP4, block FP8, bitsandbytes 4-bit, or 4-bit GPTQ or AWQ (gemm)."
     )
@@ -333,7 +337,7 @@ def find_quantised(
         is_codes = meta.is_floating_point() and meta.itemsize == 1
         if is_codes or (_PART.search(key) and (method or not meta.is_floating_point())):
             stated = "its quantization_config" if method else "a config with no quantization_config"
-            raise UserError(
+            raise Unreadable(
                 f"holds {key} ({meta.dtype}), so it is quantised in a way that {stated} does not "
                 "describe. Name the model that it was made from."
             )

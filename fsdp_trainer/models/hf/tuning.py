@@ -167,8 +167,9 @@ def _use_our_attention(model: Any) -> None:
         set_attention_name(config, _ATTENTION)
 
 
-def tune(model: nn.Module) -> None:
-    _use_our_attention(model)
+def tune(model: nn.Module, keep_attention: bool = False) -> None:
+    if not keep_attention:
+        _use_our_attention(model)
     for module in model.modules():
         if hasattr(module, "_kernel_funcs"):
             _skip_hub_kernel_routing(module)

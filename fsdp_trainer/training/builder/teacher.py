@@ -13,7 +13,7 @@ from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.registry import BACKENDS
 from fsdp_trainer.training.builder import loading, resolve
-from fsdp_trainer.training.builder.assembly import build_model, make_backend
+from fsdp_trainer.training.builder.assembly import make_backend
 from fsdp_trainer.training.builder.base_model import base_digest
 from fsdp_trainer.training.builder.stored import open_stored, trusts
 from fsdp_trainer.transforms import transform
@@ -54,13 +54,6 @@ def _teacher_config(config: Config) -> Config:
     """Returns the config that the teacher runs with. It reads no weights."""
     stored = _stored_config(config)
     return apply_overrides(stored.changed(loading.TRAINING_ONLY), _overrides(config, stored))
-
-
-def teacher_model(config: Config) -> LanguageModel:
-    """Builds the meta model of a `teacher_config`. A quantised checkpoint's stays packed."""
-    model = plain_model(config)
-    pack_blocks(model, config)
-    return transform(model, config).requires_grad_(False).eval()
 
 
 def _first_difference(ours: Tokenizer, theirs: Tokenizer) -> str | None:
@@ -111,5 +104,6 @@ def load_teacher(config: Config) -> tuple[Backend, bytes]:
 def empty_teacher(config: Config) -> Callable[[World], Backend]:
     """Builds it on the meta device, for a trace, and returns what gives it a backend."""
     own = _teacher_config(config)
-    model = build_model(own).requires_grad_(False).eval()
+    pack_blocks(model := plain_model(own), own)  # As `load` keeps a quantised checkpoint.
+    model = transform(model, own).requires_grad_(False).eval()
     return lambda world: make_backend(model, Setup(own, world))
