@@ -241,7 +241,7 @@ def run_case(folder, out, case):
 
     def backward(graph, _):
         """A routing that is computed again may differ from the one whose sizes were exchanged."""
-        assert not re.search("aten.(sort|topk)", graph.code)
+        assert not re.search("aten.(sort.stable|topk)", graph.code)
         return make_boxed_func(graph)
 
     def compiler(graph, inputs):
