@@ -29,9 +29,8 @@ from fsdp_trainer.training import builder, loop
 
 RECIPES = {"qwen": "qwen3-30b-a3b-qlora", "gptoss": "gpt-oss-20b-lora"}
 LENGTH, PIECE = 64, 1 << 23
-# On a CPU there is nothing to stream to, and AdamW's fp32 state would not fit beside the weights.
+# On a CPU there is nothing to stream to.
 SETTINGS = ["device=cpu", "backend.offload=none", "backend.resident_blocks=0", "compile=false"]
-SETTINGS += ["precision=bf16_pure", "optim.name=adamw8bit", "memory.host_cache_mib=0"]
 SETTINGS += [f"data.seq_len={LENGTH}", "train.global_batch=1", "train.micro_batch=1"]
 SETTINGS += ["train.steps=2", "eval.every=0", "log.every=1", "memory.fraction=1"]
 
@@ -137,7 +136,7 @@ def main():
         title=f"{RECIPES[args.model]} with {planned['params']:,} parameters, on a CPU",
         method=(
             f"One step of {LENGTH} tokens on {weights}, and one more after a resume, with "
-            f"bf16_pure, adamw8bit and {planned['trainable_params']:,} trained parameters. "
+            f"{planned['trainable_params']:,} trained parameters and no offload. "
             "Peaks are resident memory, mapped weights included."
         ),
         columns=[

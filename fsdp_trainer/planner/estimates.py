@@ -30,7 +30,6 @@ from fsdp_trainer.planner.timing import (
     UPDATE,
     Work,
     micro_rows,
-    reading,
     step_speed,
 )
 from fsdp_trainer.planner.tracing import BACKWARD, KEPT, Trace
@@ -142,8 +141,7 @@ class Estimator:
         update = 1 / shards * self._whole.work[UPDATE]
         first, middle = self._micro_batches(run)
         parts = {FIRST: first, MIDDLE: middle, LAST: middle, UPDATE: update}
-        speed = step_speed(run, self._target, parts, self._traffic(run), self._sizes)
-        return speed.seconds + reading(run, self._target, self._target.dropped(self.floor(run)))
+        return step_speed(run, self._target, parts, self._traffic(run), self._sizes).seconds
 
     def state(self, run: Config) -> Memory:
         """Returns a lower bound for the weights, their gradients and the optimizer's state."""

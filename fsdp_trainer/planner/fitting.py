@@ -19,7 +19,7 @@ from fsdp_trainer.costs import ACTIVATIONS, TRAINING
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.planner.estimates import Estimator
 from fsdp_trainer.planner.predicting import predict, resolved, whole_model
-from fsdp_trainer.planner.timing import own_rows
+from fsdp_trainer.planner.timing import own_rows, reading
 from fsdp_trainer.planner.usage import Memory, Plan, Target
 from fsdp_trainer.registry import BACKENDS, OFFLOADS
 
@@ -195,18 +195,20 @@ def smallest(
 class _Candidate:
     run: Config
     estimate: float
+    reading: float
+    """It waits at least this long for the disk, besides."""
     tried: Choice | None = None
 
     def seconds(self, corrections: dict[str, float]) -> float:
         if self.tried:
             return self.tried.plan.speed.seconds
-        return self.estimate * corrections.get(self.run.backend.name, _OPTIMISM)
+        return self.estimate * corrections.get(self.run.backend.name, _OPTIMISM) + self.reading
 
 
 def _winner(candidates: list[_Candidate], corrections: dict[str, float]) -> _Candidate:
     """Each has to beat the best of those before it by a margin."""
     if not corrections:  # The fastest is the likeliest to end the search.
-        return min(candidates, key=lambda each: each.estimate)
+        return min(candidates, key=lambda each: each.estimate + each.reading)
     best = candidates[0]
     for each in candidates:
         margin = _MARGIN if offloads(each.run) and not offloads(best.run) else _TIE
@@ -222,16 +224,20 @@ def fastest(
         return None
     estimate = Estimator(found[0][0], _automatic("none", 1)[0], target)
 
-    def at_best(run: Config, bound: Callable[[Config], Memory] = estimate.floor) -> Config:
+    def at_best(run: Config, bound: Callable[[Config], Memory]) -> Config:
         return _filled(run, bound, budget) if _fills(run, target, stated) else run
 
     def may_fit(run: Config, bound: Callable[[Config], Memory]) -> bool:
         return target.holds(bound(at_best(run, bound)), budget)
 
+    def candidate(run: Config) -> _Candidate:
+        dropped = target.dropped(estimate.floor(filled := at_best(run, estimate.floor)))
+        return _Candidate(run, estimate.seconds(filled), reading(run, target, dropped))
+
     found = [family for family in found if may_fit(family[0], estimate.state)]
     found.sort(key=lambda family: estimate.seconds(family[0]))
     runs = [run for family in found for run in family if may_fit(run, estimate.floor)]
-    left = [_Candidate(run, estimate.seconds(at_best(run))) for run in runs]
+    left = [candidate(run) for run in runs]
     corrections: dict[str, float] = {}
     while left:
         best = _winner(left, corrections)
@@ -239,7 +245,8 @@ def fastest(
             return best.tried
         fills = _fills(best.run, target, stated)
         best.tried = tried = _try(best.run, target, budget if fills else None)
-        corrections[best.run.backend.name] = tried.plan.speed.seconds / best.estimate
+        working = tried.plan.speed.seconds - reading(best.run, target, tried.plan.from_disk)
+        corrections[best.run.backend.name] = working / best.estimate
         if not tried.fits(target, budget):
             failed = Choice(best.run, tried.plan)
             left = [c for c in left if not _rules_out(failed, c.run, target, budget, fills)]

@@ -178,7 +178,9 @@ def _process(config: Config, target: Target) -> int:
     return size
 
 
-def _add_overheads(config: Config, target: Target, device: Phases, host: Phases) -> None:
+def _add_overheads(
+    config: Config, target: Target, device: Phases, host: Phases, mapped: int
+) -> None:
     model = whole_model(config)
     sizes, carry = sizes_of(model), model.initial_carry(1) or {}
     lanes = sum(state.nbytes for state in carry.values()) * own_rows(config, target)
@@ -196,7 +198,7 @@ def _add_overheads(config: Config, target: Target, device: Phases, host: Phases)
         # The last step's state, and this step's as it is gathered.
         device[phase][ACTIVATIONS] += lanes * (2 if phase == TRAINING else 1)
         needed, size = host[phase].total() + device[phase].total(), config.memory.host_cache_mib
-        cache = cache_bytes(size, needed, on_gpu=target.card is not None)
+        cache = cache_bytes(size, needed - mapped, on_gpu=target.card is not None)
         host[phase][BUFFERS] += _process(config, target) + batches + cache
         if target.card:
             device[phase][BUFFERS] += WORKSPACES + int(FRAGMENTS * device[phase].total())
@@ -212,8 +214,8 @@ def memory(config: Config, target: Target, traced: Phases, pinned: float) -> Mem
     if on_gpu:
         for phase in host.keys() - {LOADING}:
             host[phase][ACTIVATIONS] += round(pinned)  # It is kept for reuse.
-    _add_overheads(config, target, device, host)
     mapped = backend.mapped_bytes(config, sizes_of(whole_model(config)), target.world_size, on_gpu)
+    _add_overheads(config, target, device, host, mapped)
     return Memory(device, host, mapped=mapped)
 
 

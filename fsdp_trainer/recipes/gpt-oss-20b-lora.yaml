@@ -9,6 +9,7 @@ model:
 adapter:
   kind: lora
   rank: 16
+  expert_rank: 4  # A token meets 4 experts.
 data:
   seq_len: 2048
 train:

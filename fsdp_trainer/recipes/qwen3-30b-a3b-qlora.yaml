@@ -10,6 +10,7 @@ adapter:
   kind: lora
   base: nf4
   rank: 16
+  expert_rank: 2  # A token meets 8 experts.
 data:
   seq_len: 2048
 train:

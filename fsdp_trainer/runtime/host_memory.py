@@ -60,14 +60,20 @@ def cache(size: CacheSize, on_gpu: bool) -> Iterator[None]:
         yield
         return
     process, ended = psutil.Process(), threading.Event()
-    idle = process.memory_info().rss
+
+    def held() -> int:
+        """Leaves out the pages of files, such as mapped weights."""
+        found = process.memory_info()
+        return int(found.rss - found.shared)
+
+    idle = held()
 
     def bound() -> None:
         needed = 0
         while not ended.wait(_POLL_SECONDS):
-            if process.memory_info().rss - idle > needed + cache_bytes(size, needed, on_gpu):
+            if held() - idle > needed + cache_bytes(size, needed, on_gpu):
                 libc.malloc_trim(0)
-                needed = max(needed, process.memory_info().rss - idle)
+                needed = max(needed, held() - idle)
 
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
