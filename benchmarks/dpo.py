@@ -12,12 +12,13 @@ from pathlib import Path
 
 from fsdp_trainer import load_recipe
 from fsdp_trainer.bench.tables import ROOT, save_table
+from fsdp_trainer.runtime import hardware
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTH, BATCH = 1024, 4
 # The medians of lognormal lengths, in tokens, with the deviations of their logarithms.
 PROMPT, ANSWER = (80, 0.9), (200, 0.8)
-STORED = {"precompute_ref_log_probs": True}
+STORED = {"precompute_ref_log_probs": True}  # A second model does the same work in more memory.
 # Each case's overrides, and for TRL its further arguments.
 CASES = {
     "ours": ([], None),
@@ -25,7 +26,6 @@ CASES = {
     "TRL": ([], STORED),
     "TRL, recomputing": (["recompute=full"], STORED),
     "TRL, 2 pairs a pass": (["train.micro_batch=2"], STORED),
-    "TRL, second model": ([], {}),
 }
 
 
@@ -68,8 +68,6 @@ def measure(name, folder, steps):
     """Runs one case in this process. The clock starts when its libraries have been imported."""
     import psutil
     from transformers import LlamaForCausalLM  # noqa: F401
-
-    from fsdp_trainer.runtime import hardware
 
     overrides, arguments = CASES[name]
     out = folder / f"run{list(CASES).index(name)}"
@@ -120,11 +118,12 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         prompt, answer = write_pairs(folder, write_model(folder, args.layers), pairs)
-        offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+        env["OMP_NUM_THREADS"] = str(hardware.count_cores())
         for name in args.cases:
             options = ["--inside", scratch, "--steps", str(args.steps), "--cases", name]
             command = [sys.executable, "-m", "benchmarks.dpo", *options]
-            subprocess.run(command, cwd=ROOT, env=offline, check=True, stdout=subprocess.DEVNULL)
+            subprocess.run(command, cwd=ROOT, env=env, check=True, stdout=subprocess.DEVNULL)
             results[name] = json.loads((folder / "result.json").read_text())
             print(name, results[name], flush=True)
     theirs = [one for name, one in results.items() if CASES[name][1] is not None]

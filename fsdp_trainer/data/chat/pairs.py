@@ -62,7 +62,7 @@ class PairEncoder:
     def __init__(self, tokenizer: Tokenizer, config: DataConfig) -> None:
         self._tokenizer, self._bos_id = tokenizer, choose_bos(tokenizer, config.bos)
         self._pretrained = tokenizer.pretrained  # type: ignore[attr-defined]
-        self._chat = None
+        self._chat: ChatEncoder | None = None
         if config.chat_template or self._pretrained.chat_template:
             self._chat = ChatEncoder(self._pretrained, config.chat_template)
 
@@ -91,7 +91,7 @@ class PairEncoder:
         if isinstance(pair, TextPair):
             return [self._continuation(pair.prompt, answer, length) for answer in pair[1:]]
         chat = self._chat or ChatEncoder(self._pretrained)  # It says that there is no template.
-        sides = []
+        sides: list[Example] = []
         for result in chat.encode(pair, length):
             if isinstance(result, BadConversation):
                 raise result
@@ -197,7 +197,7 @@ def pair_corpus(
             logger.info("%s: %s.", key, meaning.value)
     readers = [open_reader(path, fields.columns) for path in paths]
     corpus = _PairCorpus(readers, fields, holdout, held, config.bad_records)
-    lots = set()
+    lots: set[float] = set()
     for record in records if holdout else ():
         with suppress(BadRecord):
             if (pair := fields.parse(record)) != NO_PAIR:
