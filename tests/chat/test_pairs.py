@@ -4,12 +4,14 @@ import csv
 import itertools
 import json
 import logging
+import math
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import fsdp_trainer
 from fsdp_trainer.cli.main import main
 from fsdp_trainer.config.data import DataConfig
 from fsdp_trainer.contracts import IGNORE
@@ -19,7 +21,17 @@ from fsdp_trainer.data.chat import source as chat_source
 from fsdp_trainer.data.prepare import prepare
 from fsdp_trainer.data.stages import Reading, carried_cursor
 from fsdp_trainer.errors import UserError
-from tests.chat.helpers import assistant, call, save_llama, system, tokenizer, user, write_jsonl
+from tests import runs
+from tests.chat.helpers import (
+    TEMPLATES,
+    assistant,
+    call,
+    save_llama,
+    system,
+    tokenizer,
+    user,
+    write_jsonl,
+)
 
 LENGTH = 96
 BYTES = load_tokenizer("bytes")
@@ -385,3 +397,19 @@ def test_the_pairs_made_from_docstrings_ask_each_question_once():
     assert len(set(asked)) == len(asked) > 640
     for record in pydoc.pairs():
         assert "`help(" in record["chosen"] and "`help(" not in record["rejected"]
+
+
+@pytest.mark.slow
+def test_the_stages_follow_each_other_to_an_export(tmp_path):
+    base, chat, prefer = save_llama(tmp_path / "base", None), tmp_path / "chat", tmp_path / "prefer"
+    short = ["precision=fp32", "train.steps=2", "data.max_left_out=1", "eval.tokens=1024"]
+    template = f"data.chat_template={TEMPLATES / 'gemma.jinja'}"
+    fsdp_trainer.train("smollm2-chat", [f"model.path={base}", template, f"out={chat}", *short])
+    later = [f"model.init_from={chat}", f"out={prefer}", "data.seq_len=256", "log.every=1"]
+    fsdp_trainer.train("smollm2-dpo", [*later, *short])
+    first, second = runs.records(prefer)
+    assert first["loss"] == pytest.approx(math.log(2)) and second["margin"] != 0
+    assert "val_accuracy" in runs.records(prefer, "eval")[-1]
+    assert main(["export", str(prefer), "--out", str(tmp_path / "model")]) == 0
+    exported = load_tokenizer(str(tmp_path / "model")).pretrained
+    assert exported.chat_template == tokenizer("gemma").chat_template
