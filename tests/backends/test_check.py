@@ -14,6 +14,7 @@ import torch
 from fsdp_trainer.backends import native
 from fsdp_trainer.check import fractus_direct, reference
 from fsdp_trainer.check.compare import (
+    BOTH_SPLITS,
     CASES,
     PARTS,
     RECIPES,
@@ -254,5 +255,6 @@ def test_a_fault_in_the_gradient_of_fractuss_experts_is_caught(comparison, monke
 def test_compiled_runs_match_plain_pytorch():
     right, printed = run_ranks(check_some_cells, 2, True, timeout=3600)[0]
     assert right, printed
-    assert printed.count(", compiled") == len({row["name"] for row in layouts(2).values()})
+    backends = {row["name"] for row in layouts(2).values()}
+    assert printed.count(", compiled") == len(backends) + len(BOTH_SPLITS)
     assert re.search(r"\| NF4 \| ok.*Compiled: ok", printed)

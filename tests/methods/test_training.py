@@ -84,13 +84,15 @@ FEATURES = [
     if feature.key.startswith(("optim.", "gradient.", "train."))
     and feature.key != "optim.in_backward"
 ]
+PLAIN = load_recipe(BASE)
+CONFIGS = {case: load_recipe(BASE, changes) for case, changes in CASES.items()}
 
 
 def uses(case, feature):
-    config = load_recipe(BASE, CASES[case])
+    config = CONFIGS[case]
     if isinstance(feature.value, str):
         return feature.used_by(config)
-    return config.at(feature.key) != load_recipe(BASE).at(feature.key)
+    return config.at(feature.key) != PLAIN.at(feature.key)
 
 
 def is_allowed(case, backend):
