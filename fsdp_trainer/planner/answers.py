@@ -68,11 +68,12 @@ def _heading(config: Config, target: Target, sizes: Sizes) -> str:
     place = f"{target.card.name} card" if target.card else "CPU rank"
     if ranks > 1:
         place += "s"
+    rows = "pairs of" if config.objective.reads_pairs else "x"
     compiled = "compiled, " if config.compile is True else ""
     return (
         f"{sizes.total:,} parameters{trained} on {ranks} {place}: {backend}, {config.precision}, "
         f"{config.optim.name}, recompute={config.recompute}, {compiled}"
-        f"micro-batches of {micro_rows(config, target)} x {config.data.seq_len}"
+        f"micro-batches of {micro_rows(config, target)} {rows} {config.data.seq_len}"
     )
 
 
