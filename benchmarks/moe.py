@@ -28,10 +28,13 @@ from fsdp_trainer.storage.tensor_files import file_pieces
 from fsdp_trainer.training import builder, loop
 
 RECIPES = {"qwen": "qwen3-30b-a3b-qlora", "gptoss": "gpt-oss-20b-lora"}
-LENGTH, PIECE = 64, 1 << 23
+LENGTHS = {"qwen": 4, "gptoss": 2}
+"""A CPU's time goes by the experts that a step meets, since it dequantises each three times."""
+PIECE = 1 << 23
+SMALL = {"vocab_size": 4096, "pad_token_id": None, "bos_token_id": 0, "eos_token_id": 0}
 # On a CPU there is nothing to stream to.
 SETTINGS = ["device=cpu", "backend.offload=none", "backend.resident_blocks=0", "compile=false"]
-SETTINGS += [f"data.seq_len={LENGTH}", "train.global_batch=1", "train.micro_batch=1"]
+SETTINGS += ["train.global_batch=1", "train.micro_batch=1"]
 SETTINGS += ["train.steps=2", "eval.every=0", "log.every=1", "memory.fraction=1"]
 
 
@@ -78,7 +81,7 @@ def take_a_step(folder):
     config = fsdp_trainer.load_recipe(json.loads((folder / "recipe.json").read_text()))
     resumes = (folder / "run").exists()
     with builder.training(config.changed({"train.stop_after": 1 + resumes}), resumes) as run:
-        ready = time.time()
+        ready, run.final_save = time.time(), not resumes
         loop.train(run)
     record = json.loads((folder / "run/metrics.jsonl").read_text().splitlines()[-1])
     found = {"imports": imported - process.create_time(), "start": ready - imported}
@@ -87,16 +90,16 @@ def take_a_step(folder):
 
 
 def measure(name, folder, blocks, overrides):
-    np.save(folder / "tokens.npy", np.random.default_rng(0).integers(50_000, size=4 * LENGTH))
+    np.save(folder / "tokens.npy", np.random.default_rng(0).integers(4096, size=1 << 14))
     section = fsdp_trainer.load_recipe(RECIPES[name]).model
-    values = read_config(section.path) | ({"num_hidden_layers": blocks} if blocks else {})
+    values = read_config(section.path) | (SMALL | {"num_hidden_layers": blocks} if blocks else {})
     (model := folder / "model").mkdir()
     (model / "config.json").write_text(json.dumps(values))
     if has_file := "quantization_config" in values:
         write_mxfp4(model, mxfp4_layout(values, section))
     places = [f"out={folder}/run", f"data.train={folder}/tokens.npy", f"model.path={model}"]
-    settings = [*SETTINGS, *places, f"model.pretrained={has_file}", *overrides]
-    config = fsdp_trainer.load_recipe(RECIPES[name], settings)
+    own = [f"model.pretrained={has_file}", f"data.seq_len={LENGTHS[name]}"]
+    config = fsdp_trainer.load_recipe(RECIPES[name], [*SETTINGS, *places, *own, *overrides])
     (folder / "recipe.json").write_text(config.model_dump_json())
     planned, runs = plan(config, Target(1)), []
     for _ in range(2):
@@ -104,7 +107,7 @@ def measure(name, folder, blocks, overrides):
         subprocess.run([sys.executable, __file__, "--step", folder], check=True, env=environment)
         runs.append(json.loads((folder / "measured.json").read_text()))
         print(runs[-1], flush=True)
-    return planned, runs
+    return config, planned, runs
 
 
 def main():
@@ -113,7 +116,7 @@ def main():
     )
     parser.add_argument("model", nargs="?", choices=RECIPES, default="qwen")
     parser.add_argument("overrides", nargs="*", help="further settings, as key=value")
-    parser.add_argument("--blocks", type=int, help="fewer blocks, to try the script")
+    parser.add_argument("--blocks", type=int, help="fewer blocks and tokens, to try the script")
     parser.add_argument("--scratch", help="a folder on a disk with room for the weights")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
     parser.add_argument("--step", type=Path, help=argparse.SUPPRESS)
@@ -122,7 +125,7 @@ def main():
         take_a_step(args.step)
         return
     with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
-        planned, runs = measure(args.model, Path(folder), args.blocks, args.overrides)
+        config, planned, runs = measure(args.model, Path(folder), args.blocks, args.overrides)
     rows, predicted = [], planned["device_peak_bytes"]
     for label, run in zip(("First start", "Resume"), runs, strict=True):
         times = (f"{run[part]:.1f} s" for part in ("imports", "start", "step"))
@@ -135,15 +138,15 @@ def main():
         args.out / f"moe_{args.model}.json",
         title=f"{RECIPES[args.model]} with {planned['params']:,} parameters, on a CPU",
         method=(
-            f"One step of {LENGTH} tokens on {weights}, and one more after a resume, with "
-            f"{planned['trainable_params']:,} trained parameters and no offload. "
+            f"One step of {config.data.seq_len} tokens on {weights} and a save, then a resumed "
+            f"one, with {planned['trainable_params']:,} trained parameters and no offload. "
             "Peaks are resident memory, mapped weights included."
         ),
         columns=[
             "Run",
             "Imports",
             "To the step",
-            "Step and save",
+            "Step",
             "Loss",
             "Peak",
             "Less idle",

@@ -25,6 +25,7 @@ from fsdp_trainer.contracts import (
 from fsdp_trainer.distributed.mesh import WEIGHTS
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels import transfer
+from fsdp_trainer.storage.mapping import page_in
 from fsdp_trainer.tensors import Layered, fill, named_buffers, named_parameters, whole_shard
 
 
@@ -146,6 +147,7 @@ class NativeBackend:
     def load_weights(self, source: TensorSource) -> None:
         copied = [shard for shard in self.weights() if shard.name not in self._mapped]
         fill(copied, Layered(self._files, source))
+        page_in([self._shards[name].data for name in self._shards if name in self._mapped])
         self.model.weights_changed()
 
     def optimizer_state(self) -> list[Shard]:

@@ -26,7 +26,7 @@ optim:
   warmup: 0.03
 backend:
   offload: all
-  resident_blocks: 12
+  resident_blocks: 22
 checkpoint:
   every: 200
   keep: 3

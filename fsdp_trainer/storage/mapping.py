@@ -8,7 +8,7 @@ import os
 import time
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fsdp_trainer.contracts import Shape
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.runtime.job_memory import job_memory
 from fsdp_trainer.tensors import Extent
 
 
@@ -27,6 +28,13 @@ def file_identity(path: Path) -> list[str | int]:
     if abs(time.time() - found.st_ctime) < tick:
         time.sleep(tick)
     return [str(path.resolve()), found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
+
+
+def page_in(tensors: Collection[Tensor]) -> None:
+    """Reads mapped tensors in order, if they fit, so that no step waits for scattered pages."""
+    if tensors and sum(tensor.nbytes for tensor in tensors) < job_memory().available:
+        for tensor in tensors:
+            tensor.view(-1).view(torch.uint8)[:: mmap.PAGESIZE].sum()
 
 
 class _File:

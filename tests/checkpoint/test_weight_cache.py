@@ -246,6 +246,7 @@ def on_ranks(folder):
     return len(writes)
 
 
+@pytest.mark.slow
 def test_ranks_share_one_cache(small, folder):
     """Two ranks do not divide the vocabulary, so one pads its rows."""
     assert run_ranks(on_ranks, 2, folder) == [1, 0]

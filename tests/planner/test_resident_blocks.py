@@ -26,6 +26,7 @@ def test_resident_blocks_move_to_the_gpu_with_their_gradients_and_moments(apart)
     assert none["tok_per_s"] < five["tok_per_s"] < every["tok_per_s"]
 
 
+@pytest.mark.slow
 def test_fit_keeps_as_many_as_fit(apart):
     fitted = apart(planned, f"{DEEP} --fit 1.5GB")
     (count,) = (int(o.partition("=")[2]) for o in fitted["overrides"] if "resident_blocks" in o)

@@ -62,7 +62,8 @@ def test_progress_goes_to_stderr_alone(search):
 @pytest.mark.slow
 def test_the_8b_recipe_is_fitted_with_one_prediction(apart):
     printed, _, traced = apart(watched, "qwen3-8b-cpt --fit 16GB")
-    assert json.loads(printed.splitlines()[-1])["overrides"] == ["backend.name=fsdp2"]
+    backend, kept = json.loads(printed.splitlines()[-1])["overrides"]
+    assert (backend, kept.partition("=")[0]) == ("backend.name=fsdp2", fitting.RESIDENT)
     assert [config.backend.name for config in traced].count("fsdp2") == 2 and len(traced) == 7
 
 
