@@ -29,7 +29,10 @@ class Format:
     """How many matrices, one below the other, make an expert's. Gate and up are two."""
 
     def matrix_parts(self, rows: int, columns: int) -> dict[str, Shape]:
-        """Returns the shape of each part by its suffix. The last dimension counts bytes."""
+        """Returns the shape of each part by its suffix. The last dimension counts bytes.
+
+        The first part has at least two dimensions, so that a stack's is known for a stack.
+        """
         raise NotImplementedError
 
     def matrices(self, parts: Sequence[Tensor], rows: int, columns: int, like: Tensor) -> Tensor:

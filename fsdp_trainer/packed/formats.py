@@ -113,7 +113,9 @@ class Bitsandbytes(Format):
     """Under double quantisation, the magnitudes are bytes in blocks of this many."""
 
     def matrix_parts(self, rows: int, columns: int) -> dict[str, Shape]:
-        codes, blocks = (-(-rows * columns // 2),), -(-rows * columns // self.block)
+        size, blocks = -(-rows * columns // 2), -(-rows * columns // self.block)
+        run = math.gcd(size, self.block // 2)
+        codes = (size // run, run)
         if self.nested_block is None:
             return {"codes": codes, "absmax": (4 * blocks,)}
         return {
@@ -132,6 +134,7 @@ class Bitsandbytes(Format):
             outer, levels, offset = (part.view(torch.float32) for part in nested)
             outer = _repeated(outer, self.nested_block, absmax.shape[1], 1)
             scales = levels.gather(1, absmax.long()) * outer + offset
+        codes = codes.flatten(1)
         if short := -codes.shape[1] % (self.block // 2):
             codes = F.pad(codes, (0, short))
         blocks = codes.view(-1, self.block // 2)

@@ -149,6 +149,19 @@ def test_a_run_resumes_evaluates_packed_and_exports_plain_weights(folder, name, 
     torch.testing.assert_close(exported, merged.state_dict(), rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["mxfp4", "awq", *map(slow, ["fp8", "gptq-desc-act", "bnb-fp4"])])
+def test_packed_experts_take_adapters_as_their_values_do(folder, name, tmp_path):
+    dequantised(name).save_pretrained(tmp_path / "plain")
+    trained = []
+    for path in (CHECKPOINTS / name, tmp_path / "plain"):
+        config = recipe(folder, f"{name} model.path={path} out={tmp_path}/run-{path.name}")
+        run = fsdp_trainer.train(config.changed({"adapter.targets": []})).out
+        saved = open_stored(str(run)).checkpoint.section("weights")
+        trained.append({key: read_whole(saved, key) for key in saved.shapes})
+    assert any("experts.lora_B" in key and value.any() for key, value in trained[0].items())
+    torch.testing.assert_close(*trained, rtol=1e-4, atol=1e-6)
+
+
 def test_adapters_refuse_a_base_whose_scales_have_changed(folder, tmp_path):
     run, (config, tensors) = fsdp_trainer.train(recipe(folder, "gptq")).out, read("gptq")
     assert is_packed(load(folder, run, f"model.path={write(tmp_path, config, tensors)}"))

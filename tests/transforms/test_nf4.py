@@ -272,7 +272,10 @@ def test_parameters_and_flops_are_counted_as_under_lora(folder):
     )
     assert qlora.flops_per_token(9) == pytest.approx(lora.flops_per_token(9))
     attention, experts = 32 * (32 + 16 + 16 + 32), 4 * 3 * 32 * 16
-    assert vars(Sizes.of(qlora)) == vars(Sizes.of(lora)) | {"packed": 2 * (attention + experts)}
+    ours, plain, packed = Sizes.of(qlora), Sizes.of(lora), 2 * (attention + experts)
+    assert ours.held.packed == packed * 4.25 / 8 and ours.held.frozen == plain.held.frozen - packed
+    held = {"held": ours.held, "held_by_block": ours.held_by_block}
+    assert vars(ours) == vars(plain) | {"packed": packed} | held
 
 
 class Dequantised(TorchDispatchMode):

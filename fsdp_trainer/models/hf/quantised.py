@@ -61,7 +61,9 @@ class _Tensors:
             if isinstance(key := keys[suffix], str):
                 meta = self.take(key, least_dims=1)
                 has = (*meta.shape[:-1], meta.shape[-1] * meta.itemsize)
-                if wanted not in (has, (meta.nbytes,)):
+                if isinstance(form, Bitsandbytes):  # Its files have every part flattened.
+                    has, wanted = (meta.nbytes,), (math.prod(wanted),)
+                if has != wanted:
                     raise Unreadable(
                         f"{key} has the shape {list(meta.shape)}, but a {form.name} weight of "
                         f"shape {list(shape)} needs {[*wanted[:-1], wanted[-1] // meta.itemsize]}."
