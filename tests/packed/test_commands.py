@@ -28,15 +28,10 @@ def plan_of(home, config):
     return planned(f"{home}/recipe.yaml {line} compile=false")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "bits"),
-    [
-        ("mxfp4", 4.25),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("fp8", 8.25), ("gptq-desc-act", 5.3), ("awq", 5.25), ("bnb-fp4", 4.5)]
-        ),
-    ],
+    [("mxfp4", 4.25), ("fp8", 8.25), ("gptq-desc-act", 5.3), ("awq", 5.25), ("bnb-fp4", 4.5)],
 )
 def test_a_plan_needs_only_the_config_and_counts_the_work(name, bits, tmp_path, apart):  # noqa: F811
     config = read(name)[0]
