@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fsdp_trainer.kernels.loss import LogitMap
+from fsdp_trainer.kernels.loss import LogitMap, Logits
 from fsdp_trainer.kernels.nf4 import dequantise_nf4, level_pairs, quantise_nf4
 from fsdp_trainer.packed import PackedWeight
 from fsdp_trainer.packed.formats import AWQ, GPTQ
@@ -59,6 +59,9 @@ def test_no_size_step_or_rate_compiles_again():
         for tokens, vocabulary in [(9, 16), (32, 32), (70, 104)]:
             hidden, weight = torch.randn(tokens, 8), torch.randn(vocabulary, 8, requires_grad=True)
             head_loss(hidden, weight, torch.arange(tokens) % 7, shape=LogitMap(tokens / 9))
+            logits = Logits(hidden, weight, torch.arange(tokens) % 7, shape=LogitMap(tokens / 9))
+            teacher = Logits(hidden, weight.detach(), logits.targets)
+            (logits.log_probs().sum() + logits.distillation(teacher, tokens / 5)[0]).backward()
             dequantise_nf4(quantise_nf4(torch.randn(tokens, 64)), level_pairs(), hidden)
             for form in (GPTQ(group=8), GPTQ(group=8, indexed=True), AWQ(group=8)):
                 shape = (2, 8 * tokens, vocabulary)
