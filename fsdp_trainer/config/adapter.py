@@ -42,6 +42,12 @@ class AdapterConfig(Section):
         return self
 
     @property
+    def names_blocks(self) -> bool:
+        """Says whether some blocks may have other adapters than the rest."""
+        names = (*self.targets, *(name for name, _, _ in self.ranks))
+        return any(part.isdecimal() for name in names for part in name.split("."))
+
+    @property
     def token_ids(self) -> tuple[int, ...]:
         """Returns the ids in order, or none until a run has resolved `auto`."""
         return () if self.tokens == "auto" else tuple(sorted(set(self.tokens)))

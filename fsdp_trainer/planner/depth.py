@@ -58,7 +58,7 @@ def blend(config: Config, few: int) -> list[tuple[int, Config]]:
     shape, kind = _shape(config), MODELS[config.model.kind]
     depth, (lead, period) = len(shape.blocks), _pattern(shape.blocks)
     least = lead + few * period + (depth - lead) % period
-    if depth <= 2 * least + period or not isinstance(kind, HasDepth):
+    if depth <= 2 * least + period or not isinstance(kind, HasDepth) or config.adapter.names_blocks:
         return [(1, config)]
     if period == 1:
         sections = kind.shallow(config.model, depth, least)

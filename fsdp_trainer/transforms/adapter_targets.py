@@ -147,6 +147,8 @@ def _obstacle(target: Target, config: AdapterConfig, grouped: Container[nn.Modul
         return None
     if config.kind == "dora":
         return "peft defines DoRA for linear layers only"
+    if target.kind == "router" and config.dropout:
+        return "its adapter is added to its matrix, so adapter.dropout must be 0"
     if target.kind == "router":
         return "it is a subclass of Linear" if isinstance(target.module, nn.Linear) else None
     if target.module not in grouped or not hasattr(target.module, "has_gate"):

@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ from safetensors.torch import save_file
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_trainer import UserError, load_recipe
+from fsdp_trainer.cli.main import main
+from fsdp_trainer.config.migrations import upgrade_manifest
+from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.kernels.base import COSTS
 from fsdp_trainer.models import plain_model
@@ -152,6 +156,7 @@ def test_the_stacks_stay_frozen_under_dora_or_at_rank_0(adapter):
             "up_proj names .* stacked .*DoRA.*expert_rank=0",
         ),
         ({"kind": "dora", "targets": ["gate"]}, "gate names a router.*DoRA"),
+        ({"dropout": 0.1, "targets": ["gate"]}, "gate names a router.*adapter.dropout must be 0"),
         ({"expert_rank": 0, "targets": ["experts"]}, "adapter.expert_rank is 0"),
         ({"ranks": [["query", 2, 2]]}, "adapter.ranks: .* named query"),
     ],
@@ -213,3 +218,28 @@ def test_a_packed_and_adapted_block_compiles_whole(bases, backend):
             (loss := model(BATCH).loss).backward()
         results.append([loss, *(p.grad for p in model.parameters() if p.requires_grad)])
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("layer", "targets"), [("mlp.up_proj", ()), ("mlp.gate", ("mlp.gate",))])
+def test_a_run_of_a_release_keeps_its_frozen_experts_and_its_adapted_routers(layer, targets):
+    (path,) = (Path(__file__).parents[1] / "formats/v2_runs/runs/lora").glob("*/*/manifest.json")
+    manifest = json.loads(path.read_text())
+    manifest["config"]["adapter"]["targets"] = []
+    manifest["tensors"]["weights"] = {f"model.layers.0.{layer}.lora_A.default.weight": {}}
+    adapter = Config.model_validate(upgrade_manifest(manifest)["config"]).adapter
+    assert (adapter.expert_rank, adapter.targets) == (0, targets)
+
+
+def test_plan_counts_packed_experts_and_adapters_on_one_block_of_many(capsys):
+    sizes = {
+        "model_type": "qwen3_moe",
+        **SIZES,
+        **ARCHITECTURES["qwen3_moe"],
+        "num_hidden_layers": 6,
+    }
+    words = ["demo", "model.kind=hf", f"model.config={json.dumps(sizes)}", "data.seq_len=16"]
+    words += ["adapter.kind=lora", "adapter.base=nf4", "adapter.targets=[5.mlp.experts]"]
+    words += ["data.tokenizer=null", "compile=false", "--card", "rtx4080", "--json"]
+    assert main(["plan", *words]) == 0
+    answer = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert answer["trainable_params"] == 4 * 8 * ((32 + 32) + (16 + 32))

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fsdp_trainer
 from fsdp_trainer import UserError
+from fsdp_trainer.cli.main import main
 from fsdp_trainer.planner.predicting import with_model
 from fsdp_trainer.training import builder
 from tests import runs
@@ -31,8 +32,10 @@ from tests.export.helpers import (
     train,
 )
 from tests.export.test_architectures import ARCHITECTURES
+from tests.grids import chosen, grid
 from tests.packed.common import CHECKPOINTS, dequantised
 from tests.ranks import run_ranks
+from tests.transforms.test_nf4 import rounded
 
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 CASES = {
@@ -133,14 +136,15 @@ def test_eval_and_load_give_pefts_results(home, name, capsys):
     assert_same_logits(folder, theirs)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "rows"])
+@pytest.mark.parametrize("name", grid(sorted(CASES.keys() - {"rows"}), ["dora", "qwen3_moe"]))
 def test_a_run_continues_as_peft_does_and_outlives_the_folder(home, name, tmp_path):
     folder = edited(home, name, tmp_path)
     records = plain_steps(theirs := in_peft(folder))
     settings = SGD | {"model.init_from": str(folder)}
     train(tmp_path, settings | {"train.stop_after": 1})
     shutil.rmtree(folder)
-    run = train(tmp_path, settings, resume=True).out
+    run = train(tmp_path, settings | {"train.stop_after": 2}, resume=True).out
+    fsdp_trainer.train(run, ["train.stop_after=null"], resume=True)
     np.testing.assert_allclose(runs.curve(run), records, rtol=1e-4)
     again = export(run, "--adapter")
     assert loss_of(in_peft(again)) == pytest.approx(loss_of(theirs), 1e-5)
@@ -165,29 +169,34 @@ RANKED = [
 ] + ["qwen3_moe backend.name=fsdp2 adapter.base=nf4", "gpt_oss backend.name=ddp adapter.base=nf4"]
 
 
-def _on_ranks(home):
+def _on_ranks(home, cases):
     errors = {}
-    for number, (name, *words) in enumerate(map(str.split, RANKED)):
+    for case in cases:
+        name, *words = case.split()
         settings = dict(word.split("=") for word in words)
         try:
-            train(home, SGD | settings | {"model.init_from": f"{home}/{name}-adapter"}, f"{number}")
+            train(home, SGD | settings | {"model.init_from": f"{home}/{name}-adapter"}, case)
         except Exception:
-            errors[number] = traceback.format_exc()
+            errors[case] = traceback.format_exc()
     return errors
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP2 refuses NF4 there")
-def test_two_ranks_train_stacked_adapters_as_peft_does(home):
-    from tests.transforms.test_nf4 import rounded
+@pytest.fixture(scope="module")
+def errors(home, request):
+    return run_ranks(_on_ranks, 2, home, chosen(request, "case"))[0]
 
-    assert not run_ranks(_on_ranks, 2, home)[0]
-    for number, case in enumerate(RANKED):
-        base = reopen(home / case.split()[0] / "base")
-        for name, value in base.model.layers.named_parameters():
-            if "nf4" in case and name.endswith(("proj", "proj.weight")):
-                value.data = rounded(value)
-        wanted = plain_steps(in_peft(home / f"{case.split()[0]}-adapter", base))
-        np.testing.assert_allclose(runs.curve(home / f"{number}"), wanted, 1e-4, err_msg=case)
+
+@pytest.mark.parametrize("case", grid(RANKED, [RANKED[3], RANKED[4]]))
+def test_two_ranks_train_stacked_adapters_as_peft_does(home, errors, case):
+    if "fsdp2 adapter.base=nf4" in case and torch.__version__ < "2.13":
+        pytest.skip("FSDP2 refuses NF4 there")
+    assert case not in errors, errors[case]
+    base = reopen(home / case.split()[0] / "base")
+    for name, value in base.model.layers.named_parameters():
+        if "nf4" in case and name.endswith(("proj", "proj.weight")):
+            value.data = rounded(value)
+    wanted = plain_steps(in_peft(home / f"{case.split()[0]}-adapter", base))
+    np.testing.assert_allclose(runs.curve(home / case), wanted, 1e-4)
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adafactor"])
@@ -199,6 +208,15 @@ def test_optimizers_take_the_factors_as_stacks(home, tmp_path, optimizer):
     own = [shape for key, shape in state.items() if key.startswith(name) and shape]
     assert own and all(shape[0] == 4 for shape in own)
     assert optimizer != "muon" or name + "momentum_buffer" in state
+
+
+def test_sample_continues_a_prompt_as_peft_does(home, capsys):
+    theirs = in_peft(folder := home / "rslora-adapter")
+    prompts = torch.arange(3, 11)[:, None]
+    rows = theirs.generate(prompts, max_new_tokens=4, do_sample=False, pad_token_id=0)
+    words = [f"w{token}" for token in next(row for row in rows.tolist() if min(row) > 2)]
+    assert main(["sample", str(folder), "--prompt", words[0], "--tokens=4", "--temperature=0"]) == 0
+    assert capsys.readouterr().out.split() == words
 
 
 def test_another_kind_of_recipe_takes_the_base_and_plan_sees_the_adapters(home):

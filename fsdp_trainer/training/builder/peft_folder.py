@@ -109,6 +109,7 @@ def from_peft_folder(config: Config, module: nn.Module | None = None) -> Config:
     model = plain_model(config, module)
     saved, stated = open_adapters(folder, model), config.adapter.model_dump(exclude_unset=True)
     own = saved.config
+    own = own.model_copy(update={"dropout": stated.get("dropout", own.dropout)})
     chosen(model, own)  # It refuses the adapters that can be merged but not trained.
     for key in _SHAPING:
         if key in stated and not _takes(saved, model, own.model_copy(update={key: stated[key]})):

@@ -140,7 +140,7 @@ def _from_folder(where: str, config: Config) -> Stored:
 def _from_peft(folder: str, base: str) -> Stored:
     def apart(model: LanguageModel) -> tuple[AdapterConfig, TensorSource]:
         saved, frozen = open_adapters(folder, model), model.initial_weights(0)
-        adapter = saved.config
+        adapter = saved.config.model_copy(update={"dropout": 0.0})
         return adapter, Layered(saved.weights(frozen, adapter.token_ids), frozen)
 
     def unmerged(model: LanguageModel) -> Unmerged | None:
