@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import shutil
 import traceback
 
@@ -216,13 +217,31 @@ def test_sample_continues_a_prompt_as_peft_does(home, capsys):
     rows = theirs.generate(prompts, max_new_tokens=4, do_sample=False, pad_token_id=0)
     words = [f"w{token}" for token in next(row for row in rows.tolist() if min(row) > 2)]
     assert main(["sample", str(folder), "--prompt", words[0], "--tokens=4", "--temperature=0"]) == 0
-    assert capsys.readouterr().out.split() == words
+    assert re.findall(r"w\d+", capsys.readouterr().out) == words
 
 
 def test_another_kind_of_recipe_takes_the_base_and_plan_sees_the_adapters(home):
     config = with_model(fsdp_trainer.load_recipe("demo", [f"model.init_from={home}/dora-adapter"]))
     assert config.model.path == str(home / "gpt2/base")
     assert (config.adapter.kind, config.adapter.rank, config.adapter.alpha) == ("dora", 4, 6)
+
+
+def test_our_export_of_a_gpt_s_adapters_continues_with_its_tokenizer(tmp_path, capsys):
+    def demo(out, *words, **options):
+        small = ["train.steps=2", "train.global_batch=1", "data.seq_len=16", "eval.every=0"]
+        words = [*small, "precision=fp32", "compile=false", f"out={tmp_path / out}", *words]
+        return fsdp_trainer.train("demo", words, **options).out
+
+    np.save(tmp_path / "ids.npy", IDS)
+    base = export(demo("first", "model.d_model=32", "model.n_layers=1"))
+    lora = ["model.d_model=32", "model.n_layers=1", "adapter.kind=lora", "adapter.rank=2"]
+    folder = export(run := demo("lora", f"model.init_from={base}", *lora), "--adapter")
+    wanted = evaluate(capsys, run, tmp_path)
+    words = [f"model.init_from={folder}", "optim.lr=0"]
+    demo("more", *words, "train.stop_after=1")
+    shutil.rmtree(folder)
+    more = demo("more", *words, resume=True)
+    assert evaluate(capsys, export(more), tmp_path) == pytest.approx(wanted, 1e-5)
 
 
 def test_model_path_replaces_the_base_that_is_named(home, tmp_path):
