@@ -128,7 +128,7 @@ class Zero:
 
     def _run(self, micro: MicroBatch) -> Output:
         if self._masters_moved:
-            internals.publish_masters(self._zero)
+            internals.publish_masters(self._zero, self._world.device)
             self._masters_moved = False
         output: Output = self._engine(micro.batch, micro.carry)
         return output

@@ -129,14 +129,18 @@ def only_clear_gradients(optimizer: Any) -> None:
 
 
 @torch.no_grad()
-def publish_masters(optimizer: Any) -> None:
+def publish_masters(optimizer: Any, device: torch.device) -> None:
     """Makes every rank's working weights follow the masters, as the end of a step does."""
     if not _is_stage3(optimizer):
         optimizer.update_lp_params()
         return
     release_gathered(optimizer)
+    # Gathers run on their own stream. Earlier ones may still be reading the working weights, and
+    # later ones would not wait for these copies.
+    hardware.synchronize(device)
     for at in range(len(optimizer.fp16_groups)):
         optimizer._reassign_or_swap_out_partitioned_parameters(at)
+    hardware.synchronize(device)
     optimizer._post_step(())
 
 
@@ -193,7 +197,9 @@ def loss_scale(optimizer: Any) -> tuple[float, int] | None:
     scaler = optimizer.loss_scaler
     if not scaler.dynamic:
         return None
-    return scaler.cur_scale, (scaler.cur_iter - scaler.last_overflow_iter - 1) % scaler.scale_window
+    good_steps = scaler.cur_iter - scaler.last_overflow_iter - 1
+    # After a whole window the scale has yet to grow, so that count must not become 0.
+    return scaler.cur_scale, (good_steps - 1) % scaler.scale_window + 1 if good_steps else 0
 
 
 def set_loss_scale(optimizer: Any, scale: float, good_steps: int) -> None:

@@ -81,7 +81,7 @@ class OwnStep:
         skipped = bool(update.skipped)
         zero.loss_scaler.update_scale(skipped)
         if not skipped:
-            internals.publish_masters(zero)
+            internals.publish_masters(zero, self._world.device)
         return update
 
     def state(self) -> list[Shard]:
