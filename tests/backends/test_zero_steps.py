@@ -61,12 +61,27 @@ QUICK = [
     (3, "mezo", "zero3-all"),
 ]
 OFFLOADED = [layout for layout in LAYOUTS if "-" in layout]
+# These entries of DeepSpeed's JSON change the order of the weights, or where gradients are left.
+SHUFFLED = {"round_robin_gradients": True, "overlap_comm": True, "reduce_bucket_size": 3000}
+SCATTERED = {"contiguous_gradients": False, "reduce_scatter": False}
+TRANSIENT = {"stage3_param_persistence_threshold": 0, "sub_group_size": 0}
+TUNED = {
+    "zero1-shuffled": ("zero1", SHUFFLED),
+    "zero2-shuffled": ("zero2", SHUFFLED),
+    "zero2-offload-shuffled": ("zero2-offload", SHUFFLED),
+    "zero1-scattered": ("zero1", SCATTERED),
+    "zero2-scattered": ("zero2", SCATTERED),
+    "zero3-transient": ("zero3", SCATTERED | TRANSIENT),
+}
+for name, (base, entries) in TUNED.items():
+    tree = {"zero_optimization": entries, "wall_clock_breakdown": True, "steps_per_print": 2}
+    kept = [word for word in LAYOUTS[base] if not word.startswith("backend.deepspeed")]
+    LAYOUTS[name] = [*kept, f"backend.deepspeed={json.dumps(tree)}"]
+STAGES = ("zero1", "zero2", "zero3")
 GRID = [
-    *product((2, 3), METHODS, ("zero1", "zero2", "zero3")),
-    # Offload changes only where the gradients lie, so each method and layout meets a few others.
-    *product([3], ("adafactor", "muon"), OFFLOADED),
-    *((3, "adamw", "zero3-offload"), (3, "sgd", "zero1-offload"), (3, "mezo", "zero2-offload")),
-    *(case for case in QUICK if case[2] in OFFLOADED),
+    *product((2, 3), METHODS, STAGES),
+    *product([3], METHODS, OFFLOADED),
+    *product([3], ["adafactor"], TUNED),
 ]
 NARROW = [
     ("grokfast", "zero2", "fp16"),
@@ -147,7 +162,7 @@ def _legs(folder, cases):
         legs = found[size, method, layout] = {"zero": _train(folder, out, method, *LAYOUTS[layout])}
         moves = {name: ([f"backend.name={name}"], out) for name in ("ddp", "fsdp2")}
         moves["from one process"] = LAYOUTS[layout], method
-        for leg, (backend, origin) in moves.items() if layout not in OFFLOADED else ():
+        for leg, (backend, origin) in moves.items() if layout in STAGES else ():
             resume = _saved(folder, origin)
             legs[leg] = _train(folder, f"{out}-{leg}", method, *backend, resume=resume)
             assert runs.saved_steps(folder / f"{out}-{leg}") == [f"step-{STEPS:08}"]
