@@ -14,8 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", choices=("fp32", "bf16", "fp16"), help="by default, what the run computed in"
     )
-    parser.add_argument(
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument(
         "--best", action="store_true", help="take the checkpoint with the lowest validation loss"
+    )
+    which.add_argument(
+        "--average", type=int, metavar="N", help="take the mean of the last N checkpoints"
     )
     parser.add_argument("--packed", action="store_true", help="store ternary weights in 2 bits")
     parser.add_argument("--adapter", action="store_true", help="write only the adapters, for peft")
@@ -33,5 +37,5 @@ def run(args: argparse.Namespace) -> None:
     options = {"packed": args.packed, "adapter": args.adapter, "dtype": DTYPES.get(args.dtype)}
     name = best_checkpoint(args.run) if args.best else args.run
     with staged(out) as folder:
-        builder.export(name, folder, overrides_from(args), **options)
+        builder.export(name, folder, overrides_from(args), average=args.average, **options)
     print(f"Wrote {out}, from {name}." if args.best else f"Wrote {out}.")

@@ -33,6 +33,7 @@ from fsdp_trainer.storage.checkpoint.export import (
 )
 from fsdp_trainer.storage.tensor_files import write_tensors
 from fsdp_trainer.tensors import expert_stacks, stored_name
+from fsdp_trainer.training.builder.averaging import open_average
 from fsdp_trainer.training.builder.loading import Opened, open_model
 from fsdp_trainer.training.builder.source_files import stored_source
 from fsdp_trainer.training.builder.stored import open_base, trusts
@@ -153,8 +154,16 @@ def export(
     packed: bool = False,
     dtype: torch.dtype | None = None,
     adapter: bool = False,
+    average: int | None = None,
 ) -> None:
-    opened = open_model(name, overrides)
+    if adapter and average is not None:
+        raise UserError(
+            "--average: the mean of several adapters has a higher rank than they have. Leave out "
+            "--adapter to export the mean of the merged models."
+        )
+    opened = (
+        open_model(name, overrides) if average is None else open_average(name, overrides, average)
+    )
     with new_folder(out) as folder:
         if adapter:
             _write_adapter(folder, opened, dtype)
