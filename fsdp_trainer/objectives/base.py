@@ -67,6 +67,11 @@ class Objective:
         """Returns the loss of a model that has learnt nothing, for the check on divergence."""
         return math.log(vocab_size)
 
+    @property
+    def is_cross_entropy(self) -> bool:
+        """Whether its loss is the targets' surprise in nats, and so converts to bits per byte."""
+        return type(self).loss is CrossEntropy.loss
+
     def for_validation(self) -> Objective:
         return self
 

@@ -62,10 +62,10 @@ def _encodable(text: str, stream: TextIO) -> str:
 
 
 def _validation(values: Mapping[str, Any]) -> str:
-    parts = [f"validation loss {number(values.get('val_loss'), '.4f')}"]
+    parts = [f"validation loss {number(values['val_loss'], '.4f')}"] if "val_loss" in values else []
     for key, value in values.items():
-        if key.startswith("val_") and key != "val_loss":
-            name = key.removeprefix("val_loss/").removeprefix("val_")
+        if key.startswith(("val_", "task/")) and key != "val_loss":
+            name = key.removeprefix("val_loss/").removeprefix("val_").removeprefix("task/")
             parts.append(f"{visible(name)} {number(value, '.4f')}")
     return "  ".join(parts)
 

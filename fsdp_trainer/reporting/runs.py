@@ -22,12 +22,14 @@ from fsdp_trainer.reporting.text import MISSING, gib, is_number, number, rate
 _CURVES = {
     "loss": "Training loss",
     "val_loss": "Validation loss",
+    "val_bits_per_byte": "Validation bits per byte",
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
     "tok_per_s": "Tokens per second",
     "aux_loss": "Auxiliary loss",
     "experts_used": "Experts in use in the worst block",
 }
+_MOST_TASK_CURVES = 8
 _MAIN_SETTINGS = ("model.", "train.", "optim.name", "optim.lr", "backend.name", "precision")
 
 
@@ -49,6 +51,12 @@ class LoggedRun:
         """Returns the median, without the first record, which includes warm-up."""
         found = self.values(key)
         return median(found[1:] or found) if found else None
+
+    @property
+    def best(self) -> dict[str, Any]:
+        """Returns the record with the lowest validation loss, the later of equals, if any."""
+        validated = [record for record in self.records if is_number(record.get("val_loss"))]
+        return min(reversed(validated), key=lambda record: record["val_loss"], default={})
 
     @property
     def peak(self) -> float | None:
@@ -100,6 +108,25 @@ def _summary(runs: Sequence[LoggedRun]) -> Table:
     return Table([*columns, "Peak memory", "Memory ratio", "Skipped steps"], rows).compact()
 
 
+def _keys(runs: Sequence[LoggedRun], prefix: str) -> list[str]:
+    records = (record for run in runs for record in run.records)
+    return list(dict.fromkeys(key for each in records for key in each if key.startswith(prefix)))
+
+
+def _quality(runs: Sequence[LoggedRun]) -> Table:
+    """Has a column for each run, since a group of tasks may have a hundred scores."""
+    names = {"val_bits_per_byte": "Bits per byte"}
+    names |= {key: f"Loss on {key.partition('/')[2]}" for key in _keys(runs, "val_loss/")}
+    names |= {key: key.removeprefix("task/") for key in _keys(runs, "task/")}
+    rows = [
+        ["Best step", *(number(run.best.get("step"), ",") for run in runs)],
+        ["Best validation loss", *(number(run.best.get("val_loss"), ".4f") for run in runs)],
+        *([name, *(number(run.last(key), ".4f") for run in runs)] for key, name in names.items()),
+    ]
+    known = [row for row in rows if set(row[1:]) != {MISSING}]
+    return Table(["Measure", *(run.name for run in runs)], known)
+
+
 def _settings(runs: Sequence[LoggedRun]) -> Table:
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "out")
     rows = [[key, *(run.settings.get(key, MISSING) for run in runs)] for key in keys]
@@ -122,7 +149,7 @@ def _curve(runs: Sequence[LoggedRun], key: str, axes: Any) -> None:
             shown = [r for r in dropped if is_number(r.get(key)) and is_number(r.get("tokens"))]
             points = [r["tokens"] for r in shown], [r[key] for r in shown]
             axes.plot(*points, ":", color=lines[-1].get_color(), lw=1)
-    axes.set(title=_CURVES[key], xlabel="tokens")
+    axes.set(title=_CURVES.get(key) or label(key.removeprefix("task/")), xlabel="tokens")
     axes.grid(alpha=0.25)
     if len(runs) > 1:
         axes.legend(lines, [label(run.name) for run in runs])
@@ -162,10 +189,13 @@ def describe_runs(runs: Sequence[LoggedRun]) -> list[Block]:
     if len(runs) > 1:
         note += " Ratios are to the first run."
     blocks: list[Block] = [Heading("Runs"), _summary(runs), note]
+    if (quality := _quality(runs)).rows:
+        blocks += [Heading("Quality"), quality, "All but the best are from the last evaluation."]
     named = [(run.name, run.records) for run in runs]
     blocks += diagnosis.describe_divergence(named)
+    curves = [*_CURVES, *_keys(runs, "task/")[:_MOST_TASK_CURVES]]
     panels: list[Panel] = [
-        partial(_curve, runs, key) for key in _CURVES if any(run.values(key) for run in runs)
+        partial(_curve, runs, key) for key in curves if any(run.values(key) for run in runs)
     ]
     if panels and len(runs) > 1:
         panels.append(partial(_speed_against_memory, runs))

@@ -151,8 +151,8 @@ class Loaded:
         if not validation:
             raise UserError("There is no validation data. Give some with data.val=PATH.")
         with device_settings(config, self.world.device):
-            limit = config.eval.tokens
-            return validate(self.backend, objective, self.world, validation, config, limit)
+            parts = self.backend, objective, self.world, validation
+            return validate(*parts, config, config.eval.tokens, tokenizer=self.tokenizer)
 
     def evaluate(self) -> tuple[float, int]:
         """Returns the mean loss on the validation data, and its number of targets."""

@@ -76,7 +76,7 @@ class Evaluation(Callback):
             if run.validation:
                 limit = config.eval.tokens or EVAL_TOKENS
                 parts = run.backend, run.objective, run.world, run.validation
-                losses, _ = validate(*parts, config, limit, run.stop.is_made)
+                losses, _ = validate(*parts, config, limit, run.stop.is_made, run.tokenizer)
                 self.meter.val_loss = losses["val_loss"]
                 run.report("eval", {**losses, "elapsed_s": self.meter.elapsed()})
                 self.meter.health.validated(losses["val_loss"])
