@@ -27,7 +27,7 @@ class AdapterConfig(Section):
     targets: tuple[str, ...] = ()
     """Names of the layers to adapt, such as q_proj. By default every linear layer and stack of
     experts in a block, but no router."""
-    ranks: tuple[tuple[str, Size, Positive], ...] = ()
+    sizes: tuple[tuple[str, Size, Positive], ...] = ()
     """[name, rank, alpha] of the targets that differ from the rest. The first match counts."""
     tokens: Literal["auto"] | tuple[Count, ...] = "auto"
     """Ids whose rows of the embedding and head are trained too. `auto` takes added tokens, and
@@ -44,7 +44,7 @@ class AdapterConfig(Section):
     @property
     def names_blocks(self) -> bool:
         """Says whether some blocks may have other adapters than the rest."""
-        names = (*self.targets, *(name for name, _, _ in self.ranks))
+        names = (*self.targets, *(name for name, _, _ in self.sizes))
         return any(part.isdecimal() for name in names for part in name.split("."))
 
     @property

@@ -19,7 +19,7 @@ _THEIRS = {
     "adapter.alpha": "lora_alpha",
     "adapter.dropout": "lora_dropout",
     "adapter.targets": "lora_target_modules target_modules lora_target_linear lora_target",
-    "adapter.ranks": "rank_pattern alpha_pattern",
+    "adapter.sizes": "rank_pattern alpha_pattern",
     "adapter.tokens": "lora_modules_to_save modules_to_save trainable_token_indices",
     "data.train": "datasets dataset dataset_path train_dataset train_file pretraining_dataset",
     "data.val": "test_datasets eval_dataset validation_file",

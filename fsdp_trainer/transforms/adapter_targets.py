@@ -67,7 +67,7 @@ class Target:
 
     def size(self, config: AdapterConfig) -> tuple[int, float]:
         """Returns its adapter's rank and scale."""
-        for name, rank, alpha in config.ranks:
+        for name, rank, alpha in config.sizes:
             if self.is_named(name):
                 return rank, alpha / rank
         rank = config.expert_rank if self.kind == "stack" else config.rank
@@ -207,9 +207,9 @@ def chosen(model: LanguageModel, config: AdapterConfig) -> list[Target]:
             "adapter.kind: this model's blocks have no plain linear layer to adapt. "
             "Set adapter.kind=none."
         )
-    for name, _, _ in config.ranks:
+    for name, _, _ in config.sizes:
         if not any(target.is_named(name) for target in found):
-            raise UserError(f"adapter.ranks: no layer with an adapter is named {name}.")
+            raise UserError(f"adapter.sizes: no layer with an adapter is named {name}.")
     return found
 
 

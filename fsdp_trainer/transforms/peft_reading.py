@@ -204,7 +204,7 @@ class SavedAdapters:
             for rank, scale in sorted({sizes[target] for target in odd})
             for name in short_names([t for t in odd if sizes[t] == (rank, scale)], list(sizes))
         ]
-        return usual.model_copy(update={"ranks": tuple(own)})
+        return usual.model_copy(update={"sizes": tuple(own)})
 
     def _has_size(self, target: Target, config: AdapterConfig) -> bool:
         found, (rank, scale) = self._found[target], target.size(config)

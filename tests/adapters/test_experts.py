@@ -84,7 +84,7 @@ def in_peft(folder, config, weights, out):
         *[(kind, {"base": base}) for kind in CHANGES for base in ("full", "nf4")],
         ("qwen3_moe", {"targets": ["gate", "up_proj"]}),
         ("gpt_oss", {"targets": ["router", "q_proj", "1.mlp.experts"], "base": "nf4"}),
-        ("qwen3_moe", {"ranks": [["0.mlp.experts.down_proj", 2, 1.5], ["k_proj", 5, 20]]}),
+        ("qwen3_moe", {"sizes": [["0.mlp.experts.down_proj", 2, 1.5], ["k_proj", 5, 20]]}),
     ],
 )
 def test_loss_gradients_and_merging_match_peft(bases, tmp_path, kind, adapter):
@@ -158,7 +158,7 @@ def test_the_stacks_stay_frozen_under_dora_or_at_rank_0(adapter):
         ({"kind": "dora", "targets": ["gate"]}, "gate names a router.*DoRA"),
         ({"dropout": 0.1, "targets": ["gate"]}, "gate names a router.*adapter.dropout must be 0"),
         ({"expert_rank": 0, "targets": ["experts"]}, "adapter.expert_rank is 0"),
-        ({"ranks": [["query", 2, 2]]}, "adapter.ranks: .* named query"),
+        ({"sizes": [["query", 2, 2]]}, "adapter.sizes: .* named query"),
     ],
 )
 def test_what_cannot_be_adapted_is_refused(adapter, message):

@@ -26,7 +26,7 @@ from fsdp_trainer.transforms.adapter_targets import chosen
 from fsdp_trainer.transforms.peft_reading import SavedAdapters
 
 _CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-_SHAPING = ("kind", "rank", "expert_rank", "alpha", "ranks", "targets")
+_SHAPING = ("kind", "rank", "expert_rank", "alpha", "sizes", "targets")
 
 
 def _file(folder: str, name: str) -> Path | None:

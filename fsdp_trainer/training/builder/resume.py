@@ -21,7 +21,7 @@ from fsdp_trainer.training.builder.base_model import (
 # The saved state has no meaning under another value of these.
 _STATE_KEYS = (
     *("adapter.kind", "adapter.base", "adapter.rank", "adapter.alpha", "adapter.targets"),
-    *("adapter.expert_rank", "adapter.ranks"),
+    *("adapter.expert_rank", "adapter.sizes"),
     "optim.name",
 )
 _FIXED = ("seed", *_STATE_KEYS, "objective.kind", "train.global_batch", "train.length_growth")
