@@ -32,7 +32,8 @@ def unknown_key(name: str, kind: str | None) -> str:
     label = name if name.isprintable() and len(name) < 80 else shown(name)
     # `optin.eps` is nearer to optim.eps than to what another trainer calls `eps`.
     guess = nearest(name, keys, at_least=0.9) if section else None
-    guess = guess or synonym(name)
+    reordered = (key for key in keys if sorted(key) == sorted(name))
+    guess = guess or next(reordered, None) or synonym(name)
     if guess is None or (section == "model" and guess.startswith("model.") and guess not in keys):
         guess = nearest(name, keys)
     if guess:
