@@ -230,3 +230,9 @@ def test_a_published_model_gives_transformers_loss():
         loss = load(name)(Batch(tokens[:, :-1], tokens[:, 1:])).loss / (tokens.numel() - 1)
     torch.testing.assert_close(loss, wanted, rtol=1e-5, atol=0)
     assert loss < 5
+
+
+def test_a_name_whose_config_cannot_be_fetched_is_named(monkeypatch):
+    monkeypatch.setattr("fsdp_trainer.models.hf.files.download", lambda *_: None)
+    with pytest.raises(UserError, match="no config.json can be fetched for some/model"):
+        HFModel(HFConfig(path="some/model"))

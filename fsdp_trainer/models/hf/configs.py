@@ -84,6 +84,11 @@ def parse_values(values: Json, section: HFConfig) -> Any:
 def load_config(section: HFConfig) -> Any:
     file = read_config(section.path) if section.path else {}
     values = overlay(file, section.config)
+    if section.path and not file and "model_type" not in values:
+        raise UserError(
+            f"model.path: no config.json can be fetched for {section.path}. Check the name, and "
+            "that the Hub can be reached or has been cached, or give a folder."
+        )
     try:
         method_of(values)
     except UserError as error:
