@@ -9,7 +9,9 @@ import torch.nn.functional as F
 import fsdp_trainer
 from fsdp_trainer import UserError
 from fsdp_trainer.contracts import Output
+from fsdp_trainer.models import plain_model
 from fsdp_trainer.objectives import DPO
+from fsdp_trainer.training.builder.objective import make_objective
 from tests import runs
 from tests.objectives import textbook
 from tests.objectives.textbook import LENGTH, PREFERENCES, ROWS, assert_follows, curve
@@ -90,3 +92,10 @@ def test_mistakes_are_named(given, tmp_path):
         textbook.train(given.home, "dpo", tmp_path, objective=Hinge)
     with pytest.raises(UserError, match="Subclass that kind's class"):
         textbook.train(given.home, "dpo", tmp_path, objective=Focal())
+
+
+def test_it_is_never_given_a_stretch_of_a_row(given):
+    config = fsdp_trainer.load_recipe(textbook.recipe(given.home, "distill"), LM)
+    split = config.changed({"backend.context_parallel": 2})
+    with pytest.raises(UserError, match="Focal is promised whole rows"):
+        make_objective(split, plain_model(config), Focal())
