@@ -20,6 +20,7 @@ _COMMON: Allowed = {
     "precision": ("auto", "fp32", "bf16", "bf16_pure"),
     "recompute": ("none", "full"),
     "model.init_from": (None,),
+    "objective.kind": ("lm",),
     "gradient.mode": ("bp",),
     "data.shuffle": (False,),
     "data.isolate_documents": (False,),

@@ -10,7 +10,11 @@ import torch
 
 import fsdp_trainer
 from fsdp_trainer import UserError
+from fsdp_trainer.bench import runners
+from fsdp_trainer.bench.suite import Case
 from fsdp_trainer.cli.main import main
+from fsdp_trainer.contracts import Batch
+from fsdp_trainer.models import plain_model
 from fsdp_trainer.objectives import DPO
 from tests import runs
 from tests.objectives import textbook
@@ -149,3 +153,39 @@ def test_validation_and_eval_give_the_textbook_s_metrics(given, tmp_path, capsys
 def test_what_it_cannot_work_with_is_refused(given, tmp_path, settings, cause):
     with pytest.raises(UserError, match=f"objective.kind=dpo.*{cause}"):
         train(given, tmp_path, *settings)
+
+
+def test_a_model_that_would_rescale_itself_in_eval_mode_is_saved_as_it_was(given, tmp_path):
+    sizes = {"attention_hidden_size": 16, "rescale_every": 1}
+    student = save_model(tmp_path / "model", kind="rwkv", **sizes)
+    settings = f"model.path={tmp_path}/model", "train.steps=1", "optim.lr=1e-12"
+    saved, _ = fsdp_trainer.load(train(given, tmp_path / "run", *settings).out)
+    torch.testing.assert_close(saved.state_dict(), student.state_dict())
+
+
+def test_extra_heads_get_a_gradient_of_zero_which_ranks_can_exchange(given):
+    sizes = {"d_model": 16, "n_layers": 1, "n_heads": 2, "vocab_size": 32, "mtp_heads": 1}
+    config = fsdp_trainer.load_recipe({"model": {"kind": "ternary", **sizes}})
+    model = plain_model(config).to_empty(device="cpu").train(DPO.regularised)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight)
+    ids = torch.arange(8)[None]
+    model(Batch(ids, ids + 1)).loss.backward()
+    assert all(weight.grad is not None for weight in model.parameters())
+    assert not any(weight.grad.any() for weight in model.mtp_heads.parameters())
+
+
+def test_weights_that_are_still_the_reference_s_have_not_diverged(given, tmp_path):
+    class Rounded(DPO):
+        """Stands for a compiled pass in 16 bits, which rounds otherwise when it trains."""
+
+        def pair_losses(self, margins):
+            return super().pair_losses(margins + 0.1 * torch.is_grad_enabled())
+
+    assert train(given, tmp_path, "train.steps=1", "optim.lr=1e-12", objective=Rounded()).step == 1
+
+
+def test_bench_s_references_do_not_pass_for_another_objective(given):
+    config = fsdp_trainer.load_recipe(textbook.recipe(given.home, "dpo"))
+    with pytest.raises(UserError, match="does not implement objective.kind=dpo"):
+        runners.check(Case(recipe="smollm2-dpo", runner="hf"), config)

@@ -18,6 +18,7 @@ from fsdp_trainer.kernels.documents import to_device, visible, within
 from fsdp_trainer.models.common.layers import RMSNorm
 from fsdp_trainer.runtime.private.transformers import (
     attention_name,
+    keep_weights_in_eval_mode,
     set_attention_name,
     takes_any_attention,
 )
@@ -171,6 +172,7 @@ def tune(model: nn.Module, keep_attention: bool = False) -> None:
     if not keep_attention:
         _use_our_attention(model)
     for module in model.modules():
+        keep_weights_in_eval_mode(module)
         if hasattr(module, "_kernel_funcs"):
             _skip_hub_kernel_routing(module)
         if _is_plain_rms_norm(module):

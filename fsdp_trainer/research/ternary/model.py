@@ -93,10 +93,12 @@ class Ternary(GPT):
         return x
 
     def forward(self, batch: Batch, carry: Carry | None = None) -> Output:
-        if batch.targets is None or not (self.mtp_heads and self.training):
+        if batch.targets is None or not self.mtp_heads:
             return super().forward(batch)
         hidden = self.features(batch)
         loss = self.lm_head(hidden, batch.targets)
+        if not self.training:  # DPO learns in this mode, and ranks need every weight's gradient.
+            return Output(loss + 0 * sum(head(hidden[:, :1]).sum() for head in self.mtp_heads))
         # Divided by a row's positions, not the batch's targets, so that rows can be split at will.
         means = [
             self.lm_head(hidden + head(hidden), _targets_ahead(batch.targets, batch.positions, k))

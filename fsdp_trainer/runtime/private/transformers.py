@@ -20,6 +20,12 @@ def download(repository: str, name: str) -> str | None:
     return cached_file(repository, name, _raise_exceptions_for_missing_entries=False)
 
 
+def keep_weights_in_eval_mode(module: Any) -> None:
+    """RWKV would halve some of them in place, and a checkpoint would save them so."""
+    if hasattr(module, "_rescale_layers"):
+        module._rescale_layers = lambda: None
+
+
 def parse_config(config_class: Any, values: Mapping[str, Any]) -> Any:
     return config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(values)))
 

@@ -145,7 +145,9 @@ class Health:
         if before is None:
             return 0.0 if math.isfinite(loss) else math.inf
         # A norm turns squares that overflow into zeros, and so every logit too.
-        zeroed = abs(loss - guessing) < _ZEROED and abs(before - guessing) > 5e-3
+        # Under another objective, that loss may be what the first weights give.
+        flat = math.log(self._run.backend.model.vocab_size)
+        zeroed = abs(loss - flat) < _ZEROED and abs(before - flat) > 5e-3
         if zeroed or not math.isfinite(loss):
             return math.inf
         # A loss far above that of guessing varies in proportion, with dropout for one.
