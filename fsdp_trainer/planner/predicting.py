@@ -24,6 +24,7 @@ from fsdp_trainer.costs import (
     Phases,
     Sizes,
     Usage,
+    compute_bytes,
 )
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.kernels.cpu.products import WORKSPACE_BYTES
@@ -47,6 +48,7 @@ from fsdp_trainer.training.builder.resolve import (
 )
 from fsdp_trainer.training.builder.resume import continued
 from fsdp_trainer.training.builder.stored import open_stored
+from fsdp_trainer.training.builder.teacher import meta_teacher
 from fsdp_trainer.training.loop.batches import BATCHES_AHEAD
 
 # Measured on a CPU: code that is paged in and the heap; importing torch._dynamo; compiling.
@@ -207,10 +209,35 @@ def _add_overheads(
             host[phase].clear()
 
 
+@cache
+def _teacher(recipe: str) -> Sizes:
+    config = Config.model_validate_json(recipe).changed({"backend.name": "ddp"})
+    return Sizes.of(meta_teacher(config))
+
+
+def _add_teacher(config: Config, target: Target, device: Phases, host: Phases) -> None:
+    """Adds what a backend's formulas, which know only the student, leave out."""
+    teacher = _teacher(config.model_dump_json(include={"version", "model", "objective"}))
+    backend, ranks = BACKENDS[config.backend.name], target.world_size
+    shards, width = ranks if backend.shards_weights else 1, compute_bytes(config)
+    streams = config.backend.offload == "all" and target.card is not None
+    if backend.stand_in(config, ranks).changes:  # The formulas have replaced the trace's weights.
+        for usage in (host if streams else device).values():
+            usage[WEIGHTS] += teacher.held.frozen_bytes(config) // shards
+        if backend.shards_weights:
+            device[TRAINING][BUFFERS] += width * (teacher.outside + 2 * teacher.block)
+    elif streams:  # The next block arrives beside the head, and the teacher's may be the larger.
+        both = teacher, sizes_of(whole_model(config))
+        theirs, ours = (sizes.block + sizes.outside // 2 for sizes in both)
+        device[TRAINING][BUFFERS] += width * max(0, theirs - ours) // shards
+
+
 def memory(config: Config, target: Target, traced: Phases, pinned: float) -> Memory:
     """Returns the memory of the device and of the host, given that of the backend's stand-in."""
     backend, on_gpu = BACKENDS[config.backend.name], target.card is not None
     device, host = backend.memory(config, whole_model(config), target.world_size, on_gpu, traced)
+    if config.objective.teacher:
+        _add_teacher(config, target, device, host)
     if on_gpu:
         for phase in host.keys() - {LOADING}:
             host[phase][ACTIVATIONS] += round(pinned)  # It is kept for reuse.

@@ -13,9 +13,9 @@ CARD = Target(1, CARDS["rtx4080"])
 PLAIN = ("objective.kind=lm", "objective.teacher=null")
 
 
-def plan(given, kind, *overrides):
+def plan(given, kind, *overrides, target=CARD):
     settings = ["precision=bf16", "train.global_batch=2", *overrides]
-    return predict(load_recipe(textbook.recipe(given.home, kind), settings), CARD)
+    return predict(load_recipe(textbook.recipe(given.home, kind), settings), target)
 
 
 def test_a_teacher_adds_two_bytes_a_weight_which_offload_moves_to_the_host(given, tmp_path):
@@ -36,3 +36,26 @@ def test_a_pair_takes_two_sequences_and_no_second_model(given):
     ours, theirs = pairs.device[TRAINING], rows.device[TRAINING]
     assert ours[WEIGHTS] == theirs[WEIGHTS]
     assert ours[ACTIVATIONS] == pytest.approx(theirs[ACTIVATIONS], rel=0.1)
+
+
+@pytest.mark.parametrize(("backend", "shards"), [("zero2", 1), ("zero3", 2)])
+def test_zero_s_plan_has_the_teacher_too(given, tmp_path, backend, shards):
+    teacher = textbook.save_model(tmp_path, hidden_size=256, intermediate_size=512)
+    cards, layout = Target(2, CARD.card), f"backend.name={backend}"
+    alone, taught = (
+        plan(given, "distill", layout, *settings, target=cards).device[TRAINING][WEIGHTS]
+        for settings in (PLAIN, [f"objective.teacher={tmp_path}"])
+    )
+    assert taught - alone == 2 * teacher.num_parameters() // shards
+
+
+def test_a_teacher_that_was_trained_on_nf4_is_counted_in_it(given, tmp_path):
+    model = textbook.save_model(tmp_path / "base", hidden_size=256, intermediate_size=512)
+    qlora = ("adapter.kind=lora", "adapter.rank=1", "adapter.base=nf4", "train.steps=1")
+    base = f"model.path={tmp_path}/base"
+    run = textbook.train(given.home, "distill", tmp_path / "run", *PLAIN, *qlora, base).out
+    alone = plan(given, "distill", *PLAIN).device[TRAINING][WEIGHTS]
+    taught = plan(given, "distill", f"objective.teacher={run}").device[TRAINING][WEIGHTS]
+    inside = sum(p.numel() for p in model.model.layers.parameters())
+    expected = 2 * (model.num_parameters() - inside) + 0.52 * inside
+    assert taught - alone == pytest.approx(expected, rel=0.05)

@@ -34,14 +34,15 @@ class DDP(NativeBackend):
         self._dtype = setup.dtype
         self._mixed = config.base_precision in ("bf16", "fp16")
         # Full activation checkpointing keeps no 16-bit weights, and ZBP probes the fp32 ones.
-        recasts = self._mixed and config.accumulation(setup.world.size) > 1
+        trains = setup.make_optimizer is not None
+        recasts = trains and self._mixed and config.accumulation(setup.world.size) > 1
         plain = config.recompute in ("none", "selective") and config.gradient.mode == "bp"
         casts_once = recasts and plain and config.adapter.kind == "none" and model.casts_early
         self._casts = WeightCasts(model, setup.dtype) if casts_once else None
         self._check_usage = UsageCheck(model)
         self._replicated: DistributedDataParallel | None = None
         self._buckets_final = False
-        if setup.world.size > 1 and setup.make_optimizer is not None:
+        if setup.world.size > 1 and trains:
             self._release_gradients()
             self._replicated = DistributedDataParallel(
                 model, init_sync=False, gradient_as_bucket_view=True

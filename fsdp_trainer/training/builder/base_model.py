@@ -37,7 +37,7 @@ def json_digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def _checkpoint_digest(checkpoint: Checkpoint) -> str:
+def checkpoint_digest(checkpoint: Checkpoint) -> str:
     """Hashes its files, since weights that are merged from adapters vary with the machine."""
     files = checkpoint.manifest["files"]
     return json_digest([files[name] for name in checkpoint.section("weights").files])
@@ -65,7 +65,7 @@ def base_digest(weights: TensorSource, checkpoint: Checkpoint | None, world: Wor
     A large model's digest is remembered until one of its files is touched.
     """
     if checkpoint is not None:
-        return _checkpoint_digest(checkpoint)
+        return checkpoint_digest(checkpoint)
 
     def recall() -> tuple[str | None, str | None]:
         large = is_large(sum(map(math.prod, weights.shapes.values())))
@@ -117,7 +117,7 @@ def base_copy(checkpoint: Checkpoint) -> Checkpoint | None:
     for home in filter(None, homes):
         with suppress(UserError):
             copy = Checkpoint.open(home / BASE)
-            if _checkpoint_digest(copy) == checkpoint.base["sha256"]:
+            if checkpoint_digest(copy) == checkpoint.base["sha256"]:
                 return copy
     return None
 

@@ -18,6 +18,7 @@ from fsdp_trainer.data.tokenizer import apply_chat_settings, chat_settings
 from fsdp_trainer.distributed.node import once_per_node
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.training.builder.stored import plain_teacher, stored_teacher
 from fsdp_trainer.training.loop.run import Validations
 
 
@@ -68,10 +69,16 @@ def can_isolate(model: LanguageModel, length: int) -> bool:
     return True
 
 
+def _isolates(config: Config, model: LanguageModel) -> bool:
+    """A teacher reads the same rows, so it too must keep their conversations apart."""
+    teachers = [plain_teacher(stored_teacher(config))] if config.objective.teacher else []
+    return all(can_isolate(each, config.data.seq_len) for each in (model, *teachers))
+
+
 def _reading(config: Config, model: LanguageModel, tokenizer: Tokenizer | None) -> Json:
     lanes = model.initial_carry(1) is not None
     sizes = {"vocab_size": model.vocab_size, "lanes": lanes}
-    isolates = partial(can_isolate, model, config.data.seq_len)
+    isolates = partial(_isolates, config, model)
     pairs = config.objective.reads_pairs
     return {"tokenizer": tokenizer, "isolates": isolates, "pairs": pairs, **sizes}
 

@@ -22,6 +22,7 @@ from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.runtime.private.transformers import Conversions
 from fsdp_trainer.storage import remote
 from fsdp_trainer.tensors import Layered
+from fsdp_trainer.training.builder.base_model import ALONE, base_digest, json_digest
 from fsdp_trainer.transforms.adapter_targets import chosen
 from fsdp_trainer.transforms.peft_reading import SavedAdapters
 
@@ -47,12 +48,20 @@ def folder_settings(folder: str) -> PeftSettings:
     return read_settings(path)
 
 
-def open_adapters(folder: str, model: LanguageModel) -> SavedAdapters:
-    """`model` is the plain base."""
-    settings = folder_settings(folder)
+def _tensors(folder: str) -> TensorSource:
     if (path := next(filter(None, (_file(folder, name) for name in _WEIGHTS)), None)) is None:
         raise UserError(f"{folder}: has neither {' nor '.join(_WEIGHTS)}.")
-    files = open_weights([path])[0]
+    return open_weights([path])[0]
+
+
+def adapter_digest(folder: str, model: LanguageModel) -> str:
+    shaping = open_adapters(folder, model).config.model_dump(mode="json", include={*_SHAPING})
+    return json_digest([shaping, base_digest(_tensors(folder), None, ALONE)])
+
+
+def open_adapters(folder: str, model: LanguageModel) -> SavedAdapters:
+    """`model` is the plain base."""
+    settings, files = folder_settings(folder), _tensors(folder)
     table = Conversions(model.wrapped) if isinstance(model, HFModel) else None
     try:
         return SavedAdapters(model, settings, files, table.route if table else lambda n: (n, None))

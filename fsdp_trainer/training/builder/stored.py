@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from torch import nn
@@ -83,20 +84,50 @@ def with_trust(section: ModelSection, trusted: bool) -> ModelSection:
     return section.changed(trust_remote_code=trusted) if trusts(section) != trusted else section
 
 
-def open_stored(name: str, base: str | None = None) -> Stored:
-    """`base` replaces the one that a peft folder names."""
-    place = remote.place(name)
+def open_stored(name: str, base: str | None = None, with_weights: bool = True) -> Stored:
+    """`base` replaces the one that a peft folder names. A checkpoint's weights are verified only
+    `with_weights`.
+    """
+    place, open_model = remote.place(name), partial(_open_model, with_weights=with_weights)
     refuse_script_checkpoint(place)
     if is_checkpoint(place):
-        return from_checkpoint(_open_model(place))
+        return from_checkpoint(open_model(place))
     if (place / "checkpoints").is_dir():
         (folder := run_folder(place)).drop_copies()
-        return from_checkpoint(folder.newest_whole(_open_model))
+        return from_checkpoint(folder.newest_whole(open_model))
     refuse_missing_checkpoint(place)
     if is_peft_folder(name):
         return _from_peft(name, base or named_base(name))
     stored = _open_files(name, remote.local(place))
     return replace(stored, config=stored.config and _portable(stored.config))
+
+
+def stored_teacher(config: Config) -> Config:
+    """Returns the teacher's own config, with the student's trust, and reads no weights."""
+    if (name := config.objective.teacher) is None:
+        raise UserError("objective.kind=distill needs a teacher. Set objective.teacher.")
+    try:
+        stored = open_stored(name, with_weights=False)
+    except UserError as error:
+        raise UserError(f"objective.teacher: {error}") from error
+    if stored.config is None:
+        raise UserError(f"objective.teacher: {name} has no model config.")
+    section = stored.config.model
+    changes: Json = {}
+    if hasattr(section, "trust_remote_code"):
+        changes["model.trust_remote_code"] = trusts(config.model)
+    if hasattr(section, "fused_loss") and not getattr(config.model, "fused_loss", True):
+        changes["model.fused_loss"] = False
+    if stored.checkpoint:
+        changes["adapter.base"] = stored.checkpoint.config.adapter.base
+    return stored.config.changed(changes)
+
+
+def plain_teacher(teacher: Config) -> LanguageModel:
+    try:
+        return plain_model(teacher)
+    except UserError as error:
+        raise UserError(f"objective.teacher: {error}") from error
 
 
 def _portable(config: Config) -> Config:
@@ -168,9 +199,10 @@ def _from_export(path: Path, config: Config) -> Stored:
     return _from_folder(str(path), config.changed(changes))
 
 
-def _open_model(path: remote.Place) -> Checkpoint:
+def _open_model(path: remote.Place, with_weights: bool) -> Checkpoint:
     checkpoint = Checkpoint.open(path)
-    checkpoint.verify([*checkpoint.section("weights").files, *checkpoint.part_files()])
+    weights = checkpoint.section("weights").files if with_weights else ()
+    checkpoint.verify([*weights, *checkpoint.part_files()])
     return checkpoint
 
 

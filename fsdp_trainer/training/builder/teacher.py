@@ -14,22 +14,11 @@ from fsdp_trainer.models import plain_model
 from fsdp_trainer.registry import BACKENDS
 from fsdp_trainer.training.builder import loading, resolve
 from fsdp_trainer.training.builder.assembly import make_backend
-from fsdp_trainer.training.builder.base_model import base_digest
-from fsdp_trainer.training.builder.stored import open_stored, trusts
+from fsdp_trainer.training.builder.base_model import base_digest, checkpoint_digest, json_digest
+from fsdp_trainer.training.builder.peft_folder import adapter_digest, is_peft_folder
+from fsdp_trainer.training.builder.stored import plain_teacher, stored_teacher
 from fsdp_trainer.transforms import transform
 from fsdp_trainer.transforms.quantised import pack_blocks, stored_only
-
-
-def _stored_config(config: Config) -> Config:
-    if config.objective.teacher is None:
-        raise UserError("objective.kind=distill needs a teacher. Set objective.teacher.")
-    try:
-        stored = open_stored(config.objective.teacher).config
-    except UserError as error:
-        raise UserError(f"objective.teacher: {error}") from error
-    if stored is None:
-        raise UserError(f"objective.teacher: {config.objective.teacher} has no model config.")
-    return stored
 
 
 def _overrides(config: Config, teacher: Config) -> list[str]:
@@ -45,14 +34,15 @@ def _overrides(config: Config, teacher: Config) -> list[str]:
         "backend.offload": "all" if backend.offload == "all" else "none",
         "backend.shard_size": backend.shard_size or "null",
     }
-    if hasattr(teacher.model, "trust_remote_code"):
-        settings["model.trust_remote_code"] = trusts(config.model)
+    for key in ("trust_remote_code", "fused_loss"):
+        if hasattr(teacher.model, key):
+            settings[f"model.{key}"] = getattr(teacher.model, key)
     return [f"{key}={str(value).lower()}" for key, value in settings.items()]
 
 
 def _teacher_config(config: Config) -> Config:
     """Returns the config that the teacher runs with. It reads no weights."""
-    stored = _stored_config(config)
+    stored = stored_teacher(config)
     return apply_overrides(stored.changed(loading.TRAINING_ONLY), _overrides(config, stored))
 
 
@@ -70,7 +60,7 @@ def _first_difference(ours: Tokenizer, theirs: Tokenizer) -> str | None:
 
 def check_teacher(config: Config, student: LanguageModel, tokenizer: Tokenizer | None) -> None:
     own, theirs = resolve.resolve_model(_teacher_config(config))
-    teacher, name = plain_model(own), f"objective.teacher: {config.objective.teacher}"
+    teacher, name = plain_teacher(own), f"objective.teacher: {config.objective.teacher}"
     if tokenizer is not None and theirs is not None:
         cause = _first_difference(tokenizer, theirs)
     elif tokenizer is None and theirs is None and teacher.vocab_size == student.vocab_size:
@@ -87,23 +77,36 @@ def check_teacher(config: Config, student: LanguageModel, tokenizer: Tokenizer |
         raise UserError(f"{name} carries state from row to row, which a teacher is not given.")
 
 
+def _digest(name: str, loaded: loading.Loaded) -> str:
+    """Hashes what is stored, since merging and dequantising are slow and vary with the machine."""
+    stored, plain = loaded.stored, plain_model(loaded.config)
+    if stored.checkpoint:
+        return checkpoint_digest(stored.checkpoint)
+    has_adapters = is_peft_folder(name)
+    weights = plain.initial_weights(0) if has_adapters else stored.weights(plain)
+    digest = base_digest(stored_only(plain, weights), None, loaded.world)
+    return json_digest([digest, adapter_digest(name, plain)]) if has_adapters else digest
+
+
 def load_teacher(config: Config) -> tuple[Backend, bytes]:
     """Returns it with its weights, and their digest."""
+    name, overrides = config.objective.teacher or "", _overrides(config, stored_teacher(config))
     try:
-        overrides = _overrides(config, _stored_config(config))
-        loaded = loading.load(config.objective.teacher or "", overrides, frozen=True)
+        loaded = loading.load(name, overrides, frozen=True)
     except UserError as error:
         raise UserError(f"objective.teacher: {error}") from error
     loaded.backend.model.eval()
-    plain = plain_model(loaded.config)
-    weights = stored_only(plain, loaded.stored.weights(plain))
-    digest = base_digest(weights, loaded.stored.checkpoint, loaded.world)
-    return loaded.backend, bytes.fromhex(digest)
+    return loaded.backend, bytes.fromhex(_digest(name, loaded))
+
+
+def meta_teacher(config: Config) -> LanguageModel:
+    """Builds it without weights, and packed where `load` keeps them so."""
+    own = _teacher_config(config)
+    pack_blocks(model := plain_teacher(own), own)
+    return transform(model, own).requires_grad_(False).eval()
 
 
 def empty_teacher(config: Config) -> Callable[[World], Backend]:
-    """Builds it on the meta device, for a trace, and returns what gives it a backend."""
-    own = _teacher_config(config)
-    pack_blocks(model := plain_model(own), own)  # As `load` keeps a quantised checkpoint.
-    model = transform(model, own).requires_grad_(False).eval()
+    """Builds it for a trace, and returns what gives it a backend."""
+    own, model = _teacher_config(config), meta_teacher(config)
     return lambda world: make_backend(model, Setup(own, world))
