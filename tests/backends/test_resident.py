@@ -14,6 +14,7 @@ from fsdp_trainer.runtime import hardware
 from fsdp_trainer.training import builder
 from tests import runs
 from tests.backends.test_streaming import EARLY, GPT, QWEN, as_on_a_gpu, compare, final_state
+from tests.grids import chosen, grid
 from tests.ranks import run_ranks
 
 ONE, ALL = ({"name": "fsdp2", "offload": "all", "resident_blocks": n} for n in (1, 99))
@@ -25,6 +26,8 @@ CASES = {
     "every block": ("host", ALL, QWEN),
 }
 ON_TWO = CASES | {"replicas": ("gpu", ONE | {"shard_size": 1}, QWEN)}
+GRID = [*((1, case) for case in CASES), *((2, case) for case in ON_TWO)]
+QUICK = [(1, "accumulating"), (1, "updating on the host"), (1, "in backward")]
 RESIDENT = ("backend.offload=all", "backend.resident_blocks=1")
 
 
@@ -36,11 +39,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def errors(folder):
-    return {2: run_ranks(compare, 2, folder, ON_TWO)[0], 1: compare(folder, CASES)}
+def errors(request, folder):
+    wanted = chosen(request, "ranks", "case")
+    one, two = ({case: ON_TWO[case] for ranks, case in wanted if ranks == n} for n in (1, 2))
+    return {2: two and run_ranks(compare, 2, folder, two)[0], 1: compare(folder, one)}
 
 
-@pytest.mark.parametrize(("ranks", "case"), [*((1, c) for c in CASES), *((2, c) for c in ON_TWO)])
+@pytest.mark.parametrize(("ranks", "case"), grid(GRID, QUICK))
 def test_it_matches_plain_pytorch(errors, ranks, case):
     assert errors[ranks][case] < TOLERANCES["fp32"]
 
