@@ -167,7 +167,7 @@ def memory(folder: Path, only: list[str]) -> None:
     suite = {"title": "Peaks", "method": "", "defaults": {"steps": 1, "set": SHORT}}
     with tempfile.TemporaryDirectory() as out:
         path = Path(out, "peaks.yaml")
-        path.write_text(json.dumps(suite | {"groups": {"peak": {"cases": cases}}}))
+        path.write_text(json.dumps(suite | {"groups": cases}))
         command = [sys.executable, "-m", "fsdp_trainer", "bench", path, "--out", out]
         environment = os.environ | {"FSDP_TRAINER_CACHE": out}
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=environment)
@@ -178,7 +178,7 @@ def memory(folder: Path, only: list[str]) -> None:
         predicted = plan(config, choose_target(config, run.case.ranks))["device_peak_bytes"]
         real, size = run.peak_less_idle, f"{run.runs[0]['params'] / 1e6:,.0f}M"
         rows.append(
-            [name.partition("/")[2], size, gib(real), gib(predicted), error(predicted, real)]
+            [name.partition("/")[0], size, gib(real), gib(predicted), error(predicted, real)]
         )
     method = (
         "Two steps of two micro-batches of 128 tokens, uncompiled, from random weights. On a CPU, "
