@@ -177,6 +177,7 @@ def glob(pattern: Url) -> list[str]:
 def read_range(url: Url, etag: str, start: int, end: int) -> bytes:
     """Reads from that version of the object. A reply that breaks off is a `ConnectionError`."""
     from botocore.exceptions import BotoCoreError
+    from urllib3.exceptions import SSLError
 
     with _requests(url, "read") as client:
         reply = client.get_object(
@@ -184,7 +185,7 @@ def read_range(url: Url, etag: str, start: int, end: int) -> bytes:
         )
     try:
         return reply["Body"].read()
-    except BotoCoreError as error:
+    except (BotoCoreError, SSLError) as error:  # botocore wraps urllib3's other errors.
         raise ConnectionError("the reply broke off") from error
 
 

@@ -8,6 +8,8 @@ import shutil
 from collections import Counter
 
 import pytest
+from botocore.response import StreamingBody
+from urllib3.exceptions import SSLError
 
 from fsdp_trainer import UserError
 from fsdp_trainer.data import files
@@ -99,6 +101,19 @@ def test_a_reply_that_breaks_off_is_asked_for_again(store, big):
     assert remote.read(URL) == big.read_bytes()
     assert files.read_range(str(URL), 7, 100) == big.read_bytes()[7:107]
     assert store.failed.total() == 4
+
+
+def test_a_range_whose_encryption_fails_on_the_way_is_asked_for_again(store, monkeypatch):
+    remote.write(URL, b"text")
+    read, faults = StreamingBody.read, [SSLError("decryption failed or bad record mac")]
+
+    def failing_once(*args):
+        if faults:
+            raise faults.pop()
+        return read(*args)
+
+    monkeypatch.setattr(StreamingBody, "read", failing_once)
+    assert files.read_range(str(URL), 1, 3) == b"ext" and not faults
 
 
 def test_a_request_that_keeps_failing_is_tried_for_minutes_by_one_loop(store, pauses, caplog):
