@@ -296,6 +296,7 @@ def test_the_recipes_run_under_the_deepspeed_launcher(folder, recipe, file, tole
         cut += ["model.d_ff=56", "train.micro_batch=1", "optim.warmup=2", "precision=fp32"]
     else:
         make_model("qwen3").save_pretrained(folder / "qwen3")
+        # At a rate of 1e-2, bf16's rounding moves one step's norm by 5%, under DDP too.
         cut += [f"model.path={folder}/qwen3", "data.tokenizer=bytes", "optim.lr=1e-3"]
     launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "--num_gpus=2"]
     launcher += ["--master_addr=127.0.0.1", f"--master_port={free_port()}", "--module"]
