@@ -81,6 +81,7 @@ class Case(NamedTuple):
     resumed: dict | None = None
     """The settings of the last step, which starts from a checkpoint."""
     graphs: int = 0
+    """The most that may be compiled, for all blocks, steps and routings together."""
     compiler: str = "aot_eager"
 
 
@@ -110,6 +111,8 @@ SLOW = {
         # The first block's input needs no gradient.
         "compiled, dora": Case("dora", BOTH | COMPILED | {"recompute": "selective"}, graphs=2),
         "compiled, qlora": Case("qlora", BOTH | COMPILED, graphs=2),
+        # The reference is scored without gradients, and a length may happen to equal another size.
+        "compiled, dpo": Case("dpo", layout(2) | COMPILED, graphs=4),
         "inductor": Case("documents", BOTH | COMPILED | OFFLOADED, graphs=1, compiler="inductor"),
     },
     4: {
@@ -324,7 +327,7 @@ def test_loss_gradient_norm_and_weights(folder, expected, results, ranks, case):
     of_curve, of_weights = TOLERANCES.get(given.trains, (1e-4, 1e-3))
     np.testing.assert_allclose(runs.curve(folder / f"{case} on {ranks}"), curve, of_curve)
     for graphs, shards in found:
-        assert graphs == given.graphs
+        assert min(1, given.graphs) <= graphs <= given.graphs
         assert {name for name, *_ in shards} == last.keys()
         for name, start, data in shards:
             before, after = (weights[name].flatten().double() for weights in (first, last))
