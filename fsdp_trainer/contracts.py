@@ -253,6 +253,8 @@ class LanguageModel(nn.Module, WeightRoles, CarriesState, SplitsRows, HasExperts
 
     vocab_size: int
     max_length: int | None = None
+    stated_length: int | None = None
+    """How many tokens lm-eval reads at once from its export, unless that is `data.seq_len`."""
     third_party: bool = False
     """True for third-party code, for which the rules above are checked at run time."""
     casts_early: bool = True

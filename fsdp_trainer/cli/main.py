@@ -25,7 +25,7 @@ COMMANDS = {
     "plan": "Predict a run's memory and speed, and find settings that fit a GPU.",
     "show": "Print a run's first rows, with the trained tokens marked.",
     "prepare": "Tokenise text into token files.",
-    "eval": "Measure a model's loss and perplexity.",
+    "eval": "Measure a model's loss and perplexity, and score tasks.",
     "sample": "Continue a prompt.",
     "export": "Write a run's weights as a Hugging Face folder.",
     "check": "Compare every backend with plain PyTorch on this machine's devices.",

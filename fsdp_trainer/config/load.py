@@ -58,7 +58,7 @@ def dump_recipe(config: Config) -> str:
 
 
 def read_recipe(recipe: Recipe) -> list[Setting]:
-    source = "recipe"
+    source, is_stored = "recipe", False
     if isinstance(recipe, Config):
         tree = recipe.model_dump(exclude_unset=True)
         tree.setdefault("model", {})["kind"] = recipe.model.kind
@@ -69,15 +69,28 @@ def read_recipe(recipe: Recipe) -> list[Setting]:
         path = _find(os.fspath(recipe))
         tree = read_yaml(path)
         source = PACKAGED + path.name if path.parent == RECIPES else str(path)
+        is_stored = remote.is_url(os.fspath(recipe)) or _is_in_a_run(path)
     if "zero_optimization" in tree:
         raise UserError(f"{source}: this is DeepSpeed JSON. Name a recipe, then --deepspeed FILE.")
     settings: dict[str, Setting] = {}
     for setting in flatten(tree, source):
         if settings.setdefault(setting.key, setting) is not setting:
             raise setting.refuse(f"{setting.key} is given twice. Keep one.")
+    if is_stored and (tasks := settings.pop("eval.tasks", None)) and tasks.value:
+        logger.warning(
+            "%s: a task may run code, so the eval.tasks of a stored run or a download, %s, are "
+            "scored only if an override names them.",
+            source,
+            shown(tasks.value),
+        )
     # A whole mapping goes first, so that it cannot replace a dotted key that reaches into it.
     ordered = sorted(settings.values(), key=lambda setting: setting.key not in all_keys())
     return upgrade_recipe(ordered, source)
+
+
+def _is_in_a_run(path: Path) -> bool:
+    beside = ("metrics.jsonl", "checkpoints")
+    return path.name == "config.yaml" and any((path.parent / name).exists() for name in beside)
 
 
 def _find(name: str) -> Path:

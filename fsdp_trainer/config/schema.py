@@ -133,6 +133,8 @@ class EvalConfig(Section):
     """Continue this text after each evaluation."""
     sample_tokens: Size = 200
     """Length of that continuation."""
+    tasks: tuple[str, ...] = ()
+    """lm-eval's task names or YAML files, scored at each evaluation, and always at the end."""
 
 
 class LogConfig(Section):

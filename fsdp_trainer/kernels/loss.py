@@ -273,6 +273,24 @@ class Logits:
             values = values.new_zeros(self.targets.numel()).index_copy(0, places, values)
         return values.view(self.targets.shape)
 
+    @torch.no_grad()
+    def ranked(self, places: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the log-probability of a token at each flat place, and the most likely token
+        there. A place may repeat.
+        """
+        operands, rows = self._operands(places)
+        log_probs, unused = (tokens.new_zeros(len(tokens), dtype=torch.float32) for _ in range(2))
+        score = _log_probs_into(log_probs, tokens, unused, operands.vocabulary, self.shape)
+        most_likely = torch.empty_like(tokens)
+
+        def visit(logits: Tensor, at: slice, with_grad: bool) -> None:
+            most_likely[at] = self.shape(logits[:, : operands.vocabulary]).argmax(1)
+            score(logits, at, with_grad)
+
+        with torch.autocast(tokens.device.type, enabled=False):
+            _scan(operands, rows, [False] * 4, visit)
+        return log_probs, most_likely
+
     def distillation(
         self, teacher: Logits, temperature: float = 1.0, label_weight: float = 0.0
     ) -> tuple[Tensor, Tensor, Tensor]:

@@ -64,6 +64,7 @@ from fsdp_trainer.tensors import expert_stacks
 log = logging.getLogger(__name__)
 
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len")
+_STATED_LENGTH_KEYS = ("n_positions", "max_position_embeddings", "n_ctx")
 _CACHE_KEYS = ("cache", "past_key_values", "cache_params")
 
 
@@ -99,6 +100,8 @@ class HFModel(LanguageModel):
             # Rotary positions go on past the trained length; a table of positions ends there.
             limits = (getattr(self._text, key, None) for key in _LENGTH_KEYS)
             self.max_length = next(filter(None, limits), None)
+        stated = (getattr(self._text, key, None) for key in _STATED_LENGTH_KEYS)
+        self.stated_length = next(filter(None, stated), min(self.max_length or 2048, 2048))
         if self._text is not self.wrapped.config:
             self._freeze_other_modalities(head)
         self._check_causal()

@@ -39,6 +39,7 @@ from fsdp_trainer.training.builder.stored import (
 from fsdp_trainer.training.loop.callbacks import EVAL_TOKENS
 from fsdp_trainer.training.loop.inference import validate
 from fsdp_trainer.training.loop.sampling import sample
+from fsdp_trainer.training.loop.tasks import Tasks
 from fsdp_trainer.transforms import transform
 from fsdp_trainer.transforms.quantised import pack_blocks, packed
 
@@ -53,6 +54,7 @@ TRAINING_ONLY = {
     "gradient": {},
     "objective": {},
     "eval.tokens": None,
+    "eval.tasks": (),  # They may run code, so a stored model never names them.
     "train.length_growth": False,
 }
 
@@ -148,11 +150,21 @@ class Loaded:
         reads_pairs = self.config.objective.reads_pairs
         config, objective = self._preferences() if reads_pairs else (self.config, CrossEntropy())
         validation = validation_data(config, self.backend.model, self.tokenizer)
+        if not validation and config.eval.tasks:
+            return {}, 0
         if not validation:
             raise UserError("There is no validation data. Give some with data.val=PATH.")
         with device_settings(config, self.world.device):
             parts = self.backend, objective, self.world, validation
             return validate(*parts, config, config.eval.tokens, tokenizer=self.tokenizer)
+
+    def task_scores(self) -> dict[str, float]:
+        """Returns `task/NAME/METRIC` for each of `eval.tasks`."""
+        if not self.config.eval.tasks:
+            return {}
+        tasks = Tasks(self.config, self.world)
+        with device_settings(self.config, self.world.device):
+            return tasks.score(self.config, self.backend, self.tokenizer)
 
     def evaluate(self) -> tuple[float, int]:
         """Returns the mean loss on the validation data, and its number of targets."""

@@ -59,6 +59,7 @@ from fsdp_trainer.training.loop.batches import own_rows
 from fsdp_trainer.training.loop.callbacks import carry_shards
 from fsdp_trainer.training.loop.inference import zero_carry
 from fsdp_trainer.training.loop.run import Progress, Run
+from fsdp_trainer.training.loop.tasks import Tasks
 from fsdp_trainer.transforms.adapters import adapter_weights
 from fsdp_trainer.transforms.quantised import quantised, stored_only
 
@@ -243,6 +244,7 @@ def training(
     if config.log.tensorboard:
         require_tensorboard()
     world = connect(config)
+    tasks = Tasks(config, world) if config.eval.tasks else None
     folder = out_folder(world.first(lambda: choose_folder(config, resume, name)))
     with ExitStack() as stack:
         world.first(lambda: stack.enter_context(folder.locked()))
@@ -279,6 +281,7 @@ def training(
         saver = saver_for(folder)(folder, world, config.checkpoint, identity, frozen)
         run = _make_run(resolved, world, model, weights, mapped, objective, saver)
         del model, weights  # A source holds the last tensor that it made.
+        run.tasks = tasks
         stack.callback(run.backend.close)
         stack.callback(run.saver.close)
         run.checkpoints = OwnCheckpoints(folder, world, partial(_go_back, run, resolved))
@@ -290,6 +293,8 @@ def training(
             _restore(run, resolved, resumed)
         elif previous is not None:
             _begin_stage(run, previous)
+        if tasks:
+            tasks.rehearse(run.config, run.backend, run.tokenizer)
         world.first(lambda: write_run_folder(folder, resolved, resumed, previous, base))
         world.first(saver.take_parts)
         stack.enter_context(folder.mirroring(world))

@@ -65,7 +65,8 @@ class Evaluation(Callback):
             self._evaluate()
 
     def after_completion(self) -> None:
-        if self.run.config.eval.every and self._evaluated_step != self.run.progress.step:
+        is_wanted = self.run.config.eval.every or self.run.tasks
+        if is_wanted and self._evaluated_step != self.run.progress.step:
             self._evaluate()
 
     def _evaluate(self) -> None:
@@ -73,13 +74,20 @@ class Evaluation(Callback):
         self._evaluated_step = run.progress.step
         with self.meter.paused(timing.EVALUATION):
             self.meter.health.check()
+            values: dict[str, float] = {}
             if run.validation:
                 limit = config.eval.tokens or EVAL_TOKENS
                 parts = run.backend, run.objective, run.world, run.validation
-                losses, _ = validate(*parts, config, limit, run.stop.is_made, run.tokenizer)
-                self.meter.val_loss = losses["val_loss"]
-                run.report("eval", {**losses, "elapsed_s": self.meter.elapsed()})
-                self.meter.health.validated(losses["val_loss"])
+                values, _ = validate(*parts, config, limit, run.stop.is_made, run.tokenizer)
+                self.meter.val_loss = values["val_loss"]
+            try:
+                if run.tasks:
+                    values |= run.tasks.score(config, run.backend, run.tokenizer, run.stop.is_made)
+            finally:  # A stop among the tasks keeps the validation loss.
+                if values:
+                    run.report("eval", {**values, "elapsed_s": self.meter.elapsed()})
+            if run.validation:
+                self.meter.health.validated(values["val_loss"])
             if config.eval.prompt is not None and run.tokenizer is not None:
                 text = sample(
                     run.backend,

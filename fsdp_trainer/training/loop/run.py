@@ -40,6 +40,16 @@ Validations = Mapping[str, Validation]
 """By the name of their source in a mixture, and otherwise under the empty name."""
 
 
+class TaskScores(Protocol):
+    def score(
+        self,
+        config: Config,
+        backend: Backend,
+        tokenizer: Tokenizer | None,
+        stopping: Callable[[], bool],
+    ) -> dict[str, float]: ...
+
+
 class CheckpointWriter(Protocol):
     def save(self, progress: Json, sections: Mapping[str, Sequence[Shard]], keep: int) -> None:
         """Saves a checkpoint, and then prunes."""
@@ -118,6 +128,7 @@ class Run:
     """Does what the objective needs ahead of the steps, at the start and after a rollback."""
     restored_weights: Callable[[], TensorSource] | None = None
     """Opens those of the checkpoint that the run was last restored from."""
+    tasks: TaskScores | None = None
     wants_save: bool = False
     """Whether a checkpoint is due, whatever the config says."""
 
