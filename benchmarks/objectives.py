@@ -15,7 +15,7 @@ from fsdp_trainer.bench.tables import save_table
 from fsdp_trainer.kernels.loss import Logits
 from fsdp_trainer.runtime import device_spec, hardware
 
-STEPS, ROWS, LENGTH, RATE, BASELINE_RATES = 100, 2, 128, 3e-3, (1e-3, 3e-3, 1e-2)
+STEPS, ROWS, LENGTH, RATE, BASELINE_RATES = 100, 2, 128, 3e-3, (1e-3, 3e-3, 1e-2, 3e-2)
 VOCABULARY, TOKENS, WIDTH = 151_936, 2048, 128
 HEADS = {
     "Cross-entropy": (1, lambda logits, teacher: logits.cross_entropy()),

@@ -121,10 +121,10 @@ def _backend_refusals(config: Config, world_size: int) -> Iterator[str]:
             )
     kept = config.backend.resident_blocks
     if kept and config.backend.offload == "all" and not BACKENDS[name].can_keep_blocks:
-        others = " or ".join(f"backend.name={n}" for n, b in BACKENDS.items() if b.can_keep_blocks)
+        able = " or ".join(f"backend.name={n}" for n, b in BACKENDS.items() if b.can_keep_blocks)
         yield (
             f"backend.resident_blocks={kept} does not work with backend.name={name}: it offloads "
-            f"all blocks or none. Use {others}."
+            f"all blocks or none. Use {able}."
         )
 
 

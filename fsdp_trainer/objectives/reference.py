@@ -51,9 +51,9 @@ class ReferenceScores:
 
     def load_state(self, saved: TensorSource) -> None:
         """Adds to what it has, since a rollback goes back to a checkpoint that may know less."""
-        keys, scores, batches, digest = (
-            read_whole(saved, f"reference/{name}").tolist()
-            for name in ("keys", "scores", "batches", "digest")
+        keys, scores, digest = (
+            read_whole(saved, f"reference/{name}").tolist() for name in ("keys", "scores", "digest")
         )
+        batches = read_whole(saved, "reference/batches")
         self.scores.update(zip(keys, scores, strict=True))
-        self.batches, self.digest = max(self.batches, batches), bytes(digest)
+        self.batches, self.digest = max(self.batches, int(batches)), bytes(digest)

@@ -68,7 +68,7 @@ def find(key: str) -> Path | None:
     with suppress(OSError):
         for path in _own_folder().glob(f"{key}-*.safetensors"):
             with path.open("rb") as file:
-                checksum = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+                checksum = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
             if path.stem == f"{key}-{checksum}":
                 return path
             logger.warning("%s is damaged, and will be written again.", path)

@@ -110,7 +110,7 @@ def _is_read_directly(model: nn.Module, path: str) -> bool:
 
 def _routers(model: LanguageModel) -> dict[nn.Module, str]:
     """Returns the modules that make up the mixtures' routers, with their stored names."""
-    found = {}
+    found: dict[nn.Module, str] = {}
     for block in model.blocks():
         for parent in block.modules():
             children = dict(parent.named_children())

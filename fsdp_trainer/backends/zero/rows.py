@@ -116,18 +116,18 @@ class Rows:
         yield self._pieces(masters, tails)
         returned = self._trade(tails, self._tails, self._heads, next(iter(masters.values())))
         if returned:
-            foreach_copy_(self._own_heads(masters), returned)
+            foreach_copy_(self._own_heads(masters), list(returned))
 
     @contextmanager
     def joined(self, pieces: Mapping[str, Sequence[Tensor]]) -> Iterator[None]:
         """Inside, these names' `shards` hold their pieces' values, and may be changed."""
         cut = [(self.shards[name].data, parts) for name, parts in pieces.items() if parts[1:]]
         for rows, parts in cut:
-            rows.set_(torch.cat(list(parts)).view_as(rows))
+            rows.set_(torch.cat(list(parts)).view_as(rows))  # type: ignore[call-overload]
         yield
         for rows, parts in cut:
             foreach_copy_(list(parts), rows.view(-1).split([len(part) for part in parts]))
-            rows.set_(_hollow(rows, rows.shape))
+            rows.set_(_hollow(rows, rows.shape))  # type: ignore[call-overload]
 
 
 def _hollow(like: Tensor, shape: Sequence[int]) -> Tensor:

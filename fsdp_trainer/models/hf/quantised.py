@@ -200,10 +200,10 @@ class _Integers(Method):
 
     def _group(self, module: str) -> int:
         own = self._own(module) or self.settings
-        return int(own.get("group_size", own.get("q_group_size", 128)))
+        return int(own["group_size"] if "group_size" in own else own.get("q_group_size", 128))
 
     def skips(self, module: str) -> bool:
-        listed = sum(self.settings.get("modules_in_block_to_quantize") or [], [])
+        listed: list[str] = sum(self.settings.get("modules_in_block_to_quantize") or [], [])
         is_listed = not listed or ".experts" in module or module.endswith(tuple(listed))
         return super().skips(module) or not is_listed or self._own(module) is None
 
