@@ -35,9 +35,8 @@ class ReferenceScores:
             return torch.tensor([self.scores[key] for key in keys], dtype=torch.float64)
         except KeyError:
             raise UserError(
-                "objective.kind=dpo: these are not pairs that the run's reference has scored. "
-                "Evaluate the run on its own validation data, or set objective.kind=lm for text "
-                "or conversations."
+                "objective.kind=dpo: the data gave other pairs than when the reference scored it. "
+                "It must be the same at every reading."
             ) from None
 
     def state(self) -> list[Shard]:

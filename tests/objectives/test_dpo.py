@@ -1,5 +1,6 @@
 """DPO's reference, its validation, and the faults that other trainers have had."""
 
+import copy
 import json
 import math
 import shutil
@@ -16,9 +17,12 @@ from fsdp_trainer.cli.main import main
 from fsdp_trainer.contracts import Batch
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.objectives import DPO
+from fsdp_trainer.training import builder
 from tests import runs
+from tests.adapters.test_peft_folders import with_adapters
 from tests.objectives import textbook
 from tests.objectives.textbook import PREFERENCES, ROWS, assert_follows, curve, save_model
+from tests.packed.common import CHECKPOINTS, dequantised
 
 LORA = ("adapter.kind=lora", "adapter.rank=4")
 
@@ -29,7 +33,7 @@ def train(given, out, *overrides, **options):
 
 def assert_rewards_are_against(reference, out, pairs):
     """Step 2's rewards are those of the weights after step 1, which `out` has kept."""
-    policy, _ = fsdp_trainer.load(out / "checkpoints/step-00000001")
+    policy, _ = fsdp_trainer.load(out / "checkpoints/step-00000001", dtype=torch.float32)
     with torch.no_grad():
         loss, metrics = textbook.preferences(policy, reference, pairs[ROWS : 2 * ROWS])
     first, second = curve(out, [key for key in PREFERENCES if key != "grad_norm"])[:2]
@@ -136,6 +140,41 @@ def test_validation_and_eval_give_the_textbook_s_metrics(given, tmp_path, capsys
     main(["eval", str(out), "--json"])
     printed = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert printed == pytest.approx({"pairs": 7} | {key: record[f"val_{key}"] for key in keys})
+
+
+@pytest.mark.parametrize("start", ["all weights", "nf4", "peft folder", "quantised checkpoint"])
+def test_eval_and_a_longer_run_score_new_pairs_with_the_first_weights(
+    given, tmp_path, monkeypatch, start
+):
+    monkeypatch.setattr("fsdp_trainer.costs.LARGE", 0)  # So frozen weights stay in files.
+    monkeypatch.setenv("FSDP_TRAINER_CACHE", str(tmp_path / "cache"))
+    reference, settings, out = given.student, (), tmp_path / "run"
+    if start == "nf4":
+        settings, idle = (
+            (*LORA, "adapter.base=nf4", "optim.lr=2"),
+            ("train.steps=1", "optim.lr=1e-12"),
+        )
+        reference, _ = fsdp_trainer.load(train(given, tmp_path / "idle", *settings, *idle).out)
+    elif start == "peft folder":
+        reference = with_adapters(copy.deepcopy(reference), target_modules=["q_proj", "up_proj"])
+        reference.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+        settings = (f"model.init_from={tmp_path}/adapter", "optim.lr=2")
+    elif start == "quantised checkpoint":
+        reference = dequantised("mxfp4")
+        settings = (*LORA, f"model.path={CHECKPOINTS}/mxfp4", "data.tokenizer=bytes")
+    settings += ("checkpoint.keep=0", f"data.train={tmp_path}/pairs.jsonl")
+    pairs = textbook.write_pairs(tmp_path / "pairs.jsonl", digits=True)
+    train(given, out, *settings, "train.steps=1")
+    train(given, out, *settings, "train.steps=2", resume=True)
+    assert_rewards_are_against(reference, out, pairs)
+
+    pairs = textbook.write_pairs(tmp_path / "other.jsonl", 7, seed=1, digits=True)
+    got, count = builder.load(str(out), [f"data.val={tmp_path}/other.jsonl"]).losses()
+    policy, _ = fsdp_trainer.load(out, dtype=torch.float32)
+    with torch.no_grad():
+        loss, metrics = textbook.preferences(policy, reference, pairs)
+    assert count == 7
+    np.testing.assert_allclose(list(got.values()), [loss, *metrics], rtol=1e-3, atol=2e-5)
 
 
 @pytest.mark.parametrize(

@@ -36,11 +36,11 @@ def save_model(folder, seed=0, kind="qwen3", **changes):
     return model.eval()
 
 
-def write_pairs(path, count=STEPS * ROWS, seed=0):
+def write_pairs(path, count=STEPS * ROWS, seed=0, digits=False):
     chance = random.Random(seed)
 
     def text(letters):
-        return "".join(chance.choices(letters, k=chance.randint(1, 12)))
+        return "".join(chance.choices("0123456789" if digits else letters, k=chance.randint(1, 12)))
 
     pairs = [
         {"prompt": text("abcdef"), "chosen": " " + text("xyab"), "rejected": " " + text("uvcd")}

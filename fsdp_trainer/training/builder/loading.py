@@ -17,16 +17,17 @@ from fsdp_trainer.data.tokenizer import identity
 from fsdp_trainer.distributed.world import World, connect
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import plain_model
-from fsdp_trainer.objectives import CrossEntropy, Objective
+from fsdp_trainer.objectives import DPO, CrossEntropy, Objective
 from fsdp_trainer.registry import BACKENDS, MODELS, Ability
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.storage.checkpoint.format import TOKENIZER, Checkpoint
 from fsdp_trainer.training.builder import resolve
 from fsdp_trainer.training.builder.assembly import device_settings, make_backend
-from fsdp_trainer.training.builder.base_model import relocated
+from fsdp_trainer.training.builder.base_model import config_on_base, relocated
 from fsdp_trainer.training.builder.data import validation_data
 from fsdp_trainer.training.builder.frozen import frozen_files
 from fsdp_trainer.training.builder.objective import make_objective
+from fsdp_trainer.training.builder.reference import Reference
 from fsdp_trainer.training.builder.source_files import stored_source
 from fsdp_trainer.training.builder.stored import (
     Stored,
@@ -35,12 +36,16 @@ from fsdp_trainer.training.builder.stored import (
     from_checkpoint,
     open_stored,
     trusts,
+    with_trust,
 )
+from fsdp_trainer.training.builder.weights import first_weights
 from fsdp_trainer.training.loop.callbacks import EVAL_TOKENS
 from fsdp_trainer.training.loop.inference import validate
+from fsdp_trainer.training.loop.run import Validations
 from fsdp_trainer.training.loop.sampling import sample
 from fsdp_trainer.training.loop.tasks import Tasks
 from fsdp_trainer.transforms import transform
+from fsdp_trainer.transforms.adapters import merged
 from fsdp_trainer.transforms.quantised import pack_blocks, packed
 
 # How the model was trained has no bearing on how it is run.
@@ -131,32 +136,57 @@ class Loaded:
     backend: Backend
     tokenizer: Tokenizer | None
     stored: Stored
+    weights: TensorSource
+    """What the backend was filled from."""
 
-    def _preferences(self) -> tuple[Config, Objective]:
-        """Returns how a DPO run validated, since its reference has scored those pairs alone."""
+    def _preferences(self, validation: Validations) -> tuple[Objective, int | None]:
+        """Has a DPO run's reference score the pairs. Also returns the limit on their tokens."""
         checkpoint, config = self.stored.checkpoint, self.config
         if checkpoint is None or not checkpoint.config.objective.reads_pairs:
             raise UserError(
                 "objective.kind=dpo: only a DPO run has a reference to compare with. Give the "
                 "run, or text or conversations with objective.kind=lm."
             )
-        limit = config.eval.tokens or checkpoint.config.eval.tokens or EVAL_TOKENS
-        objective = make_objective(config, plain_model(config))
-        objective.load_state(checkpoint.section("objective"))
-        return config.changed({"eval.tokens": limit}), objective
+        plain, run = plain_model(config), config_on_base(checkpoint)
+        dpo = make_objective(config, plain)
+        assert isinstance(dpo, DPO)
+        dpo.load_state(checkpoint.section("objective"))
+        run = run.changed({"model": with_trust(run.model, trusts(config.model))})
+        limit = config.eval.tokens
+        if config.data.val == run.data.val:  # The run has scored that many.
+            limit = limit or run.eval.tokens or EVAL_TOKENS
+
+        def opened() -> TensorSource:
+            return first_weights(run, plain_model(run), self.world)
+
+        def load(weights: TensorSource) -> None:
+            if config.adapter.kind == "none":
+                weights = packed(plain, config.adapter.base, merged(plain, run.adapter, weights))
+            self.backend.load_weights(weights)
+
+        reference = Reference(dpo, self.backend, self.world, config, opened, load)
+        try:
+            reference.score_validation(validation, limit)
+        finally:
+            if reference.is_loaded:
+                self.backend.load_weights(self.weights)
+        return dpo, limit
 
     def losses(self) -> tuple[dict[str, float], int]:
         """Returns the losses as an `eval` record names them, and the number of targets or pairs."""
-        reads_pairs = self.config.objective.reads_pairs
-        config, objective = self._preferences() if reads_pairs else (self.config, CrossEntropy())
+        config = self.config
         validation = validation_data(config, self.backend.model, self.tokenizer)
         if not validation and config.eval.tasks:
             return {}, 0
         if not validation:
             raise UserError("There is no validation data. Give some with data.val=PATH.")
         with device_settings(config, self.world.device):
+            objective: Objective = CrossEntropy()
+            limit = config.eval.tokens
+            if config.objective.reads_pairs:
+                objective, limit = self._preferences(validation)
             parts = self.backend, objective, self.world, validation
-            return validate(*parts, config, config.eval.tokens, tokenizer=self.tokenizer)
+            return validate(*parts, config, limit, tokenizer=self.tokenizer)
 
     def task_scores(self) -> dict[str, float]:
         """Returns `task/NAME/METRIC` for each of `eval.tasks`."""
@@ -264,4 +294,4 @@ def load(name: str, overrides: Sequence[str] = (), frozen: bool = False) -> Load
             )
         backend = make_backend(model.requires_grad_(False) if frozen else model, setup)
         backend.load_weights(weights)
-    return Loaded(config, world, backend, opened.tokenizer, stored)
+    return Loaded(config, world, backend, opened.tokenizer, stored, weights)

@@ -37,7 +37,6 @@ from fsdp_trainer.training.builder.checkpoints import (
 )
 from fsdp_trainer.training.builder.frozen import frozen_files
 from fsdp_trainer.training.builder.objective import make_objective
-from fsdp_trainer.training.builder.peft_folder import continued_weights
 from fsdp_trainer.training.builder.reference import score_ahead
 from fsdp_trainer.training.builder.resolve import Resolved, resolve
 from fsdp_trainer.training.builder.resume import (
@@ -48,45 +47,20 @@ from fsdp_trainer.training.builder.resume import (
 )
 from fsdp_trainer.training.builder.run_folder import write_run_folder
 from fsdp_trainer.training.builder.stored import (
-    check_fit,
-    on_base,
     open_base,
     starting_weights,
     trusts,
 )
 from fsdp_trainer.training.builder.teacher import check_teacher, load_teacher
+from fsdp_trainer.training.builder.weights import first_weights, saved_weights, weights_to_train
 from fsdp_trainer.training.loop.batches import own_rows
 from fsdp_trainer.training.loop.callbacks import carry_shards
 from fsdp_trainer.training.loop.inference import zero_carry
 from fsdp_trainer.training.loop.run import Progress, Run
 from fsdp_trainer.training.loop.tasks import Tasks
-from fsdp_trainer.transforms.adapters import adapter_weights
-from fsdp_trainer.transforms.quantised import quantised, stored_only
+from fsdp_trainer.transforms.quantised import stored_only
 
 logger = logging.getLogger(__name__)
-
-
-def _weights(
-    resolved: Resolved, model: LanguageModel, checkpoint: Checkpoint | None, world: World
-) -> TensorSource:
-    config, plain = resolved.config, resolved.plain
-    if checkpoint is None:
-        base = starting_weights(config, plain, resolved.stored)
-        adapted = adapter_weights(model, config.adapter, base, config.seed)
-        return quantised(plain, config.adapter, continued_weights(config.adapter, plain, adapted))
-    return check_fit(model, _saved_weights(resolved, checkpoint, world), str(checkpoint.folder))
-
-
-def _first_weights(resolved: Resolved, module: nn.Module | None, world: World) -> TensorSource:
-    """Opens again the weights that the run started from, also after a resume."""
-    previous = find_previous_stage(resolved.config, world)
-    return _weights(resolved, build_model(resolved.config, module), previous, world)
-
-
-def _saved_weights(resolved: Resolved, checkpoint: Checkpoint, world: World) -> TensorSource:
-    if checkpoint.manifest["base"] is None:
-        return checkpoint.section("weights")
-    return on_base(checkpoint, resolved.config, resolved.plain, world)
 
 
 def _base(
@@ -116,7 +90,9 @@ def _load_optimizer(backend: Backend, checkpoint: Checkpoint) -> None:
 
 
 def _restore(run: Run, resolved: Resolved, checkpoint: Checkpoint) -> None:
-    run.restored_weights = partial(_saved_weights, resolved, checkpoint, run.world)
+    run.restored_weights = partial(
+        saved_weights, resolved.config, resolved.plain, checkpoint, run.world
+    )
     run.objective.load_state(checkpoint.section("objective"))
     _load_optimizer(run.backend, checkpoint)
     fill(carry_shards(run), checkpoint.section("carry"))
@@ -129,7 +105,7 @@ def _restore(run: Run, resolved: Resolved, checkpoint: Checkpoint) -> None:
 
 
 def _go_back(run: Run, resolved: Resolved, checkpoint: Checkpoint) -> None:
-    run.backend.load_weights(_saved_weights(resolved, checkpoint, run.world))
+    run.backend.load_weights(saved_weights(resolved.config, resolved.plain, checkpoint, run.world))
     _restore(run, resolved, checkpoint)
 
 
@@ -271,7 +247,9 @@ def training(
             mapped = frozen_files(
                 resolved.config, model, resolved.plain, world, resumed or previous, resolved.stored
             )
-        weights = _weights(resolved, model, resumed or previous, world)
+        weights = weights_to_train(
+            resolved.config, resolved.plain, model, resumed or previous, world, resolved.stored
+        )
         frozen: set[str] = set()
         base: Checkpoint | None = None
         # A user's own module cannot be opened again later, so its frozen weights are saved too.
@@ -287,8 +265,8 @@ def training(
         run.checkpoints = OwnCheckpoints(folder, world, partial(_go_back, run, resolved))
         stack.callback(setattr, run, "checkpoints", None)  # The cycle would keep the weights.
         if isinstance(objective, DPO):
-            first_weights = partial(_first_weights, resolved, module, world)
-            run.prepare = partial(score_ahead, objective, first_weights)
+            origin = resolved.config, resolved.plain, world, resolved.stored, module
+            run.prepare = partial(score_ahead, objective, partial(first_weights, *origin))
         if resumed is not None:
             _restore(run, resolved, resumed)
         elif previous is not None:

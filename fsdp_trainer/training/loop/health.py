@@ -145,8 +145,7 @@ class Health:
         if before is None:
             return 0.0 if math.isfinite(loss) else math.inf
         # A norm turns squares that overflow into zeros, and so every logit too.
-        # Under another objective, that loss may be what the first weights give.
-        flat = math.log(self._run.backend.model.vocab_size)
+        flat = math.log(self._run.backend.model.vocab_size)  # DPO's ln 2 is no such sign.
         zeroed = abs(loss - flat) < _ZEROED and abs(before - flat) > 5e-3
         if zeroed or not math.isfinite(loss):
             return math.inf
