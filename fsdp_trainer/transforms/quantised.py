@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from types import MethodType
@@ -24,15 +24,17 @@ from fsdp_trainer.config.adapter import AdapterConfig
 from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import LanguageModel, Shape, TensorSource
 from fsdp_trainer.errors import UserError
-from fsdp_trainer.kernels.nf4 import GROUP, ROW, quantise_nf4
+from fsdp_trainer.kernels.nf4 import GROUP, ROW, dequantise_nf4, level_pairs, quantise_nf4
 from fsdp_trainer.packed import Format, PackedWeight, pack, packed_weight, part_name
 from fsdp_trainer.packed.formats import NF4
 from fsdp_trainer.packed.sources import Unpacked
 from fsdp_trainer.tensors import (
     PIECE,
+    Computed,
     Layered,
     compute_dtype,
     expert_stacks,
+    read_whole,
     stored_name,
     to_autocast,
     weight_shapes,
@@ -177,6 +179,19 @@ class _InNF4:
         return made.flatten()[start % ROW :][: stop - start]
 
 
+def _rounded(weights: TensorSource, names: Iterable[str]) -> TensorSource:
+    """Returns NF4's values for those stacks whose groups straddle experts. They cannot be unpacked
+    an expert at a time, so they are held as plain weights."""
+
+    def make(name: str) -> Tensor:
+        groups, like = quantise_nf4(read_whole(weights, name)), torch.empty(0, 0)
+        values: Tensor = dequantise_nf4(groups, level_pairs(), like)
+        return values.view(weights.shapes[name])
+
+    shapes = {name: weights.shapes[name] for name in names}
+    return Computed({name: s for name, s in shapes.items() if math.prod(s) % GROUP == 0}, make)
+
+
 def _with_parts(
     weights: TensorSource, parts: TensorSource, formats: Mapping[str, Format]
 ) -> TensorSource:
@@ -205,13 +220,26 @@ def packed(plain: LanguageModel, base: str, weights: TensorSource) -> TensorSour
     if parts is None:
         origins = {part_name(name, "nf4"): name for name in formats}
         shapes = {key: NF4().parts(weights.shapes[name])["nf4"] for key, name in origins.items()}
-        parts = _InNF4(weights, shapes, origins)
+        others = _quantisable(plain).keys() - formats.keys()
+        parts = Layered(_InNF4(weights, shapes, origins), _rounded(weights, others))
     return _with_parts(weights, parts, formats)
 
 
 def quantised(plain: LanguageModel, config: AdapterConfig, weights: TensorSource) -> TensorSource:
     """Returns the weights as `quantise_base` makes that model hold them."""
     return weights if config.kind == "none" else packed(plain, config.base, weights)
+
+
+def as_sampled(plain: LanguageModel, config: AdapterConfig, weights: TensorSource) -> TensorSource:
+    """Returns the weights as a manifest's `base_sample` covers them: with each stack packed as one
+    matrix."""
+    places = _quantisable(plain) if config.base == "nf4" else {}
+    sizes = {name: math.prod(weights.shapes[name]) for name in places}
+    origins = {part_name(name, "nf4"): name for name, size in sizes.items() if size % GROUP == 0}
+    shapes = {key: (sizes[name] // GROUP, ROW) for key, name in origins.items()}
+    source = Layered(_InNF4(weights, shapes, origins), weights)
+    source.shapes = {name: s for name, s in source.shapes.items() if name not in origins.values()}
+    return source
 
 
 def dequantised(plain: LanguageModel, weights: TensorSource) -> TensorSource:

@@ -41,8 +41,9 @@ RUNS = {
     "lora": f"{CHAT} {LORA}",
     "lora-grown": f"{CHAT} {LORA} model.vocab_size=36",
     "lora-on-run": f"{SIZES} {LORA} model.init_from=runs/text",
+    "nf4-experts": f"model.path=mixtral {LORA} adapter.base=nf4",
 }
-EXPORTS = ("text", "chat", "lora", "lora-grown", "lora-on-run")
+EXPORTS = ("text", "chat", "lora", "lora-grown", "lora-on-run", "nf4-experts")
 TEMPLATE = (
     "{% for m in messages %}{{ 'w3' if m.role == 'user' else 'w4' }} {{ m.content }} w5 "
     "{% endfor %}{% if add_generation_prompt %}w4 {% endif %}"
@@ -80,6 +81,10 @@ def write_models():
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained("llama")
     words.save_pretrained("llama")
+    # NF4's groups of 64 fit each expert's gate and up, but straddle the experts' down matrices.
+    sizes |= {"intermediate_size": 4, "num_local_experts": 4}
+    transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).save_pretrained("mixtral")
+    words.save_pretrained("mixtral")
 
 
 def write_runs():

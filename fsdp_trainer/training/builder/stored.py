@@ -50,7 +50,7 @@ from fsdp_trainer.training.builder.peft_folder import (
     open_adapters,
 )
 from fsdp_trainer.transforms import adapters
-from fsdp_trainer.transforms.quantised import dequantised, quantised, stored_only
+from fsdp_trainer.transforms.quantised import as_sampled, dequantised, quantised, stored_only
 
 
 @dataclass(frozen=True)
@@ -273,16 +273,16 @@ def on_base(
     """Returns an adapter run's weights: the checkpoint's adapters over the base."""
     saved, stored = checkpoint.section("weights"), open_base(config, checkpoint)
     weights = starting_weights(config, plain, stored)
-    frozen = quantised(plain, config.adapter, weights)
     if checkpoint.base:
         origin = stored.checkpoint if stored else None
         same = checkpoint.base["sha256"] == base_digest(stored_only(plain, weights), origin, world)
     else:
+        frozen = as_sampled(plain, config.adapter, weights)
         names = frozen.shapes.keys() - saved.shapes.keys()
         same = checkpoint.manifest["base_sample"] == sampled_digest(frozen, names)
     if not same:
         raise wrong_base(checkpoint, "the weights")
-    return Layered(saved, frozen)
+    return Layered(saved, quantised(plain, config.adapter, weights))
 
 
 def check_fit(model: nn.Module, weights: TensorSource, where: str) -> TensorSource:
