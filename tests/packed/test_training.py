@@ -162,6 +162,27 @@ def test_packed_experts_take_adapters_as_their_values_do(folder, name, tmp_path)
     torch.testing.assert_close(*trained, rtol=1e-4, atol=1e-6)
 
 
+def test_adapters_on_mxfp4_experts_train_as_in_peft(folder, tmp_path):
+    """peft draws the adapters, and takes the steps on transformers' own dequantised model."""
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    stacks = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    lora = LoraConfig(r=3, lora_alpha=6, target_modules=["q_proj"], target_parameters=stacks)
+    torch.manual_seed(0)
+    theirs = get_peft_model(copy.deepcopy(dequantised("mxfp4")), lora)
+    for name, value in theirs.named_parameters():
+        if ".lora_B." in name:
+            value.data.normal_(std=0.05)
+    theirs.save_pretrained(tmp_path / "first")
+    config = recipe(folder, f"mxfp4 model.init_from={tmp_path}/first out={tmp_path}/run")
+    run = str(fsdp_trainer.train(config.changed({"adapter": {}})).out)
+    np.testing.assert_allclose(runs.curve(run), plain_steps(theirs), rtol=1e-4)
+    assert is_packed(load(folder, run))
+    builder.export(run, tmp_path / "last", adapter=True)
+    ours = PeftModel.from_pretrained(copy.deepcopy(dequantised("mxfp4")), tmp_path / "last")
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-6)
+
+
 def test_adapters_refuse_a_base_whose_scales_have_changed(folder, tmp_path):
     run, (config, tensors) = fsdp_trainer.train(recipe(folder, "gptq")).out, read("gptq")
     assert is_packed(load(folder, run, f"model.path={write(tmp_path, config, tensors)}"))
