@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import traceback
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -242,6 +243,29 @@ def test_our_export_of_a_gpt_s_adapters_continues_with_its_tokenizer(tmp_path, c
     shutil.rmtree(folder)
     more = demo("more", *words, resume=True)
     assert evaluate(capsys, export(more), tmp_path) == pytest.approx(wanted, 1e-5)
+
+
+def test_an_adapter_and_its_base_may_be_named_as_on_the_hub(home, tmp_path, capsys):
+    """The Hub is its cache alone, with no network. Some trainers upload the base's config too."""
+    theirs = in_peft(home / "rslora-adapter")
+    folder = edited(home, "rslora", tmp_path, base_model_name_or_path="someone/base")
+    shutil.copy(home / "llama/base/config.json", folder)
+    for name, files in (("adapter", folder), ("base", home / "llama/base")):
+        repository = tmp_path / f"hub/models--someone--{name}"
+        shutil.copytree(files, repository / "snapshots" / ("a" * 40))
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text("a" * 40)
+    offline = {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": True}
+    with patch.multiple("huggingface_hub.constants", **offline):
+        assert evaluate(capsys, "someone/adapter", home) == pytest.approx(loss_of(theirs), 1e-5)
+        assert_same_logits("someone/adapter", theirs)
+        with pytest.raises(UserError, match="holds only adapters"):
+            train(tmp_path, SGD | {"model.path": "someone/adapter"})
+        settings = SGD | {"model.init_from": "someone/adapter"}
+        train(tmp_path, settings | {"train.stop_after": 1})
+        run = train(tmp_path, settings, resume=True).out
+    np.testing.assert_allclose(runs.curve(run), plain_steps(theirs), rtol=1e-4)
+    assert fsdp_trainer.load_recipe(run).adapter.init_from == "someone/adapter"
 
 
 def test_model_path_replaces_the_base_that_is_named(home, tmp_path):

@@ -43,7 +43,7 @@ _KNOWN = re.compile(
     r"|(tokenizer|special_tokens_map|added_tokens|tekken|vocab)\.json|(vocab|merges)\.txt"
     r"|(tokenizer|tiktoken|spiece|spm|ice_text|sentencepiece(\.bpe)?)\.model(\.v\d\w*)?"
     r"|[\w.-]+\.tiktoken|chat_template\.(jinja|json)|additional_chat_templates/\w[\w.-]*\.jinja"
-    r"|(?i:(readme|notice|copying|use_policy|(model_)?licen[sc]e([-_](model|code|apache|mit))?)"
+    r"|(?i:(readme|notice|copying|us(ag)?e_policy|(model_)?licen[sc]e([-_](model|code|apache|mit))?)"
     r"(\.md|\.txt)?)|\.gitattributes"
 )
 _LARGEST_FILE = 64 << 20
@@ -73,6 +73,12 @@ def read_config(where: str) -> Json:
             "Give a Hugging Face name, a folder that holds config.json, or that file. "
             "If a run's base model has moved, give its new place with model.path=PATH."
         ) from error
+
+
+def is_unknown_repository(name: str) -> bool:
+    """Says whether only the Hub can tell what the name stands for."""
+    is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).exists()
+    return bool(is_name) and name not in _SHIPPED
 
 
 def locate(where: str, name: str) -> Path | None:

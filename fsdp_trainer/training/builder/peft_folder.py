@@ -17,7 +17,7 @@ from fsdp_trainer.config.schema import Config
 from fsdp_trainer.contracts import Json, LanguageModel, TensorSource
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import plain_model
-from fsdp_trainer.models.hf.files import locate, open_weights, weight_files
+from fsdp_trainer.models.hf.files import is_unknown_repository, locate, open_weights, weight_files
 from fsdp_trainer.models.hf.model import HFModel
 from fsdp_trainer.runtime.private.transformers import Conversions
 from fsdp_trainer.storage import remote
@@ -32,12 +32,14 @@ _SHAPING = ("kind", "rank", "expert_rank", "alpha", "sizes", "targets")
 
 def _file(folder: str, name: str) -> Path | None:
     is_folder = remote.is_url(folder) or Path(folder).expanduser().is_dir()
-    return locate(folder, name) if is_folder else None
+    return locate(folder, name) if is_folder or is_unknown_repository(folder) else None
 
 
 def is_peft_folder(name: str | None) -> bool:
-    """A folder that also holds a whole model's weights is that model."""
-    return bool(name and _file(name, _CONFIG) and not weight_files(name))
+    """A folder or repository that also holds a whole model's weights is that model."""
+    with suppress(UserError):  # Opening it as a model will say what is wrong.
+        return bool(name and _file(name, _CONFIG) and not weight_files(name))
+    return False
 
 
 def folder_settings(folder: str) -> PeftSettings:
@@ -96,7 +98,8 @@ def _on_base(config: Config, folder: str) -> Config:
     model = {"kind": "hf"}
     if config.model.kind in ("hf", "custom"):
         model = config.model.model_dump(exclude_unset=True) | {"kind": config.model.kind}
-    place = folder if remote.is_url(folder) else os.path.abspath(os.path.expanduser(folder))
+    is_named = remote.is_url(folder) or is_unknown_repository(folder)
+    place = folder if is_named else os.path.abspath(os.path.expanduser(folder))
     return config.changed({"model": model | {"init_from": None}, "adapter.init_from": place})
 
 
