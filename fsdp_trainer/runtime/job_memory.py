@@ -23,7 +23,7 @@ def _cgroups() -> Iterator[Path]:
     """Yields the folders of this process's memory cgroup, and of the ancestors that it can see."""
     if not (PROC / "cgroup").exists():
         return
-    own: dict[str, str] = {}
+    own: dict[str, Path] = {}
     for line in (PROC / "cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         own |= dict.fromkeys(controllers.split(","), Path(path))  # Version 2 names no controller.

@@ -110,12 +110,12 @@ def _is_read_directly(model: nn.Module, path: str) -> bool:
 
 def _routers(model: LanguageModel) -> dict[nn.Module, str]:
     """Returns the modules that make up the mixtures' routers, with their stored names."""
-    found: dict[nn.Module, str] = {}
+    found: set[nn.Module] = set()
     for block in model.blocks():
         for parent in block.modules():
             children = dict(parent.named_children())
             names = ("router", "gate") if "experts" in children else ("router",)
-            found |= dict.fromkeys(m for n in names if n in children for m in children[n].modules())
+            found.update(m for n in names if n in children for m in children[n].modules())
     return {module: stored_name(path) for path, module in model.named_modules() if module in found}
 
 

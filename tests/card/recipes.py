@@ -21,6 +21,8 @@ RANKS = 2
 SMALL = {"train.global_batch": 2 * RANKS, "train.micro_batch": 1, "data.seq_len": 256}
 TINY = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
+MIXTURES = {"30B-A3B": "qwen3_moe", "gpt-oss": "gpt_oss"}
+EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 
 
 def small(run, folder):
@@ -29,9 +31,13 @@ def small(run, folder):
     model = config.model
     if path := getattr(model, "path", None):
         family = "qwen3" if "qwen3" in path.lower() else "llama"
-        file = Path(folder, f"{family}.json")
-        file.write_text(json.dumps(TINY | {"model_type": family}))
+        family = next((kind for name, kind in MIXTURES.items() if name in path), family)
+        sizes = TINY | EXPERTS if family in MIXTURES.values() else TINY
+        file = Path(folder, "config.json")
+        file.write_text(json.dumps(sizes | {"model_type": family, "num_hidden_layers": 1}))
         model = model.changed(path=str(file))
+        if config.objective.teacher:
+            config = config.changed({"objective.teacher": str(folder)})
     elif hasattr(model, "vocab_size"):
         model = model.changed(vocab_size=min(model.vocab_size or 257, 50257))
     return config.changed(SMALL | {"model": MODELS[model.kind].at_depth(model, 1)})

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from time import monotonic
 
 import torch
@@ -15,7 +19,9 @@ from fsdp_trainer.contracts import Backend, Batch, TensorSource
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.objectives import DPO, Examples, Logits, Objective
-from fsdp_trainer.training.builder.base_model import sampled_digest
+from fsdp_trainer.storage import remote
+from fsdp_trainer.storage.checkpoint.folder import write_file, writing
+from fsdp_trainer.training.builder.base_model import json_digest, sampled_digest
 from fsdp_trainer.training.loop.batches import (
     Accumulator,
     fetch,
@@ -68,7 +74,7 @@ class Reference:
                 for batch in batches:
                     self.score(batch)
 
-    def _load(self) -> None:
+    def open(self) -> None:
         reference, self.is_loaded = self.dpo.reference, True
         logger.info("Scoring the pairs with the run's first weights.")
         try:
@@ -89,7 +95,7 @@ class Reference:
         if all(key in known for key in keys):
             return
         if not self.is_loaded:
-            self._load()
+            self.open()
         scorer, rows = _Scorer(self.dpo), self.config.train.micro_batch
         accumulate = Accumulator(self.world, batch, rows, None, 0, self.stopping, scorer)
         with evaluating(self.backend.model):
@@ -103,11 +109,29 @@ class Reference:
                 known.setdefault(key, score)
 
 
+def _progress_file(reference: Reference, run: Run) -> Path:
+    """Names it by all that decides a score, since no checkpoint yet holds the run to that."""
+    reference.open()
+    settings = run.config.model_dump(mode="json", include={"model", "adapter", "precision"})
+    key = json_digest([reference.dpo.reference.digest.hex(), settings])[:16]
+    return remote.working_folder(remote.place(run.config.out or "")) / f"reference-{key}.json"
+
+
+def _read_progress(path: Path) -> dict[int, float]:
+    with suppress(OSError, ValueError, TypeError):  # They can be scored again.
+        return dict(json.loads(path.read_bytes()))
+    return {}
+
+
 def _score_steps(reference: Reference, run: Run) -> None:
     scores, reported = reference.dpo.reference, monotonic()
     total, skips = run.schedule.total_steps, skipped_batches(run.progress.rollbacks)
     if scores.batches >= total + skips.total():
         return
+    # Or a job that is shorter than the scoring would begin it again and again.
+    progress = None if run.restored_weights else _progress_file(reference, run)
+    if progress:
+        scores.scores.update(run.world.first(partial(_read_progress, progress)))
     plans = map(run.schedule.plan, range(run.progress.step + 1, total + 1))
     source = fetch(run.data, plans, skips, run.reading)
     with reading_ahead(source, run.world, run.stop.is_made) as steps:
@@ -118,6 +142,9 @@ def _score_steps(reference: Reference, run: Run) -> None:
             if monotonic() > reported + _REPORT_SECONDS:
                 reported = monotonic()
                 logger.info("Scored the pairs of step %d of %d.", plan.step, total)
+                if progress and run.world.rank == 0:
+                    with writing(progress):
+                        write_file(progress, json.dumps(list(scores.scores.items())))
     with run.reading:
         run.data.seek(run.progress.cursor)
 
