@@ -217,7 +217,7 @@ def packed(plain: LanguageModel, base: str, weights: TensorSource) -> TensorSour
     parts, formats = plain.stored_parts(), _formats(plain, base)
     if not formats:
         return weights
-    if parts is None:
+    if parts is None or not plain.stored_formats:  # Plain files may have a quantised config.
         origins = {part_name(name, "nf4"): name for name in formats}
         shapes = {key: NF4().parts(weights.shapes[name])["nf4"] for key, name in origins.items()}
         others = _quantisable(plain).keys() - formats.keys()

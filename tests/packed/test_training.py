@@ -219,10 +219,14 @@ def test_init_from_keeps_it_packed_too(folder):
     assert is_packed(load(folder, run))
 
 
-def test_eval_rounds_a_plain_model_to_nf4_if_asked(folder, tmp_path):
+@pytest.mark.parametrize("stale", [False, True])
+def test_eval_rounds_a_plain_model_to_nf4_if_asked(folder, tmp_path, stale):
+    """A merged model is often saved with the `quantization_config` of its base."""
     from tests.transforms.test_nf4 import rounded
 
     (model := copy.deepcopy(dequantised("gptq"))).save_pretrained(tmp_path)
+    if stale:
+        write(tmp_path, read("gptq")[0])
     for value in (value for value in model.model.layers.parameters() if value.ndim > 1):
         value.data = rounded(value.data)
     loaded = load(folder, tmp_path, "adapter.base=nf4")
