@@ -182,11 +182,12 @@ class _Merged:
     def read(self, name: str, start: int, stop: int) -> Tensor:
         size, out = math.prod(self.shapes[name][-2:]), torch.empty(stop - start)
         for expert in range(start // size, -(-stop // size)):
-            if (name, expert) not in self._latest:
-                self._latest.clear()
-                self._latest[name, expert] = self._merge(self._targets[name], expert).reshape(-1)
+            if (matrix := self._latest.get((name, expert))) is None:
+                self._latest = {}  # Replaced and never changed, since threads read side by side.
+                matrix = self._merge(self._targets[name], expert).reshape(-1)
+                self._latest = {(name, expert): matrix}
             low = max(start, expert * size)
-            part = self._latest[name, expert][low - expert * size : stop - expert * size]
+            part = matrix[low - expert * size : stop - expert * size]
             out[low - start :][: len(part)] = part
         return out
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -95,6 +96,33 @@ def test_a_cached_run_is_the_same_run_and_resumes_unread(
     forbid_reading(monkeypatch)
     found = train(folder, "run", *overrides, resume=True)
     np.testing.assert_allclose(found, runs.curve(small / name), 1e-6)
+
+
+def test_a_base_that_is_an_adapter_run_is_cached_once(small, folder, monkeypatch):
+    """Threads merge its experts side by side, and a resume opens the run's own copy of it."""
+    overrides, usual = (NF4, f"model.init_from={small / 'lora'}"), sys.getswitchinterval()
+    monkeypatch.setattr(frozen.hardware, "count_cores", lambda: 8)
+    sys.setswitchinterval(1e-6)
+    try:
+        train(folder, "run", *overrides, "train.stop_after=1")
+    finally:
+        sys.setswitchinterval(usual)
+    assert cached()
+    with monkeypatch.context() as patch:
+        patch.setattr(frozen._Base, "_write", None)
+        found = train(folder, "run", *overrides, resume=True)
+    monkeypatch.undo()
+    np.testing.assert_allclose(found, train(folder, "uncached", *overrides), 1e-6)
+
+
+def test_a_stack_whose_groups_straddle_experts_is_mapped_rounded(folder, monkeypatch):
+    sizes = {"hidden_size": 8, "moe_intermediate_size": 4, "head_dim": 8}
+    model = reference("qwen3_moe", vocab_size=runs.VOCABULARY, **sizes)
+    model.save_pretrained(folder / "odd", save_original_format=False)  # Stacks can be mapped.
+    found = train(folder, "run", NF4, f"model.path={folder / 'odd'}")
+    monkeypatch.undo()
+    wanted = train(folder, "uncached", NF4, f"model.path={folder / 'odd'}")
+    np.testing.assert_allclose(found, wanted, 1e-6)
 
 
 def test_a_run_is_evaluated_from_the_cache(small, folder, monkeypatch):

@@ -35,7 +35,13 @@ from fsdp_trainer.storage.checkpoint.format import Checkpoint
 from fsdp_trainer.storage.mapping import MappedTensors
 from fsdp_trainer.storage.tensor_files import TensorFiles, file_pieces
 from fsdp_trainer.tensors import PIECE, Extent, extent, named_parameters
-from fsdp_trainer.training.builder.base_model import json_digest, signature, tensor_digest
+from fsdp_trainer.training.builder.base_model import (
+    LOCATION_KEYS,
+    checkpoint_digest,
+    json_digest,
+    signature,
+    tensor_digest,
+)
 from fsdp_trainer.training.builder.stored import Stored, open_base, starting_weights
 from fsdp_trainer.transforms.quantised import quantised, stored_only
 
@@ -191,6 +197,16 @@ def _cached(base: _Base, layouts: list[Layout], on_host: bool, world: World) -> 
     return {name: cache.extent(name) for name in cache.shapes}
 
 
+def _origin(checkpoint: Checkpoint, config: Config) -> object:
+    """Names a base that is a checkpoint, alike in the copy that a resume opens.
+
+    The seed draws what a larger model adds to it.
+    """
+    stated = [checkpoint.manifest[key] for key in ("config", "hf_config", "base")]
+    section = config.model.model_dump(mode="json", exclude={*LOCATION_KEYS})
+    return [checkpoint_digest(checkpoint), stated, section, config.seed]
+
+
 def frozen_files(
     config: Config,
     model: LanguageModel,
@@ -213,7 +229,8 @@ def frozen_files(
 
     setup, saved = Setup(config, world), earlier.section("weights").shapes if earlier else {}
     on_host = BACKENDS[config.backend.name].maps_weights(config, world.device != hardware.CPU)
-    shapes = {name: shape for name, shape in hold(weights).shapes.items() if name not in saved}
+    held = hold(weights)
+    shapes = {name: shape for name, shape in held.shapes.items() if name not in saved}
     extents: dict[str, Extent] = {}
     # Packed weights have a file of their own, which serves every precision.
     layouts: Mapping[torch.dtype, Layout] = defaultdict(dict)
@@ -222,13 +239,12 @@ def frozen_files(
         if param.requires_grad or name not in shapes or (name in weights.shapes and not on_host):
             continue
         dtype = setup.storage_dtype(param)
-        own = extent(weights, name) if name in weights.shapes else None
+        own = extent(held, name)
         if own and own.dtype == dtype and own.offset % dtype.itemsize == 0:
             extents[name] = own
         elif param.numel():
             layouts[dtype][name] = torch.empty(shapes[name], dtype=dtype, device="meta")
-    checkpoint = stored.checkpoint if stored else None
-    made_from = checkpoint and [checkpoint.manifest, config.model.model_dump(mode="json")]
+    made_from = stored and stored.checkpoint and _origin(stored.checkpoint, config)
     base = _Base(weights, hold, partial(signature, weights, made_from))
     if all(world.gather(bool(layouts and base.signature()))):
         extents |= _cached(base, list(layouts.values()), on_host, world)
