@@ -15,7 +15,7 @@ data:
 train:
   epochs: 1
   global_batch: 16
-  micro_batch: 1
+  micro_batch: 4
 optim:
   name: adamw
   lr: 2e-4
@@ -25,7 +25,7 @@ optim:
   warmup: 0.03
 backend:
   offload: all
-  resident_blocks: 15
+  resident_blocks: 13
 checkpoint:
   every: 200
   keep: 3
