@@ -135,8 +135,8 @@ def main():
     print(*rows, sep="\n")
     for name, (scores, *_) in found.items():
         pairs = zip(scores, found["lm_eval"][0], strict=True)
-        if not all(math.isclose(ours, theirs, rel_tol=TOLERANCE) for ours, theirs in pairs):
-            sys.exit(f"{name}: a score differs from lm_eval's by over {TOLERANCE:.2%}.")
+        if not all(math.isclose(ours, theirs, abs_tol=TOLERANCE) for ours, theirs in pairs):
+            sys.exit(f"{name}: a score differs from lm_eval's by over {TOLERANCE}.")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,8 @@ from fsdp_trainer.objectives import Examples, Logits, Objective
 from fsdp_trainer.training.loop.batches import Accumulator, own_rows
 from fsdp_trainer.training.loop.inference import evaluating, zero_carry
 
-_MOST_PADDING = 1 / 8
+_PASS_TOKENS = 64
+"""A pass reads every weight, which costs about as much as this many more tokens."""
 
 Ids = tuple[int, ...]
 
@@ -55,6 +56,18 @@ class _Collector(Objective):
         return -log_probs.sum(), {}
 
 
+def _before_the_cuts(rows: list[Ids], ranks: int) -> list[Ids]:
+    """Cuts shorter rows off the end while that saves more padding than another pass costs."""
+    while True:
+        saved, cut = max(
+            ((len(rows) - at) * (len(rows[0]) - len(rows[at])), at)
+            for at in range(0, len(rows), ranks)
+        )
+        if saved <= ranks * _PASS_TOKENS:
+            return rows
+        rows = rows[:cut]
+
+
 @dataclass(frozen=True)
 class Likelihood:
     """Every rank calls it with the same continuations, and gets all their scores."""
@@ -83,8 +96,7 @@ class Likelihood:
         while start < len(longest_first):
             length = len(longest_first[start])
             rows = longest_first[start : start + ranks * max(1, self.micro_tokens // length)]
-            alike = sum(len(row) >= length * (1 - _MOST_PADDING) for row in rows)
-            yield (rows := rows[: alike + -alike % ranks])
+            yield (rows := _before_the_cuts(rows, ranks))
             start += len(rows)
 
     def _add_scores(
