@@ -145,6 +145,7 @@ def test_only_the_files_that_a_model_needs_are_kept(tmp_path):
     (base / "model.safetensors").unlink()
     before = files_of(base) - {"pytorch_model.bin"}
     kept = {"README.md", "LICENSE", ".gitattributes", "processor_config.json", "LICENSE-MODEL.txt"}
+    kept |= {"USAGE_POLICY"}  # gpt-oss's
     stale = {"tf_model.h5", "flax_model.msgpack.index.json", "model-q4.gguf", "adapter_config.json"}
     stale |= {"onnx/model.onnx", "onnx/config.json", "original/consolidated.00.pth"}
     private = {".git/HEAD", ".env", "secrets.env", "chats.jsonl", "logs/train.log", "train.py"}
