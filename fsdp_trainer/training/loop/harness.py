@@ -133,7 +133,8 @@ class _ModelFailed(Exception):
 
 def _find(names: Sequence[str]) -> tuple[Any, list[str]]:
     """Returns a manager, and the names and files that it is to load."""
-    files = {name: Path(name).expanduser() for name in names if name.endswith((".yaml", ".yml"))}
+    paths = {name: Path(name).expanduser() for name in names}
+    files = {name: path for name, path in paths.items() if path.suffix.lower() in (".yaml", ".yml")}
     groups: dict[str, str] = {}
     for name, path in files.items():
         if not path.is_file():
