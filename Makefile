@@ -43,7 +43,8 @@ test-install:
 # Exports in other tools.
 test-interop: $(INTEROP)/.installed
 	INTEROP_TOOLS=$(INTEROP) TRANSFORMERS_4=$(abspath $(INTEROP))/transformers4 \
-		$(BIN)/python -m pytest -m slow tests/interop tests/models/test_remote_code.py
+		$(BIN)/python -m pytest tests/interop tests/models/test_remote_code.py \
+		tests/loop/test_tasks.py
 
 $(INTEROP)/.installed: | $(INSTALLED)
 	$(BIN)/pip install lm-eval sentencepiece
