@@ -37,8 +37,8 @@ def train(
     model: nn.Module | None = None,
     resume: bool | str | Path = False,
     dataset: Any = None,
-    objective: Objective | None = None,
     callbacks: Iterable[UserCallback] = (),
+    objective: Objective | None = None,
 ) -> Result:
     """Train, in one process, under a launcher, or in the process group that already exists.
 

@@ -115,7 +115,8 @@ def test_trl_trains_on_the_same_tokens_to_the_same_gradient(tmp_path):
     first = []
     for name, runner in (("ours", ours), ("trl", trl)):
         timeline = Timeline(hardware.CPU, split=False)
-        runner.train(case, case.config(data | {"out": str(tmp_path / name)}), timeline)
+        config = case.config(data | {"out": str(tmp_path / name)})
+        runner.train(case, config.changed({"train.steps": 1}), timeline)
         first.append(timeline.steps[0])
     assert first[0]["trained"] == first[1]["trained"] > 0
     assert numbers(first[1:]) == pytest.approx(numbers(first[:1]), rel=1e-4)
