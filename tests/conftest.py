@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -55,3 +56,10 @@ def reads_unzipped_pickles():
     with suppress(pickle.UnpicklingError):
         return bool(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     return False
+
+
+@pytest.fixture(scope="session")
+def apart():
+    """Calls a function in one spare process: other tests may leave a process group in this one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        yield lambda function, *args: pool.submit(function, *args).result()

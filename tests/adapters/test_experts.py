@@ -1,5 +1,7 @@
 """LoRA on stacked experts and routers in one process, against peft on transformers' own model."""
 
+import contextlib
+import io
 import json
 from functools import partial
 from pathlib import Path
@@ -230,7 +232,13 @@ def test_a_run_of_a_release_keeps_its_frozen_experts_and_its_adapted_routers(lay
     assert (adapter.expert_rank, adapter.targets) == (0, targets)
 
 
-def test_plan_counts_packed_experts_and_adapters_on_one_block_of_many(capsys):
+def _plan(words):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(["plan", *words]) == 0
+    return json.loads(printed.getvalue().splitlines()[-1])
+
+
+def test_plan_counts_packed_experts_and_adapters_on_one_block_of_many(apart):
     sizes = {
         "model_type": "qwen3_moe",
         **SIZES,
@@ -240,6 +248,5 @@ def test_plan_counts_packed_experts_and_adapters_on_one_block_of_many(capsys):
     words = ["demo", "model.kind=hf", f"model.config={json.dumps(sizes)}", "data.seq_len=16"]
     words += ["adapter.kind=lora", "adapter.base=nf4", "adapter.targets=[5.mlp.experts]"]
     words += ["data.tokenizer=null", "compile=false", "--card", "rtx4080", "--json"]
-    assert main(["plan", *words]) == 0
-    answer = json.loads(capsys.readouterr().out.splitlines()[-1])
+    answer = apart(_plan, words)
     assert answer["trainable_params"] == 4 * 8 * ((32 + 32) + (16 + 32))

@@ -18,7 +18,6 @@ from fsdp_trainer.contracts import Batch
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.objectives import DPO
 from fsdp_trainer.training import builder
-from fsdp_trainer.training.builder import reference
 from tests import runs
 from tests.adapters.test_peft_folders import with_adapters
 from tests.objectives import textbook
@@ -32,11 +31,11 @@ def train(given, out, *overrides, **options):
     return textbook.train(given.home, "dpo", out, *overrides, **options)
 
 
-def assert_rewards_are_against(start, out, pairs):
+def assert_rewards_are_against(reference, out, pairs):
     """Step 2's rewards are those of the weights after step 1, which `out` has kept."""
     policy, _ = fsdp_trainer.load(out / "checkpoints/step-00000001", dtype=torch.float32)
     with torch.no_grad():
-        loss, metrics = textbook.preferences(policy, start, pairs[ROWS : 2 * ROWS])
+        loss, metrics = textbook.preferences(policy, reference, pairs[ROWS : 2 * ROWS])
     first, second = curve(out, [key for key in PREFERENCES if key != "grad_norm"])[:2]
     assert first[0] == pytest.approx(math.log(2), abs=1e-6) and abs(second[1]) > 1e-3
     np.testing.assert_allclose(second, [loss, *metrics], rtol=1e-3, atol=2e-5)
@@ -109,7 +108,7 @@ def test_a_checkpoint_holds_the_scores_and_new_pairs_need_the_first_weights(give
 
 
 def test_scoring_that_was_cut_short_goes_on(given, tmp_path, monkeypatch):
-    monkeypatch.setattr(reference, "_REPORT_SECONDS", 0)
+    monkeypatch.setattr("fsdp_trainer.training.builder.reference._REPORT_SECONDS", 0)
     passes = []
 
     class Cut(DPO):
@@ -186,7 +185,7 @@ def test_eval_and_a_longer_run_score_new_pairs_with_the_first_weights(
     pairs = textbook.write_pairs(tmp_path / "pairs.jsonl", digits=True)
     train(given, out, *settings, "train.steps=1")
     train(given, out, *settings, "train.steps=2", resume=True)
-    assert_rewards_are_against(start, out, pairs)
+    assert_rewards_are_against(reference, out, pairs)
 
     pairs = textbook.write_pairs(tmp_path / "other.jsonl", 7, seed=1, digits=True)
     got, count = builder.load(str(out), [f"data.val={tmp_path}/other.jsonl"]).losses()

@@ -13,12 +13,20 @@ CARD = Target(1, CARDS["rtx4080"])
 PLAIN = ("objective.kind=lm", "objective.teacher=null")
 
 
-def plan(given, kind, *overrides, target=CARD):
-    settings = ["precision=bf16", "train.global_batch=2", *overrides]
-    return predict(load_recipe(textbook.recipe(given.home, kind), settings), target)
+def _predict(recipe, settings, target):
+    return predict(load_recipe(recipe, settings), target)
 
 
-def test_a_teacher_adds_two_bytes_a_weight_which_offload_moves_to_the_host(given, tmp_path):
+@pytest.fixture
+def plan(apart):
+    def plan(given, kind, *overrides, target=CARD):
+        settings = ["precision=bf16", "train.global_batch=2", *overrides]
+        return apart(_predict, textbook.recipe(given.home, kind), settings, target)
+
+    return plan
+
+
+def test_a_teacher_adds_two_bytes_a_weight_which_offload_moves_to_the_host(plan, given, tmp_path):
     teacher = textbook.save_model(tmp_path, hidden_size=256, intermediate_size=512)
     size, setting = 2 * teacher.num_parameters(), f"objective.teacher={tmp_path}"
     alone = plan(given, "distill", *PLAIN).device[TRAINING][WEIGHTS]
@@ -29,7 +37,7 @@ def test_a_teacher_adds_two_bytes_a_weight_which_offload_moves_to_the_host(given
     assert streamed.host[TRAINING][WEIGHTS] - alone == pytest.approx(size, rel=0.05)
 
 
-def test_a_pair_takes_two_sequences_and_no_second_model(given):
+def test_a_pair_takes_two_sequences_and_no_second_model(plan, given):
     long = "data.seq_len=1024", "model.config.num_hidden_layers=16"
     pairs = plan(given, "dpo", *long, "train.micro_batch=1", "train.global_batch=1")
     rows = plan(given, "distill", *long, *PLAIN, "data.isolate_documents=true")
@@ -39,7 +47,7 @@ def test_a_pair_takes_two_sequences_and_no_second_model(given):
 
 
 @pytest.mark.parametrize(("backend", "shards"), [("zero2", 1), ("zero3", 2)])
-def test_zero_s_plan_has_the_teacher_too(given, tmp_path, backend, shards):
+def test_zero_s_plan_has_the_teacher_too(plan, given, tmp_path, backend, shards):
     teacher = textbook.save_model(tmp_path, hidden_size=256, intermediate_size=512)
     cards, layout = Target(2, CARD.card), f"backend.name={backend}"
     alone, taught = (
@@ -49,7 +57,7 @@ def test_zero_s_plan_has_the_teacher_too(given, tmp_path, backend, shards):
     assert taught - alone == 2 * teacher.num_parameters() // shards
 
 
-def test_a_teacher_that_was_trained_on_nf4_is_counted_in_it(given, tmp_path):
+def test_a_teacher_that_was_trained_on_nf4_is_counted_in_it(plan, given, tmp_path):
     model = textbook.save_model(tmp_path / "base", hidden_size=256, intermediate_size=512)
     qlora = ("adapter.kind=lora", "adapter.rank=1", "adapter.base=nf4", "train.steps=1")
     base = f"model.path={tmp_path}/base"
