@@ -28,7 +28,7 @@ from fsdp_trainer.storage.tensor_files import file_pieces
 from fsdp_trainer.training import builder, loop
 
 RECIPES = {"qwen": "qwen3-30b-a3b-qlora", "gptoss": "gpt-oss-20b-lora"}
-LENGTHS = {"qwen": 4, "gptoss": 2}
+LENGTHS = {"qwen": 32, "gptoss": 16}
 """A CPU's time goes by the experts that a step meets, since it dequantises each three times."""
 PIECE = 1 << 23
 SMALL = {"vocab_size": 4096, "pad_token_id": None, "bos_token_id": 0, "eos_token_id": 0}
