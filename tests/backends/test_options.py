@@ -81,6 +81,7 @@ def test_traced_blocks_match_plain_pytorch_before_code_is_generated(two):
     assert two[2]["traced"] < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reshard", grid([True, False], [True]))
 def test_hybrid_sharding_on_two_groups_of_two(tmp_path, reshard):
     cases = {reshard: ({"shard_size": 2, "reshard": reshard}, "gpt")}

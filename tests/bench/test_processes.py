@@ -26,6 +26,7 @@ def suite(folder, **cases):
     return ["bench", str(folder / "mine.yaml"), "--out", str(folder / "out")]
 
 
+@pytest.mark.slow
 def test_the_smoke_suite_and_its_report(tmp_path):
     assert main(["bench", "smoke", "--out", str(tmp_path)]) == 0
     assert [path.name for path in tmp_path.iterdir()] == ["smoke.json"]

@@ -131,6 +131,7 @@ def bare_loops(folder):
     return found
 
 
+@pytest.mark.slow
 def test_bare_loops_on_two_ranks_match_one_process(tmp_path):
     expected = numbers(steps(plain.train, tmp_path / "one", SGD, runner="plain"))
     for backend, found in zip(BARE, run_ranks(bare_loops, 2, str(tmp_path))[0], strict=True):

@@ -27,9 +27,8 @@ pytestmark = pytest.mark.skipif(
     torch.backends.cuda.is_built() or not hardware.has_cxx_compiler(),
     reason="needs torch's CPU build and a C++ compiler",
 )
-# The demo everywhere, and each run on one card and backend in turn.
-QUICK = [case for case in CASES if case.startswith("demo |")]
-QUICK += [" | ".join((run, *place)) for run, place in zip(RUNS, cycle(product(CARDS, BACKENDS)))]
+# Each run on one card and backend in turn.
+QUICK = [" | ".join((run, *place)) for run, place in zip(RUNS, cycle(product(CARDS, BACKENDS)))]
 AGAIN = "If that is meant, run `python -m tests.card` and commit counts.json."
 
 
@@ -125,8 +124,8 @@ def streamed_step(overrides, ranks):
     ("ranks", "overrides"),
     [
         (1, {}),
-        (2, {}),
-        (1, {"optim.clip": 0, "train.micro_batch": 4}),
+        pytest.param(2, {}, marks=pytest.mark.slow),
+        pytest.param(1, {"optim.clip": 0, "train.micro_batch": 4}, marks=pytest.mark.slow),
         (2, {"optim.clip": 0, "train.micro_batch": 2, "optim.name": "adamw8bit"}),
         (1, {"precision": "bf16", "optim.name": "adamw"}),
     ],
@@ -153,6 +152,7 @@ def test_a_single_gpu_fetches_each_block_ahead_and_adapters_alone_are_updated(on
 ON_THE_HOST = {"precision": "bf16", "optim.name": "adamw", "optim.grokfast": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("overrides", [{}, ON_THE_HOST, {"optim.clip": 0, "train.micro_batch": 4}])
 def test_resident_blocks_are_updated_where_they_lie(ranks, overrides, on_card):

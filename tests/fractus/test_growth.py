@@ -52,6 +52,7 @@ def held_out_loss(model):
     return total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("router", ["token", "chunk"])
 @pytest.mark.parametrize(
     "changes",

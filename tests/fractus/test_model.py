@@ -67,6 +67,7 @@ def test_only_the_original_router_leaks_the_future():
     assert leak(disturb(build(small(n_experts=16, router="chunk")))) > 1e-2
 
 
+@pytest.mark.slow
 def test_learns_real_text_with_its_experts_in_use():
     model = build(FractusConfig(vocab_size=VOCABULARY, n_experts=128))
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, fused=True)

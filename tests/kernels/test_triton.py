@@ -79,6 +79,7 @@ def oscillate(oscillators):
     fused.BACKWARD.fused(grad, *inputs)
 
 
+@pytest.mark.slow
 def test_what_fractus_1b_runs_compiles(compiled):
     name, programs = compiled
     for transposed in (False, True):

@@ -211,6 +211,7 @@ def _hanging(data, folder, backend, *ways):
 slow = pytest.mark.slow
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "ways", "named"),
     [

@@ -89,6 +89,7 @@ def backend_of(run):
     return load_recipe(run).backend
 
 
+@pytest.mark.slow
 def test_torchrun_with_fsdp_carries_on_a_run(folder, expected):
     run = folder / "fsdp run"
     start = ["data.train=tokens.npy", f"out={run}", "train.stop_after=2"]

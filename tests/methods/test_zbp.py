@@ -69,6 +69,7 @@ def test_the_mlps_cosine_follows_the_law(probe, n):
     assert 0 < metrics["cosine_attention_0"] < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("site", "probe", "documents"),
     [

@@ -121,6 +121,7 @@ def _train_on_ranks(home, cases):
         train(home / base, SGD | changes, "-".join(changes.values()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cases", [QUICK, pytest.param(SLOW, marks=pytest.mark.slow)])
 def test_two_ranks_follow_peft(home, cases):
     run_ranks(_train_on_ranks, 2, home, cases)

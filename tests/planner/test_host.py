@@ -58,6 +58,7 @@ def test_copies_hide_behind_kernels_but_for_those_of_the_update(settings, second
     assert (hidden, longer) == pytest.approx((seconds, seconds + 4 * (3 - 1.05)))
 
 
+@pytest.mark.slow
 def test_a_host_that_is_too_small_is_told_what_would_fit(apart):
     line = f"{SMALL} backend.offload=all data.seq_len=16 train.micro_batch=16 optim.name=adafactor"
     needed = apart(planned, line)["host_peak_bytes"]

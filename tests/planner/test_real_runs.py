@@ -74,6 +74,7 @@ def test_the_plan_matches_resident_memory_on_two_ranks(backend, launch, apart):
     assert predicted == pytest.approx(real, rel=0.1)
 
 
+@pytest.mark.slow
 def test_ranks_train_with_the_settings_that_fit(tmp_path):
     assert run_ranks(
         main, 2, ["train", *PLAIN.split(), f"out={tmp_path}/fit", "--fit", "190MB"]

@@ -43,6 +43,7 @@ def search(apart):
     return apart(watched, f"{DEEP} --fit 16GB")
 
 
+@pytest.mark.slow
 def test_sixty_candidates_of_eighty_blocks_take_a_few_shallow_traces(search):
     printed, _, traced = search
     assert json.loads(printed.splitlines()[-1])["fits"]

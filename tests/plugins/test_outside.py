@@ -62,6 +62,7 @@ def test_they_train_as_plain_pytorch_does(recipe):
     np.testing.assert_allclose(runs.curve(recipe.with_name("run"))[1:], expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_they_are_planned(recipe):
     command = [*runs.PROGRAM, "plan", recipe, "--card", "rtx4080", "--world-size", "2", "--json"]
     done = subprocess.run([*command, "--fit", "16GB"], capture_output=True, text=True)
