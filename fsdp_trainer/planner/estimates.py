@@ -91,9 +91,11 @@ class _SingleProcess:
         )
         # Each block that was left out keeps as much as the least of these.
         each = min((late - early for early, late in pairwise(_added(after, KEPT))), default=0)
-        added = max(_added(after, BACKWARD)[-1:], default=0) + (depth - few) * each
+        added = max(_added(after, BACKWARD)[-1:], default=0) + (depth - few) * max(0, each)
         share = 1 / ((self._growth - 1) * self._rows)
-        return _Profile(first, middle, share * (larger - middle), share * added)
+        # A middle micro-batch reuses the first one's pinned buffers, and a larger one cannot.
+        row = replace(share * (larger - middle), pinned=larger.pinned / (self._growth * self._rows))
+        return _Profile(first, middle, row, share * added)
 
 
 class Estimator:
