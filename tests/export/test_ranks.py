@@ -35,6 +35,7 @@ def _samples(home):
 def test_cached_samples_on_two_ranks_equal_uncached_ones(tmp_path):
     save(tmp_path / "base")
     np.save(tmp_path / "ids.npy", IDS)
+    np.save(tmp_path / "val.npy", IDS)
     texts, on_other_rank = run_ranks(_samples, 2, tmp_path, timeout=120)
     assert texts == on_other_rank == texts[:2] * len(LAYOUTS)
     assert all(cached and cached == uncached for cached, uncached in texts)

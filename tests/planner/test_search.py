@@ -113,7 +113,7 @@ def test_a_remedy_names_the_settings_that_fit_would_choose(apart):
     remedy = apart(planned, f"{line} backend.offload=none")["remedies"][0]
     chosen = apart(planned, line)
     peak, settings = gib(chosen["device_peak_bytes"]), " ".join(chosen["overrides"])
-    assert chosen["fits"] and "backend.offload=all" in settings
+    assert chosen["fits"] and "backend.offload=optimizer" in settings
     assert remedy == f"leaving backend.offload to --fit ({peak}, with {settings})"
 
 
