@@ -183,7 +183,7 @@ class Comparison:
             "train": {"steps": reference.STEPS, "global_batch": self._rows, "micro_batch": 2},
             "optim": {
                 "name": case.optimizer,
-                "lr": reference.RATES[case.optimizer],
+                "lr": reference.rate(case.optimizer, case.model in WIDE),
                 "betas": list(reference.BETAS),
                 "weight_decay": 0 if case.model == "fractus" else reference.DECAY,
                 "clip": reference.CLIP,

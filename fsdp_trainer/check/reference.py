@@ -20,6 +20,8 @@ VOCABULARY, WIDTH, HEADS, KV_HEADS, FF_WIDTH, LAYERS = 131, 42, 3, 1, 61, 2
 LENGTH, STEPS = 16, 5
 CLIP, DECAY, BETAS, MOMENTUM = 0.5, 0.1, (0.9, 0.95), 0.9
 RATES = {"sgd": 0.2, "adamw": 3e-3, "adamw8bit": 1e-3, "adafactor": 1e-3}
+WIDE_RATE = 1e-3
+"""AdamW's for the wide models. At 3e-3, plain PyTorch's own bf16 strays 3% from its fp32."""
 # Sizes that NF4, 8-bit moments and a GPU's attention take, and rows that span several tiles.
 _WIDE: dict[str, float] = {
     "hidden_size": 128,
@@ -122,6 +124,10 @@ def _logits(model: Any, inputs: Tensor, positions: Tensor | None) -> Any:
     return model(inputs, position_ids=positions, attention_mask=seen.unsqueeze(1)).logits
 
 
+def rate(optimizer: str, is_wide: bool) -> float:
+    return WIDE_RATE if is_wide and optimizer == "adamw" else RATES[optimizer]
+
+
 def _optimizer(model: Any, name: str) -> Any:
     """8-bit moments are held against exact ones."""
     from transformers.optimization import Adafactor
@@ -134,7 +140,8 @@ def _optimizer(model: Any, name: str) -> Any:
         return torch.optim.SGD(groups, RATES[name], MOMENTUM)
     if name == "adafactor":
         return Adafactor(groups, RATES[name], scale_parameter=False, relative_step=False)
-    return torch.optim.AdamW(groups, RATES[name], BETAS)
+    is_wide = model.config.hidden_size == _WIDE["hidden_size"]
+    return torch.optim.AdamW(groups, rate(name, is_wide), BETAS)
 
 
 def plain_loop(model: Any, batches: Sequence[Batch], optimizer_name: str) -> Curve:
