@@ -13,7 +13,6 @@ from fsdp_trainer.training.builder.teacher import empty_teacher
 from tests import runs
 from tests.packed.common import CHECKPOINTS, dequantised, read, write
 from tests.packed.test_training import folder, recipe  # noqa: F401
-from tests.planner.conftest import apart  # noqa: F401
 from tests.planner.test_plan import planned
 
 SIZES = {"hidden_size": 1024, "intermediate_size": 1024, "num_local_experts": 16}
