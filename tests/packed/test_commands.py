@@ -32,7 +32,7 @@ def plan_of(home, config):
     ("name", "bits"),
     [("mxfp4", 4.25), ("fp8", 8.25), ("gptq-desc-act", 5.3), ("awq", 5.25), ("bnb-fp4", 4.5)],
 )
-def test_a_plan_needs_only_the_config_and_counts_the_work(name, bits, tmp_path, apart):  # noqa: F811
+def test_a_plan_needs_only_the_config_and_counts_the_work(name, bits, tmp_path, apart):
     config = read(name)[0]
     config |= {key: size for key, size in SIZES.items() if key in config}
     packed = apart(plan_of, tmp_path / "packed", config)
