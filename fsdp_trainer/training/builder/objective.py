@@ -1,4 +1,4 @@
-"""Gives a run its objective, with the teacher or the reference that this needs."""
+"""Makes a run's objective, and fits it to the model."""
 
 from __future__ import annotations
 

@@ -104,7 +104,7 @@ def _finite_rows(state: Tensor) -> Tensor:
     return torch.where(finite.view(-1, *[1] * (state.ndim - 1)), state, 0.0)
 
 
-def to_device(examples: Examples, device: torch.device) -> Examples:
+def _to_device(examples: Examples, device: torch.device) -> Examples:
     def move(tensor: Tensor) -> Tensor:
         return hardware.pin(tensor.contiguous(), device).to(device, non_blocking=True)
 
@@ -138,7 +138,7 @@ class Accumulator:
             at = slice(number * self.micro_rows, (number + 1) * self.micro_rows)
             part = mine[at] or range(1)
             own = self.batch.map(itemgetter(slice(part.start, part.stop)))
-            examples = to_device(objective.examples(own), device)
+            examples = _to_device(objective.examples(own), device)
             real = bool(mine[at])
             carry = self.carry and {
                 key: value[at] if real else value.new_zeros(1, *value.shape[1:])
