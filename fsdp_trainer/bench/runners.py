@@ -27,6 +27,8 @@ _COMMON: Allowed = {
     "train.length_growth": (False,),
     "optim.schedule": ("constant",),
     "optim.warmup": (0,),
+    "optim.momentum_warmup": (0,),
+    "optim.base_width": (None,),
     "optim.unfreeze_stages": (1,),
     "optim.in_backward": (False,),
     "backend.shard_size": (None,),
@@ -35,6 +37,7 @@ _COMMON: Allowed = {
 _PLAIN = _COMMON | {
     "model.kind": ("gpt", "ternary"),
     "model.dropout": (0,),
+    "model.qk_norm": (False,),
     "model.loops": ((1,),),
     "model.mtp_heads": (0,),
     "adapter.kind": ("none",),

@@ -25,6 +25,12 @@ _UNUSED = (
     ("objective", "kind", ("lm", "distill"), ("beta",)),
     ("objective", "kind", ("lm", "dpo"), ("temperature", "label_weight")),
     ("optim", "name", ("adamw", "adamw8bit", "adafactor"), ("momentum",)),
+    (
+        "optim",
+        "name",
+        ("adamw", "adamw8bit", "adafactor", "sgd"),
+        ("momentum_warmup", "base_width"),
+    ),
     ("optim", "name", ("sgd", "adafactor"), ("betas", "eps")),
     ("optim", "schedule", ("cosine", "linear", "constant"), ("decay_share",)),
 )

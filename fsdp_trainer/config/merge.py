@@ -61,6 +61,9 @@ def _stale(recipe: Sequence[Setting], new: dict[str, Any], kind: str) -> list[st
     def replaced(key: str) -> bool:
         return new.get(key) is not None and new[key] != old.get(key)
 
+    def packaged(key: str) -> bool:
+        return any(s.origin.startswith(PACKAGED) for s in recipe if s.key == key)
+
     name = str(new.get("backend.name"))
     stale = ["model"] if kind != _kind(recipe) else []
     if any(new.get(key) is not None for key in LENGTHS):
@@ -73,13 +76,13 @@ def _stale(recipe: Sequence[Setting], new: dict[str, Any], kind: str) -> list[st
         stale += ["data.train", "data.val", *DESCRIBE_DATA_SET]
     # A packaged recipe's vocabulary stands in for a tokenizer's. The user's own may be padded, or
     # belong to saved weights.
-    packaged = any(s.origin.startswith(PACKAGED) for s in recipe if s.key == "model.vocab_size")
-    if replaced("data.tokenizer") and packaged and not MODELS[kind].fixed_vocabulary:
-        stale.append("model.vocab_size")
-    stands_in = any(s.origin.startswith(PACKAGED) for s in recipe if s.key == "data.tokenizer")
+    if replaced("data.tokenizer") and packaged("model.vocab_size"):
+        stale += [] if MODELS[kind].fixed_vocabulary else ["model.vocab_size"]
     weights = new.get("model.init_from") or new.get("train.continue_from") or new.get("model.path")
-    if stands_in and "data.tokenizer" not in new and _brings_tokenizer(weights):
+    if packaged("data.tokenizer") and "data.tokenizer" not in new and _brings_tokenizer(weights):
         stale.append("data.tokenizer")
+    if packaged("model.qk_norm") and weights:  # They have such norms or not.
+        stale.append("model.qk_norm")
     if replaced("backend.name") and "auto" not in (old.get("backend.name", "auto"), name):
         # So that a saved run resumes on another backend with one override.
         tied = ["backend.deepspeed", "backend.reshard", "backend.shard_size"]

@@ -2,7 +2,15 @@
 
 from typing import Literal
 
-from fsdp_trainer.config.base import BelowOne, Fraction, NonNegative, Positive, Section, Size
+from fsdp_trainer.config.base import (
+    BelowOne,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    Section,
+    Size,
+)
 
 
 class OptimConfig(Section):
@@ -16,6 +24,10 @@ class OptimConfig(Section):
     """AdamW's epsilon."""
     momentum: BelowOne | None = None
     """Momentum of SGD (by default 0.9) or Muon (by default 0.95)."""
+    momentum_warmup: Count = 0
+    """Steps over which Muon's momentum rises from 0.8."""
+    base_width: Size | None = None
+    """Under `muon`, AdamW's weights take `lr` × √(this / the model's width). By default `lr`."""
     weight_decay: NonNegative = 0.0
     """Decay of matrices and embeddings, never of norms or biases, as torch's optimizers do it."""
     clip: NonNegative = 1.0

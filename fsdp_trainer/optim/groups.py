@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from dataclasses import replace
 
-from torch import nn
+from torch import Tensor, nn
 
 from fsdp_trainer.config.optim import OptimConfig
 from fsdp_trainer.contracts import LanguageModel, ParamGroup
@@ -32,6 +33,13 @@ def _roles(model: LanguageModel) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
     return elementwise | owned_by(_NORMS), owned_by(_TABLES_AND_FILTERS)
 
 
+def _adamw_scale(config: OptimConfig, embeddings: set[Tensor]) -> float:
+    """Muon's best rate holds as a model widens, while that of the weights left to AdamW falls."""
+    if config.name != "muon" or not config.base_width or not embeddings:
+        return 1.0
+    return math.sqrt(config.base_width / max(table.shape[-1] for table in embeddings))
+
+
 def make_groups(model: LanguageModel, config: OptimConfig) -> list[ParamGroup]:
     """Call it before sharding. Groups and their names keep the model's order."""
     elementwise, not_for_muon = _roles(model)
@@ -41,6 +49,7 @@ def make_groups(model: LanguageModel, config: OptimConfig) -> list[ParamGroup]:
     embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
     owners = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
     by_depth = config.layer_decay != 1 or config.unfreeze_stages > 1
+    adamw_scale = _adamw_scale(config, embeddings)
 
     members: dict[ParamGroup, list[str]] = {}
     before_blocks = True
@@ -55,7 +64,8 @@ def make_groups(model: LanguageModel, config: OptimConfig) -> list[ParamGroup]:
             matrix = model.is_matrix(name, tuple(param.shape)) and param not in elementwise
             linear_map = matrix and param in in_block and param not in not_for_muon
             muon = config.name == "muon" and linear_map
-            decay, scale = config.weight_decay if matrix else 0.0, config.layer_decay**depth
+            decay = config.weight_decay if matrix else 0.0
+            scale = config.layer_decay**depth * (1.0 if muon else adamw_scale)
             # A tied embedding keeps the bottom's rate, but is unfrozen first, with the head.
             if not by_depth or (param in embeddings and owners[param] > 1):
                 depth = 0

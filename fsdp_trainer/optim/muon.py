@@ -27,6 +27,7 @@ from fsdp_trainer.runtime.device_spec import spec
 
 STACK_ELEMENTS = 1 << 22
 """Experts are orthogonalised in batches of about this size, which bounds the memory."""
+FIRST_MOMENTUM = 0.8
 
 
 class Muon(AdamW):
@@ -36,6 +37,13 @@ class Muon(AdamW):
         else:
             super()._allocate(param, group)
 
+    def _momentum(self, step: int) -> float:
+        """Early gradients go stale within a few steps, so the average starts short."""
+        last, warmup = self._config.effective_momentum, self._config.momentum_warmup
+        if step >= warmup:
+            return last
+        return last - max(0.0, last - FIRST_MOMENTUM) * (1 - step / warmup)
+
     def _step(self, jobs: Sequence[Job], step: Step) -> None:
         # Emulated bf16 products are many times slower than fp32 ones.
         narrow = spec(self._device).bf16 or hardware.has_bf16(self._device)
@@ -44,7 +52,8 @@ class Muon(AdamW):
             team, share = self._replicas, _share_among_replicas
         else:
             team, share = self._process_group, _share_among_shards
-        settings = [self._config.effective_momentum, 1 - self._config.effective_momentum]
+        momentum = self._momentum(step.number)
+        settings = [momentum, 1 - momentum]
         others, shared = [], []
         for job in jobs:
             if not self._groups[self._group_of[job.name]].block_matrices:

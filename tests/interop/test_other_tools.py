@@ -28,6 +28,8 @@ _GPT |= {"model.rope_theta": 500, "optim.lr": 0.01, "data.seq_len": LENGTH}
 RUNS = {
     "smollm2": {"model.path": SMOLLM2, "optim.lr": 1e-4, "data.seq_len": 64, "train.steps": 2},
     "gpt-bytes": {**_GPT, "data.tokenizer": "bytes", "train.steps": 80},
+    "gpt-qk-norm": {**_GPT, "data.tokenizer": "bytes", "train.steps": 80, "optim.name": "muon"}
+    | {"model.qk_norm": True, "model.zero_init": True},
     "gpt-bpe": {**_GPT, "data.tokenizer": "openai-community/gpt2", "train.steps": 10}
     | {"model.vocab_size": 50304},
 }

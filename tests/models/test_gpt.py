@@ -1,4 +1,4 @@
-"""The `gpt` kind, against transformers' Llama loaded from its export."""
+"""The `gpt` kind, against transformers' Llama or Qwen3 loaded from its export."""
 
 import math
 
@@ -39,10 +39,11 @@ def _with_llama(folder, noise=0.1, **changes):
     return ours, open_export(save_export(export, folder))
 
 
-@pytest.mark.parametrize(
-    "changes", [{}, {"n_kv_heads": 2, "tie_embeddings": False, "rope_theta": 50, "norm_eps": 1e-2}]
-)
-def test_it_is_llama(tmp_path, changes):
+UNUSUAL = {"n_kv_heads": 2, "tie_embeddings": False, "rope_theta": 50, "norm_eps": 1e-2}
+
+
+@pytest.mark.parametrize("changes", [{}, UNUSUAL, {"qk_norm": True}, UNUSUAL | {"qk_norm": True}])
+def test_it_is_llama_or_qwen3(tmp_path, changes):
     (ours, theirs), batch = _with_llama(tmp_path / "out", **changes), make_batch()
     logits = theirs(batch.inputs).logits
     assert_same_gradients(ours, ours(batch).loss, theirs, plain_loss(logits, batch.targets))
@@ -51,9 +52,11 @@ def test_it_is_llama(tmp_path, changes):
     assert all(torch.equal(read_whole(saved, n), p) for n, p in named_parameters(ours).items())
 
 
+@pytest.mark.parametrize("qk_norm", [False, True])
 @pytest.mark.parametrize("pure", [False, True])
-def test_bf16_tracks_fp32(tmp_path, pure):
-    (ours, theirs), batch = _with_llama(tmp_path / "out", noise=0.02, n_kv_heads=2), make_batch()
+def test_bf16_tracks_fp32(tmp_path, pure, qk_norm):
+    ours, theirs = _with_llama(tmp_path / "out", noise=0.02, n_kv_heads=2, qk_norm=qk_norm)
+    batch = make_batch()
     if pure:
         replace_parameters(ours, lambda old: old.bfloat16())
     with torch.autocast("cpu", torch.bfloat16, enabled=not pure):
@@ -77,6 +80,13 @@ def test_a_fresh_model_starts_near_the_uniform_loss_and_drops_out_only_in_traini
     loss = model(batch).loss
     assert loss.item() / (batch.targets >= 0).sum().item() == pytest.approx(math.log(VOCAB), 0.03)
     assert model(batch).loss == loss != model.train()(batch).loss
+
+
+def test_zero_init_zeroes_the_outputs_and_leaves_the_other_weights_as_they_are():
+    usual, zeroed = (named_parameters(filled(_gpt(zero_init=on))) for on in (False, True))
+    for name, weight in usual.items():
+        is_output = name == "model.norm.weight" or "o_proj" in name or "down_proj" in name
+        assert weight.any() and torch.equal(zeroed[name], weight * (not is_output))
 
 
 def test_the_1b_shape_has_its_stated_size():

@@ -60,13 +60,16 @@ class Attend(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, config: LlamaShape, linear: MakeLinear) -> None:
+    def __init__(self, config: LlamaShape, linear: MakeLinear, qk_norm: bool) -> None:
         super().__init__()
         self.head_size = config.d_model // config.n_heads
         self.q_proj = linear(config.d_model, config.d_model)
         self.k_proj = linear(config.d_model, config.kv_heads * self.head_size)
         self.v_proj = linear(config.d_model, config.kv_heads * self.head_size)
         self.o_proj = linear(config.d_model, config.d_model)
+        self.q_norm, self.k_norm = (
+            RMSNorm(self.head_size, config.norm_eps) if qk_norm else nn.Identity() for _ in "qk"
+        )
         self.attend = Attend()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, lookback: Tensor | None) -> Tensor:
@@ -74,7 +77,8 @@ class Attention(nn.Module):
             project(x).unflatten(-1, (-1, self.head_size))
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        q, k, v = (t.transpose(1, 2) for t in (_rotate(q, cos, sin), _rotate(k, cos, sin), v))
+        q, k = _rotate(self.q_norm(q), cos, sin), _rotate(self.k_norm(k), cos, sin)
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
         out: Tensor = self.o_proj(rearrange(self.attend(q, k, v, lookback), "b h t d -> b t (h d)"))
         return out
 
@@ -92,10 +96,10 @@ class SwiGLU(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: LlamaShape, linear: MakeLinear) -> None:
+    def __init__(self, config: LlamaShape, linear: MakeLinear, qk_norm: bool) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.d_model, config.norm_eps)
-        self.self_attn = Attention(config, linear)
+        self.self_attn = Attention(config, linear, qk_norm)
         self.post_attention_layernorm = RMSNorm(config.d_model, config.norm_eps)
         self.mlp = SwiGLU(config, linear)
         self.dropout = nn.Dropout(config.dropout)

@@ -6,6 +6,7 @@ from fsdp_trainer.config.schema import Config
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.models import describe, plain_model
 from fsdp_trainer.models.common.config import LlamaShape
+from fsdp_trainer.models.gpt.config import GPTConfig
 
 _NAMES = {
     "vocab_size": "vocab_size",
@@ -20,7 +21,7 @@ _NAMES = {
 }
 # The values of transformers' settings that our layers can compute.
 _COMPUTED = {
-    "model_type": ("llama", "mistral"),
+    "model_type": ("llama", "mistral", "qwen3"),
     "hidden_act": ("silu",),
     "rope_type": ("default",),
     "partial_rotary_factor": (None, 1),
@@ -38,10 +39,12 @@ def llama_shape(source: Config) -> LlamaShape | None:
         return None
     described = describe(source, plain_model(source)) or {}
     values = described | (described.get("rope_parameters") or {})
-    for key, allowed in _COMPUTED.items():
+    head_size = values.get("hidden_size", 0) // values.get("num_attention_heads", 1)
+    for key, allowed in (_COMPUTED | {"head_dim": (None, head_size)}).items():
         if values.get(key) not in allowed:
             raise UserError(
                 f"model.init_from: these weights were trained with {key}={values.get(key)}, which "
                 "this kind of model does not compute. Set model.kind=hf."
             )
-    return LlamaShape(**{ours: values[theirs] for ours, theirs in _NAMES.items()})
+    sizes = {ours: values[theirs] for ours, theirs in _NAMES.items()}
+    return GPTConfig(**sizes, qk_norm=values["model_type"] == "qwen3")

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 class GPTKind(ModelKind, HasDepth):
     section = GPTConfig
+    training_keys = (*ModelKind.training_keys, "zero_init")
 
     def build(self, section: GPTConfig, module: nn.Module | None) -> LanguageModel:
         import torch

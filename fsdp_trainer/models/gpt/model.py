@@ -1,4 +1,4 @@
-"""Implements a Llama-style decoder whose weights have transformers' Llama names."""
+"""Implements a Llama-style decoder, with the names of transformers' Llama and Qwen3."""
 
 from __future__ import annotations
 
@@ -29,17 +29,23 @@ from fsdp_trainer.models.common.layers import (
     rotary_angles,
 )
 from fsdp_trainer.models.common.structure import matrix_flops
+from fsdp_trainer.models.gpt.config import GPTConfig
 from fsdp_trainer.models.loss import Head
 from fsdp_trainer.tensors import Draw, Seeded, constant, normal, weight_shapes
 
+_QK_GAIN = 0.5
+"""Attention starts almost uniform, as it does without QK norm. From a gain of 1 it learns later."""
+
 
 class _Trunk(nn.Module):
-    def __init__(self, config: LlamaShape, vocab_size: int, linear: MakeLinear) -> None:
+    def __init__(
+        self, config: LlamaShape, vocab_size: int, linear: MakeLinear, qk_norm: bool
+    ) -> None:
         super().__init__()
         # Handing over a weight skips the default initialiser, which is slow to load on meta.
         weight = torch.empty(vocab_size, config.d_model)
         self.embed_tokens = nn.Embedding(vocab_size, config.d_model, _weight=weight)
-        self.layers = nn.ModuleList(Block(config, linear) for _ in range(config.n_layers))
+        self.layers = nn.ModuleList(Block(config, linear, qk_norm) for _ in range(config.n_layers))
         self.norm = RMSNorm(config.d_model, config.norm_eps)
 
 
@@ -49,7 +55,9 @@ class GPT(LanguageModel):
         assert config.vocab_size is not None
         self.config = config
         self.vocab_size = config.vocab_size
-        self.model = _Trunk(config, config.vocab_size, linear)
+        self.qk_norm = isinstance(config, GPTConfig) and config.qk_norm
+        self.zero_init = isinstance(config, GPTConfig) and config.zero_init
+        self.model = _Trunk(config, config.vocab_size, linear, self.qk_norm)
         embedding = self.model.embed_tokens.weight
         assert isinstance(embedding, nn.Parameter)
         self.lm_head = Head(
@@ -89,10 +97,13 @@ class GPT(LanguageModel):
 
     def initial_weights(self, seed: int) -> TensorSource:
         def rule(name: str, shape: Shape) -> Draw:
-            if len(shape) == 1:
-                return constant(1.0)
-            # Layers that write to the stream start smaller, so its variance ignores the depth.
             writes = name.endswith(("o_proj.weight", "down_proj.weight"))
+            # A tied head cannot be zero. Under a gain of 1 it starts by predicting its own input.
+            if self.zero_init and (writes or name == "model.norm.weight"):
+                return constant(0.0)
+            if len(shape) == 1:
+                return constant(_QK_GAIN if ".self_attn." in name else 1.0)
+            # Layers that write to the stream start smaller, so its variance ignores the depth.
             return normal(0.02 / math.sqrt(2 * self.config.n_layers) if writes else 0.02)
 
         return Seeded(weight_shapes(self), seed, rule)
@@ -106,10 +117,12 @@ class GPT(LanguageModel):
         return replace(super().export(weights), config=self.llama_config())
 
     def llama_config(self) -> Json:
-        config = self.config
+        config, family = self.config, "Qwen3" if self.qk_norm else "Llama"
         return {
-            "architectures": ["LlamaForCausalLM"],
-            "model_type": "llama",
+            "architectures": [f"{family}ForCausalLM"],
+            "model_type": family.lower(),
+            # Qwen3's default is 128, whatever the width.
+            **({"head_dim": config.d_model // config.n_heads} if self.qk_norm else {}),
             "vocab_size": self.vocab_size,
             "hidden_size": config.d_model,
             "intermediate_size": config.ff_width,

@@ -229,6 +229,9 @@ def resolve_model(config: Config, source: Config | None = None) -> tuple[Config,
         name = name or source.data.tokenizer
         homes.insert(0, own_tokenizer(source))
         config = _inherited(config, source)
+    if config.adapter.kind != "none" and getattr(config.model, "zero_init", False):
+        # Frozen at zero, the last norm would let no gradient through.
+        config = config.changed({"model.zero_init": False})
     trusted, tokenizer = getattr(config.model, "trust_remote_code", False), None
     for home in () if name else filter(None, dict.fromkeys(homes)):
         try:
@@ -264,13 +267,19 @@ def _inherited(config: Config, source: Config) -> Config:
 
 
 def compare_meaning(trained: ModelSection, now: ModelSection) -> None:
-    """Checks the keys that keep every shape, but not what the weights mean."""
+    """Checks the keys that keep the matrices' shapes, but not what the weights mean."""
     if not (isinstance(trained, LlamaShape) and isinstance(now, LlamaShape)):
         return
     if trained.d_model == now.d_model and trained.n_heads != now.n_heads:
         raise UserError(
             f"model.n_heads={now.n_heads} would cut these weights into other heads than they were "
             f"trained as. Set model.n_heads={trained.n_heads}."
+        )
+    normed = getattr(trained, "qk_norm", False)
+    if normed != getattr(now, "qk_norm", False):
+        raise UserError(
+            f"These weights were trained {'with' if normed else 'without'} QK norm. "
+            f"Set model.kind=gpt and model.qk_norm={str(normed).lower()}."
         )
     for key in ("rope_theta", "norm_eps"):
         if (before := getattr(trained, key)) != (after := getattr(now, key)):
