@@ -94,6 +94,17 @@ def test_only_real_tokens_are_computed_and_counted(given, tmp_path):
     assert runs.records(tmp_path)[0]["tokens"] == sum(sizes)
 
 
+def test_eval_does_not_pass_the_usual_loss_for_a_subclass_s(given, tmp_path, capsys):
+    class Hinge(DPO):
+        def pair_losses(self, margins):
+            return (1 - margins).relu()
+
+    train(given, tmp_path, "train.steps=1", objective=Hinge())
+    textbook.write_pairs(tmp_path / "other.jsonl", 2, seed=1)
+    assert main(["eval", str(tmp_path), f"data.val={tmp_path}/other.jsonl"]) == 2
+    assert "Hinge, which `eval` does not have" in capsys.readouterr().err
+
+
 def test_a_checkpoint_holds_the_scores_and_new_pairs_need_the_first_weights(given, tmp_path):
     start, out = shutil.copytree(given.home / "student", tmp_path / "start"), tmp_path / "run"
     first = (f"model.init_from={start}",)

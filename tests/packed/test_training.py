@@ -183,9 +183,13 @@ def test_adapters_on_mxfp4_experts_train_as_in_peft(folder, tmp_path):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-6)
 
 
-def test_adapters_refuse_a_base_whose_scales_have_changed(folder, tmp_path):
+def test_adapters_refuse_a_base_whose_scales_or_format_have_changed(folder, tmp_path):
     run, (config, tensors) = fsdp_trainer.train(recipe(folder, "gptq")).out, read("gptq")
     assert is_packed(load(folder, run, f"model.path={write(tmp_path, config, tensors)}"))
+    v2 = {"checkpoint_format": "gptq_v2", "format": "gptq_v2"}  # The same bytes, other zeros.
+    second = config | {"quantization_config": config["quantization_config"] | v2}
+    with pytest.raises(UserError, match="no longer holds the quantization_config"):
+        load(folder, run, f"model.path={write(tmp_path, second, tensors)}")
     tensors["model.layers.0.mlp.up_proj.scales"][-1, -1] *= 2
     with pytest.raises(UserError, match="no longer holds the weights"):
         load(folder, run, f"model.path={write(tmp_path, config, tensors)}")

@@ -1,7 +1,7 @@
 """Identifies the frozen model under a run's adapters, and finds where it lies now.
 
 The manifest's `base` has a `sha256`. A base that is a checkpoint adds its `step`, and one on the
-Hub its `name`, its `commit` and the `files` that were read.
+Hub its `name`, its `commit` and the `files` that were read. A quantised one adds its `formats`.
 """
 
 from __future__ import annotations
@@ -9,8 +9,10 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 
@@ -18,7 +20,7 @@ import torch
 
 from fsdp_trainer.config.base import ModelSection
 from fsdp_trainer.config.schema import Config
-from fsdp_trainer.contracts import Json, TensorSource
+from fsdp_trainer.contracts import Json, LanguageModel, TensorSource
 from fsdp_trainer.costs import is_large
 from fsdp_trainer.distributed.world import World
 from fsdp_trainer.errors import UserError
@@ -92,6 +94,15 @@ def sampled_digest(weights: TensorSource, names: Iterable[str]) -> str:
         start = weights.read(name, 0, min(256, math.prod(weights.shapes[name])))
         digest.update(start.to(torch.bfloat16).view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
+
+
+def format_settings(plain: LanguageModel) -> Json:
+    """Returns the values of each setting that says what a quantised model's bytes mean."""
+    values = defaultdict[str, set[str]](set)
+    for form in set(plain.stored_formats.values()):
+        for key, value in {"name": form.name, **asdict(form)}.items():
+            values[key].add(str(value))
+    return {key: sorted(own) for key, own in values.items()}
 
 
 def describe_base(

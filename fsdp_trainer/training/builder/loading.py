@@ -147,6 +147,11 @@ class Loaded:
                 "objective.kind=dpo: only a DPO run has a reference to compare with. Give the "
                 "run, or text or conversations with objective.kind=lm."
             )
+        if (own := checkpoint.manifest["objective"]) not in (None, DPO.__qualname__):
+            raise UserError(
+                f"This run's loss is that of the class {own}, which `eval` does not have. Read "
+                "the run's own validation records, or give text with objective.kind=lm."
+            )
         plain, run = plain_model(config), config_on_base(checkpoint)
         dpo = make_objective(config, plain)
         assert isinstance(dpo, DPO)

@@ -27,7 +27,7 @@ from fsdp_trainer.storage.checkpoint.staging import out_folder, saver_for
 from fsdp_trainer.storage.mapping import MappedTensors
 from fsdp_trainer.tensors import fill, named_parameters
 from fsdp_trainer.training.builder.assembly import assemble, build_model, device_settings
-from fsdp_trainer.training.builder.base_model import describe_base
+from fsdp_trainer.training.builder.base_model import describe_base, format_settings
 from fsdp_trainer.training.builder.checkpoints import (
     OwnCheckpoints,
     Resume,
@@ -73,7 +73,10 @@ def _base(
     if earlier and earlier.base:
         return earlier.base, checkpoint
     weights = stored_only(resolved.plain, starting_weights(config, resolved.plain, stored))
-    return describe_base(config, weights, checkpoint, world), checkpoint
+    base = describe_base(config, weights, checkpoint, world)
+    if formats := format_settings(resolved.plain):
+        base["formats"] = formats
+    return base, checkpoint
 
 
 def _load_optimizer(backend: Backend, checkpoint: Checkpoint) -> None:

@@ -33,7 +33,9 @@ from fsdp_trainer.training.builder.base_model import (
     base_copy,
     base_digest,
     base_locations,
+    changed_keys,
     config_on_base,
+    format_settings,
     is_gone,
     require_same_base_config,
     sampled_digest,
@@ -282,6 +284,8 @@ def on_base(
         same = checkpoint.manifest["base_sample"] == sampled_digest(frozen, names)
     if not same:
         raise wrong_base(checkpoint, "the weights")
+    if changed := changed_keys(checkpoint.base.get("formats"), format_settings(plain)):
+        raise wrong_base(checkpoint, f"the quantization_config ({', '.join(changed)})")
     return Layered(saved, quantised(plain, config.adapter, weights))
 
 
