@@ -51,3 +51,14 @@ def test_refusals(trained, tmp_path, capsys, source, flags, cause):
     assert main(["export", str(trained / source), "--out", str(tmp_path / "out"), *flags]) == 2
     assert cause in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_an_old_best_checkpoint_is_not_among_the_last(tmp_path, capsys):
+    data, run = runs.write_tokens(tmp_path / "tokens.npy"), tmp_path / "run"
+    val = runs.write_tokens(tmp_path / "val.npy", 200, seed=1)
+    words = ["checkpoint.every=1", "checkpoint.keep=2", f"data.val={val}", "eval.every=1"]
+    runs.train(data, run, *words, "train.stop_after=1")
+    runs.train(data, run, *words, "eval.every=0", resume=True)
+    assert [int(name[-1]) for name in runs.saved_steps(run)] == [1, 3, 4]
+    assert main(["export", str(run), "--out", str(tmp_path / "out"), "--average", "3"]) == 2
+    assert "only 2 checkpoint" in capsys.readouterr().err

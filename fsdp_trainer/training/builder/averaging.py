@@ -41,12 +41,16 @@ def open_average(name: str, overrides: Sequence[str], count: int) -> Opened:
     saved = run_folder(remote.place(name)).saved()
     if not saved:
         raise UserError(f"--average: {name} is not a run folder with checkpoints. Name one.")
+    newest = open_model(str(saved[-1]), overrides)
+    assert newest.stored.checkpoint is not None
+    # An older one was spared as the best, and may be from long before.
+    saved = saved[-newest.stored.checkpoint.config.checkpoint.keep :]
     if len(saved) < count:
         raise UserError(
-            f"--average: {name} has only {len(saved)} checkpoint(s). Average fewer, or train with "
-            f"checkpoint.keep={count} and a checkpoint.every that saves that many."
+            f"--average: {name} has only {len(saved)} checkpoint(s) that checkpoint.keep kept. "
+            f"Average fewer, or train with checkpoint.keep={count} and a checkpoint.every that "
+            "saves that many."
         )
     logger.info("Averaging steps %s.", ", ".join(str(step_of(path)) for path in saved[-count:]))
     earlier = [open_model(str(path), overrides).weights for path in saved[-count:-1]]
-    newest = open_model(str(saved[-1]), overrides)
     return replace(newest, weights=_Mean([*earlier, newest.weights]))
