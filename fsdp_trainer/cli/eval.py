@@ -40,8 +40,9 @@ def run(args: argparse.Namespace) -> None:
 
     with shutdown.failing_together():
         loaded = builder.load(args.model, overrides_from(args))
-        scores = loaded.task_scores()
+        tasks = loaded.tasks()  # A bad task or bad data is refused before anything is scored.
         losses, count = loaded.losses()
+        scores = loaded.task_scores(tasks)
     if loaded.world.rank != 0:
         return
     result: dict[str, float] = {}

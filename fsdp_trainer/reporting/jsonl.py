@@ -59,11 +59,14 @@ class JsonlSink:
             # Unbuffered, so that nothing is left to fail at close.
             self._file = self._path.open("ab", buffering=0)
 
-    def _forget_after(self, step: int) -> None:
+    def _forget_after(self, step: int, scores: Mapping[str, Any] = {}) -> None:
+        """Also gives that step's evaluation those of the `scores` that it lacks."""
         draft = self._path.with_name(f".{FILE}.tmp")
         try:
             with draft.open("wb") as out:
                 for record in read_records(self._path) if step else ():
+                    if (record.get("kind"), record["step"]) == ("eval", step):
+                        record.update({k: v for k, v in scores.items() if k not in record})
                     if record["step"] <= step:
                         out.write(_line(record))
                     if record["step"] == step:
@@ -96,11 +99,20 @@ class JsonlSink:
         dropped = [record for record in later if record["kind"] != "rollback"]
         return b"".join(map(_line, [*earlier, rollback | {"dropped": dropped}]))
 
+    def _add_tasks(self, record: Record) -> None:
+        """A resume at the last step may score tasks that are new, or that a stop cut short."""
+        if scores := {k: v for k, v in record.values.items() if k.startswith("task/")}:
+            with self._writing():
+                self._file.close()
+                self._forget_after(record.step, scores)
+                self._file = self._path.open("ab", buffering=0)
+
     def write(self, record: Record) -> None:
         is_rollback = record.kind == "rollback"
-        if record.kind == "sample" or (
-            (record.kind, record.step) in self._kept and not is_rollback
-        ):
+        if record.kind == "sample":
+            return
+        if (record.kind, record.step) in self._kept and not is_rollback:
+            self._add_tasks(record)
             return
         row = {"kind": record.kind, "step": record.step, **record.values}
         with self._writing():

@@ -54,9 +54,13 @@ class LoggedRun:
 
     @property
     def best(self) -> dict[str, Any]:
-        """Returns the record with the lowest validation loss, the later of equals, if any."""
+        """Returns the record with the lowest loss on the latest validation data, the later of
+        equals, if any.
+        """
         validated = [record for record in self.records if is_number(record.get("val_loss"))]
-        return min(reversed(validated), key=lambda record: record["val_loss"], default={})
+        since = validated[-1].get("validation_since") if validated else None
+        alike = [record for record in validated if record.get("validation_since") == since]
+        return min(reversed(alike), key=lambda record: record["val_loss"], default={})
 
     @property
     def peak(self) -> float | None:
@@ -113,6 +117,14 @@ def _keys(runs: Sequence[LoggedRun], prefix: str) -> list[str]:
     return list(dict.fromkeys(key for each in records for key in each if key.startswith(prefix)))
 
 
+def _latest(run: LoggedRun, key: str) -> str:
+    """Names the step of a measure that later evaluations lack, as they may after a resume."""
+    steps = [record["step"] for record in run.records if key in record]
+    evaluated = (record["step"] for record in run.records if record.get("kind") == "eval")
+    is_stale = steps and steps[-1] < max(evaluated, default=0)
+    return number(run.last(key), ".4f") + (f" at step {steps[-1]:,}" if is_stale else "")
+
+
 def _quality(runs: Sequence[LoggedRun]) -> Table:
     """Has a column for each run, since a group of tasks may have a hundred scores."""
     names = {"val_bits_per_byte": "Bits per byte"}
@@ -121,7 +133,7 @@ def _quality(runs: Sequence[LoggedRun]) -> Table:
     rows = [
         ["Best step", *(number(run.best.get("step"), ",") for run in runs)],
         ["Best validation loss", *(number(run.best.get("val_loss"), ".4f") for run in runs)],
-        *([name, *(number(run.last(key), ".4f") for run in runs)] for key, name in names.items()),
+        *([name, *(_latest(run, key) for run in runs)] for key, name in names.items()),
     ]
     known = [row for row in rows if set(row[1:]) != {MISSING}]
     return Table(["Measure", *(run.name for run in runs)], known)
@@ -190,7 +202,8 @@ def describe_runs(runs: Sequence[LoggedRun]) -> list[Block]:
         note += " Ratios are to the first run."
     blocks: list[Block] = [Heading("Runs"), _summary(runs), note]
     if (quality := _quality(runs)).rows:
-        blocks += [Heading("Quality"), quality, "All but the best are from the last evaluation."]
+        note = "The best is on the latest validation data. The others are the latest."
+        blocks += [Heading("Quality"), quality, note]
     named = [(run.name, run.records) for run in runs]
     blocks += diagnosis.describe_divergence(named)
     curves = [*_CURVES, *_keys(runs, "task/")[:_MOST_TASK_CURVES]]

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -13,8 +14,9 @@ from fsdp_trainer.contracts import IGNORE, Batch
 from fsdp_trainer.data.text_bytes import TextBytes
 from fsdp_trainer.data.tokenizer import load_tokenizer
 from fsdp_trainer.reporting.document import Table
-from fsdp_trainer.reporting.runs import LoggedRun, describe_runs
+from fsdp_trainer.reporting.runs import LoggedRun, describe_runs, read_run
 from fsdp_trainer.training import builder
+from fsdp_trainer.training.builder.checkpoints import best_checkpoint
 from tests import runs
 
 TEXTS = ["The naïve fox,  東京 🙂\n\tand Straße.", "東京 is <0x41> or \ufffd .", "a"]
@@ -101,3 +103,25 @@ def test_the_report_gives_the_best_step_the_sources_and_the_tasks():
         "Loss on code": "3.5000",
         "piqa/acc": "0.3000",
     }
+
+
+def test_the_report_dates_a_score_that_later_evaluations_lack():
+    rows = [{"kind": "eval", "step": 10, "val_loss": 3.0, "task/piqa/acc": 0.5}]
+    rows.append({"kind": "eval", "step": 20, "val_loss": 2.0})
+    blocks = describe_runs([LoggedRun("a", rows, {})])
+    (table,) = [b for b in blocks if isinstance(b, Table) and b.columns[0] == "Measure"]
+    assert ["piqa/acc", "0.5000 at step 10"] in table.rows
+
+
+def test_the_reports_best_step_is_exports_after_the_validation_data_changes(tmp_path):
+    data, run = runs.write_tokens(tmp_path / "train.npy"), tmp_path / "run"
+    np.save(tmp_path / "easy.npy", np.zeros(100, np.uint16))
+    np.save(tmp_path / "hard.npy", np.arange(30, 130, dtype=np.uint16))
+    words = ["eval.every=1", "checkpoint.every=1", "checkpoint.keep=0"]
+    runs.train(data, run, *words, f"data.val={tmp_path}/easy.npy", "train.stop_after=2")
+    runs.train(data, run, *words, f"data.val={tmp_path}/hard.npy", resume=True)
+    losses = [row["val_loss"] for row in runs.records(run, "eval")]
+    assert min(losses[:2]) < min(losses[2:])
+    best = read_run(run).best
+    assert best["val_loss"] == min(losses[2:])
+    assert best_checkpoint(str(run)).endswith(f"step-{best['step']:08d}")

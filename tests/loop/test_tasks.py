@@ -210,6 +210,34 @@ def test_with_no_evaluations_tasks_are_scored_at_the_end(home, expected, tmp_pat
     assert f"step 12  choice/acc {expected['task/choice/acc']:.4f}" in capsys.readouterr().out
 
 
+def test_a_resume_at_the_last_step_adds_its_tasks_to_the_metrics(home, expected, tmp_path):
+    train(home, tmp_path / "run")
+    earlier, last = runs.records(tmp_path / "run", "eval")
+    train(home, tmp_path / "run", key(home, ["text"]), resume=True)
+    added = {name: value for name, value in expected.items() if name.startswith("task/text/")}
+    assert runs.records(tmp_path / "run", "eval") == [
+        earlier,
+        last | {name: pytest.approx(value, 1e-4) for name, value in added.items()},
+    ]
+    np.testing.assert_array_equal(runs.curve(tmp_path / "run"), runs.curve(home / "run"))
+
+
+def test_a_metric_that_overflows_does_not_end_the_run(home, tmp_path, caplog):
+    """A text with no spaces is one word, whose perplexity is over the largest float."""
+    settings = TASKS["text"] | {"doc_to_target": "{{'東京' * 50}}", "metrics": ["word_perplexity"]}
+    result = train(home, tmp_path / "run", f"eval.tasks={write_task(home, 'dense', **settings)}")
+    assert result.step == 12 and "OverflowError" in caplog.text
+    np.testing.assert_array_equal(runs.curve(tmp_path / "run"), runs.curve(home / "run"))
+    rows = runs.records(tmp_path / "run", "eval")
+    assert [(row["step"], "val_loss" in row) for row in rows] == [(6, True), (12, True)]
+
+
+def test_eval_refuses_absent_data_before_it_scores_a_task(home, capsys, monkeypatch):
+    monkeypatch.setattr("fsdp_trainer.training.loop.tasks.Tasks.score", None)
+    assert main(["eval", str(home / "run"), key(home, ["text"]), "data.val=./absent.txt"]) == 2
+    assert "absent.txt" in capsys.readouterr().err
+
+
 def test_a_stored_run_never_names_its_own_tasks(home, capsys):
     assert "choice.yaml" in (home / "run" / "config.yaml").read_text()
     assert not scores(evaluated(capsys, home / "run"))

@@ -193,11 +193,13 @@ class Loaded:
             parts = self.backend, objective, self.world, validation
             return validate(*parts, config, limit, tokenizer=self.tokenizer)
 
-    def task_scores(self) -> dict[str, float]:
-        """Returns `task/NAME/METRIC` for each of `eval.tasks`."""
-        if not self.config.eval.tasks:
+    def tasks(self) -> Tasks | None:
+        return Tasks(self.config, self.world) if self.config.eval.tasks else None
+
+    def task_scores(self, tasks: Tasks | None = None) -> dict[str, float]:
+        """Returns `task/NAME/METRIC` for each of `eval.tasks`. `tasks` spares loading them."""
+        if not (tasks := tasks or self.tasks()):
             return {}
-        tasks = Tasks(self.config, self.world)
         with device_settings(self.config, self.world.device):
             return tasks.score(self.config, self.backend, self.tokenizer)
 

@@ -18,6 +18,7 @@ from fsdp_trainer.training.loop.meter import Meter
 from fsdp_trainer.training.loop.run import Run
 from fsdp_trainer.training.loop.sampling import sample
 from fsdp_trainer.training.loop.steering import SAVE, STOP
+from fsdp_trainer.training.loop.tasks import TasksFailed
 
 logger = logging.getLogger(__name__)
 
@@ -80,9 +81,13 @@ class Evaluation(Callback):
                 parts = run.backend, run.objective, run.world, run.validation
                 values, _ = validate(*parts, config, limit, run.stop.is_made, run.tokenizer)
                 self.meter.val_loss = values["val_loss"]
+                if changes := run.progress.validation_changes:  # A report reads no checkpoint.
+                    values["validation_since"] = changes[-1]
             try:
                 if run.tasks:
                     values |= run.tasks.score(config, run.backend, run.tokenizer, run.stop.is_made)
+            except TasksFailed as error:  # A poor model's perplexity may overflow, for one.
+                logger.warning("Step %d has no task scores. %s", run.progress.step, error)
             finally:  # A stop among the tasks keeps the validation loss.
                 if values:
                     run.report("eval", {**values, "elapsed_s": self.meter.elapsed()})

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from fsdp_trainer.training.loop.harness import Harness
 
 
+class TasksFailed(UserError):
+    """All ranks raise it together, and between passes, so a run can go on."""
+
+
 class Tasks:
     """Every rank makes the same calls."""
 
@@ -95,6 +99,8 @@ class Tasks:
                     raise
                 message = error
             self._from_first(message)
+        if isinstance(message, UserError):
+            raise TasksFailed(str(message)) from message
         if isinstance(message, Exception):
             raise message
         return dict(message)
