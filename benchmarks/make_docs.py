@@ -28,7 +28,7 @@ def command(path: Path, results: dict) -> str:
         name = results["name"]
         suite = name if name in suite_names() else f"benchmarks/{name}.yaml"
         return f"`fsdp-trainer bench {suite} --out benchmarks/results`. "
-    for name, part in ((path.stem, ""), path.stem.partition("_")[::2]):
+    for name, part in ((path.stem, ""), path.stem.rpartition("_")[::2]):
         if (ROOT / (script := f"benchmarks/{name}.py")).exists():
             return f"`{' '.join(filter(None, ['python', script, part]))}`. "
     return ""

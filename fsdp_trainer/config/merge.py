@@ -24,6 +24,13 @@ logger = logging.getLogger(__name__)
 PACKAGED = "packaged recipe "
 LENGTHS = ("train.steps", "train.tokens", "train.epochs")
 DESCRIBE_DATA_SET = ("data.subset", "data.split", "data.val_split", "data.revision")
+FOR_MUON = (
+    "optim.lr",
+    "optim.base_width",
+    "optim.momentum_warmup",
+    "optim.betas",
+    "model.zero_init",
+)
 
 
 def merge(
@@ -38,7 +45,20 @@ def merge(
         stale.append("backend")
     prefixes = tuple(f"{name}." for name in stale)
     kept = [s for s in recipe if not f"{s.key}.".startswith(prefixes)]
-    return [*kept, *flags, *overrides], kind
+    return [*_for_optimizer(kept, values_of(overrides)), *flags, *overrides], kind
+
+
+def _for_optimizer(recipe: list[Setting], new: dict[str, Any]) -> list[Setting]:
+    """A packaged recipe's rate for Muon would ruin another optimizer, which gets a usual start."""
+    tuned = any(s.key == "optim.base_width" and s.origin.startswith(PACKAGED) for s in recipe)
+    if not tuned or str(new.get("optim.name") or "muon").lower() == "muon":
+        return recipe
+    # Near AdamW's rate in each packaged GPT, from a width of 128 to 2,048.
+    rate = 0.5 / values_of(recipe).get("model.d_model", 128)
+    usual = [Setting("optim.lr", rate, PACKAGED), Setting("optim.warmup", 0.05, PACKAGED)]
+    if "optim.lr" not in new:
+        logger.info("The recipe's rate is for Muon, so optim.lr becomes %.2g.", rate)
+    return [*(s for s in recipe if s.key not in FOR_MUON), *usual]
 
 
 def _kind(settings: Sequence[Setting]) -> str:

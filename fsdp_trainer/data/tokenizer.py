@@ -14,6 +14,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fsdp_trainer.contracts import Json, Tokenizer
+from fsdp_trainer.data import byte_files
 from fsdp_trainer.errors import UserError
 from fsdp_trainer.storage import remote
 
@@ -22,51 +23,7 @@ BYTES = "bytes"
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx")
 _CONFIGS = ("tokenizer_config.json", "config.json", "special_tokens_map.json")
 _USUAL_ENDS = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>"}
-# llama.cpp turns every space into this character before it looks tokens up.
-_SPACE = "\u2581"
-# To keep its own three bytes in transformers, that character is replaced by their tokens' names,
-# each as a word. A ">" starts a new word, so that such a name in a text is not taken for one.
-_ESCAPES = {_SPACE: _SPACE * 2, " ": f"{_SPACE} ", ">": " >", _SPACE * 2: " <0xE2> <0x96> <0x81> "}
 _PROBE = "The Quick fox didn't jump,  12345 times!\n\n\tdef naïve(x): return 'Straße 東京 🙂'\n"
-
-
-def _byte_model(space: str = _SPACE) -> Json:
-    """ASCII stands for itself and the rest falls back to bytes, so only NUL can mean EOS."""
-    vocab = {chr(byte) if byte < 128 else f"<0x{byte:02X}>": byte for byte in range(256)}
-    vocab[space] = vocab.pop(" ")
-    return {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": []}
-
-
-def _replace(old: str, new: str) -> Json:
-    return {"type": "Replace", "pattern": {"String": old}, "content": new}
-
-
-def _byte_files() -> Json:
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {
-        "tokenizer.json": {
-            "version": "1.0",
-            "added_tokens": [{"id": 0, "content": "\0", "special": True, **flags}],
-            "normalizer": {
-                "type": "Sequence",
-                "normalizers": [_replace(old, new) for old, new in _ESCAPES.items()],
-            },
-            "pre_tokenizer": {"type": "CharDelimiterSplit", "delimiter": " "},
-            "decoder": {
-                "type": "Sequence",
-                "decoders": [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}],
-            },
-            "model": _byte_model() | {"ignore_merges": True},
-        },
-        "tokenizer_config.json": {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "eos_token": "\0",
-            "add_bos_token": False,
-            "add_prefix_space": False,
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-        },
-    }
 
 
 class ByteTokenizer:
@@ -81,8 +38,8 @@ class ByteTokenizer:
         from tokenizers import Tokenizer as Core
         from transformers import PreTrainedTokenizerFast
 
-        core = Core.from_str(json.dumps(_byte_files()["tokenizer.json"]))
-        config = _byte_files()["tokenizer_config.json"]
+        core = Core.from_str(json.dumps(byte_files.json_files()["tokenizer.json"]))
+        config = byte_files.json_files()["tokenizer_config.json"]
         del config["tokenizer_class"]
         return PreTrainedTokenizerFast(tokenizer_object=core, **config)
 
@@ -94,25 +51,9 @@ class ByteTokenizer:
         return bytes(min(int(one), 0xFF) for one in ids).decode(errors="replace")
 
     def save(self, folder: str) -> None:
+        byte_files.write(Path(folder))
         if "pretrained" in vars(self):  # It may have been given a chat template.
             _save(self.pretrained, folder)
-            return
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for name, content in _byte_files().items():
-            (Path(folder) / name).write_text(json.dumps(content, indent=1))
-
-
-def _holds_bytes(folder: Path) -> bool:
-    file = folder / "tokenizer.json"
-    try:
-        if file.stat().st_size > 1 << 16:
-            return False
-        saved = json.loads(file.read_bytes())
-        # The first release wrote a space as itself.
-        same = any(saved["model"].items() >= _byte_model(space).items() for space in (_SPACE, " "))
-        return same and len(saved["added_tokens"]) == 1
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
 
 
 def _from_lone_file(file: str) -> Any:
@@ -206,7 +147,7 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
     path = Path(name).expanduser()
     if path.name == "tokenizer.json" and path.is_file():
         path = path.parent
-    if name == BYTES or _holds_bytes(path):
+    if name == BYTES or byte_files.holds_bytes(path):
         tokenizer = ByteTokenizer()
         if name != BYTES and (path / "chat_template.jinja").is_file():
             tokenizer.pretrained = HFTokenizer(str(path), False).pretrained

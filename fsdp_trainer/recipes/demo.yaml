@@ -12,7 +12,7 @@ data:
   holdout: 0.05
   seq_len: 128
 train:
-  steps: 220
+  steps: 200
   global_batch: 16
   micro_batch: 16
 optim:
@@ -26,7 +26,7 @@ optim:
   schedule: wsd
   decay_share: 0.6
 eval:
-  every: 110
+  every: 100
   prompt: "The "
 log:
-  every: 20
+  every: 25

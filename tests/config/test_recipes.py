@@ -129,6 +129,16 @@ def test_a_tokenizer_replaces_only_a_packaged_vocabulary():
     assert apply_overrides(saved, ["data.tokenizer=bytes"]).model.vocab_size == 320
 
 
+@pytest.mark.parametrize(("name", "rate"), [("demo", 4e-3), ("gpt-124m-fast", 6e-4)])
+def test_another_optimizer_does_not_get_what_a_packaged_recipe_tuned_for_muon(name, rate):
+    config, usual = load_recipe(name, ["optim.name=adamw"]), load_recipe({}).optim
+    assert config.optim.lr == pytest.approx(rate, 0.1) and config.optim.warmup
+    assert (config.optim.betas, config.model.zero_init) == (usual.betas, False)
+    assert load_recipe(name, ["optim.lr=1e-4", "optim.name=sgd"]).optim.lr == 1e-4
+    assert load_recipe(name, ["optim.name=muon"]) == load_recipe(name)
+    assert load_recipe(load_recipe(name), ["optim.name=adamw"]).optim.lr == 0.03
+
+
 def test_override_reaches_into_a_mapping():
     recipe = {"model": {"path": "one", "config": {"hidden_size": 64, "rms_norm_eps": 1}}}
     config = load_recipe(recipe, ["model.config.rms_norm_eps=1e-6"])

@@ -28,11 +28,12 @@ _GPT |= {"model.rope_theta": 500, "optim.lr": 0.01, "data.seq_len": LENGTH}
 RUNS = {
     "smollm2": {"model.path": SMOLLM2, "optim.lr": 1e-4, "data.seq_len": 64, "train.steps": 2},
     "gpt-bytes": {**_GPT, "data.tokenizer": "bytes", "train.steps": 80},
-    "gpt-qk-norm": {**_GPT, "data.tokenizer": "bytes", "train.steps": 80, "optim.name": "muon"}
-    | {"model.qk_norm": True, "model.zero_init": True},
     "gpt-bpe": {**_GPT, "data.tokenizer": "openai-community/gpt2", "train.steps": 10}
     | {"model.vocab_size": 50304},
 }
+_FAST = {"model.qk_norm": True, "model.zero_init": True, "optim.name": "muon", "optim.lr": 0.03}
+RUNS |= {f"qwen3-{name}": RUNS[f"gpt-{name}"] | _FAST for name in ("bytes", "bpe")}
+NO_SPACE = ("--override-kv", "tokenizer.ggml.add_space_prefix=bool:false")
 _IN_TRANSFORMERS_4 = """
 import sys, torch, transformers
 assert transformers.__version__.startswith("4.57")
@@ -91,10 +92,10 @@ def _in_lm_eval(out, text, home):
     return math.exp(-float(log_likelihood) / (LENGTH - FIRST))
 
 
-def _in_llama_cpp(out, file, gguf):
+def _in_llama_cpp(out, file, gguf, flags):
     converter, programs = TOOLS / "converter/convert_hf_to_gguf.py", TOOLS / "llama.cpp/bin"
     _run(sys.executable, converter, out, "--outfile", gguf, "--outtype", "f16")
-    model = ("-m", gguf, "-t", 1, "-c", LENGTH)
+    model = ("-m", gguf, "-t", 1, "-c", LENGTH, *flags)
     prompt = ("-p", "The value", "-n", 8, "--temp", 0)
     printed, _ = _run(programs / "llama-completion", *model, *prompt)
     assert printed.startswith("The value") and len(printed.rstrip("\n")) > len("The value")
@@ -115,10 +116,11 @@ def test_four_tools_agree_on_the_perplexity(name, tmp_path, capsys):
 
     ours = _in_eval(run, file, capsys)
     script = (sys.executable, "-c", _IN_TRANSFORMERS_4, out, text, LENGTH, FIRST)
+    flags = NO_SPACE if name == "qwen3-bytes" else ()
     theirs = {
         "transformers 4.57": float(_run(*script, path=TOOLS / "transformers4")[0].split()[-1]),
         "lm-eval": _in_lm_eval(out, text, tmp_path),
-        "llama.cpp": _in_llama_cpp(out, file, tmp_path / "model.gguf"),
+        "llama.cpp": _in_llama_cpp(out, file, tmp_path / "model.gguf", flags),
     }
     with capsys.disabled():
         print(f"\n{name}: eval {ours:.3f}", *(f"{k} {v:.3f}" for k, v in theirs.items()), sep=", ")
