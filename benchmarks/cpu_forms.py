@@ -22,6 +22,7 @@ PAIRS = 3
 COMMON = ["compile=false", "eval.every=0", "log.every=0", f"train.steps={2 * PAIRS + 2}"]
 COMMON += ["train.global_batch=1", "train.micro_batch=1"]
 BYTES = ["data.train=pydoc", "data.tokenizer=bytes"]
+SMALL_GPT = str(Path(__file__).with_name("small_gpt.yaml"))
 
 
 def without(**changes):
@@ -31,8 +32,8 @@ def without(**changes):
 # Its work, the recipe, and the contexts with and without it.
 FORMS = {
     "16-bit products in fp32": (
-        "demo in bf16",
-        ["demo", "precision=bf16", "train.global_batch=8", "train.micro_batch=8"],
+        "a small GPT in bf16",
+        [SMALL_GPT, "precision=bf16", "train.global_batch=8", "train.micro_batch=8"],
         partial(products.fp32_products, hardware.CPU),
         nullcontext,
     ),

@@ -1,4 +1,4 @@
-"""Compares the demo's validation loss in fp8 and bf16, and fails if the means are over 3% apart."""
+"""Compares a small GPT's validation loss in fp8 and bf16, and fails if the means differ by 3%."""
 
 import argparse
 import sys
@@ -10,12 +10,13 @@ import fsdp_trainer
 from fsdp_trainer.bench.tables import save_table
 
 ALLOWED, SEEDS = 0.03, range(5)
+SMALL_GPT = str(Path(__file__).with_name("small_gpt.yaml"))
 
 
 def validation_loss(overrides, seed, precision):
     with tempfile.TemporaryDirectory() as folder:
         settings = [*overrides, f"seed={seed}", f"precision={precision}", f"out={folder}"]
-        return fsdp_trainer.train("demo", settings).val_loss
+        return fsdp_trainer.train(SMALL_GPT, settings).val_loss
 
 
 def main():
@@ -31,7 +32,8 @@ def main():
         args.out,
         title="fp8 against bf16",
         method=(
-            "The demo in each precision, from the same weights and on the same batches. Any change "
+            "A small GPT in each precision, from the same weights and on the same batches. "
+            "Any change "
             "of rounding moves its result by several percent, so one seed says little. A CPU "
             "emulates fp8's products. Both are validated in bf16."
         ),

@@ -32,12 +32,13 @@ from fsdp_trainer.runtime.cards import CARDS
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS, PAGE = ROOT / "benchmarks" / "results", ROOT / "docs" / "memory.md"
 
+SMALL_GPT = os.path.relpath(ROOT / "benchmarks" / "small_gpt.yaml")
 WIDE = (
-    "demo model.d_model=768 model.n_heads=12 model.n_layers=2 model.vocab_size=8192 "
+    f"{SMALL_GPT} model.d_model=768 model.n_heads=12 model.n_layers=2 model.vocab_size=8192 "
     "data.seq_len=512 train.global_batch=2 train.micro_batch=2 train.steps=6"
 )
 CPU_RUNS = {
-    "demo": (1, "demo train.steps=20"),
+    "gpt 0.6M": (1, f"{SMALL_GPT} train.steps=20"),
     "gpt 20M": (1, WIDE),
     "gpt 20M, compiled": (1, f"{WIDE} compile=true"),
     "gpt 20M, bf16_pure, adafactor, recomputed": (
@@ -91,6 +92,7 @@ LARGE = (
 FITTED = (
     "gpt-1b",
     "gpt-1b precision=bf16_pure",
+    "gpt-1b-fast",
     "qwen3-1.7b-cpt",
     "qwen3-1.7b-cpt optim.name=adamw precision=bf16",
     "qwen3-1.7b-sft",

@@ -14,6 +14,7 @@ import numpy as np
 import fsdp_trainer
 
 PROGRAM = [sys.executable, "-m", "fsdp_trainer"]
+SMALL_GPT = os.path.relpath(Path(__file__).parents[1] / "benchmarks" / "small_gpt.yaml")
 VOCABULARY = 131
 BACKENDS = ("ddp", "fsdp2", "zero1", "zero2", "zero3")
 

@@ -1,5 +1,5 @@
 # gpt-1b with the method of gpt-124m-fast: see docs/optimizers.md.
-#   fsdp-trainer train gpt-1b-fast data.tokenizer=NAME_OR_FOLDER
+#   fsdp-trainer train gpt-1b-fast data.tokenizer=NAME_OR_FOLDER --fit 16GB
 precision: bf16
 model:
   kind: gpt

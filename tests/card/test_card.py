@@ -22,6 +22,7 @@ from tests.card.recipes import BACKENDS, CARDS, CASES, RECORD, RUNS, count, smal
 from tests.card.simulated import GPU, counting, take_step
 from tests.grids import grid
 from tests.kernels.forms import head_loss
+from tests.runs import SMALL_GPT
 
 pytestmark = pytest.mark.skipif(
     torch.backends.cuda.is_built() or not hardware.has_cxx_compiler(),
@@ -102,7 +103,7 @@ def planned_and_run(config, card, ranks):
 def test_a_plan_counts_what_the_card_runs(backend, on_card):
     """The plan leaves out the loop's sums, and DDP's own work on each of the 20 gradients."""
     shape = ["model.vocab_size=512", "model.n_layers=2", "train.micro_batch=2", "eval.every=0"]
-    config = load_recipe("demo", [*shape, "compile=false", f"backend.name={backend}"])
+    config = load_recipe(SMALL_GPT, [*shape, "compile=false", f"backend.name={backend}"])
     planned, run = on_card(planned_and_run, config, "rtx4080", 2)
     assert abs(run[0] - planned[0]) <= 12 * config.accumulation(2) + 4 * 20 * (backend == "ddp")
     assert planned[1] == pytest.approx(run[1], rel=1e-3)

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fsdp_trainer.config.load import load_recipe
 from fsdp_trainer.training import builder, loop
 from tests.gpu.running import DEVICE, TOY
+from tests.runs import SMALL_GPT
 
 pytestmark = pytest.mark.gpu
 QWEN = {"model_type": "qwen3", "vocab_size": 256, "hidden_size": 64, "intermediate_size": 128}
@@ -65,17 +66,17 @@ def guarded_steps(recipe, overrides, read_the_norm=False):
 @pytest.mark.parametrize(
     "run",
     [
-        "demo train.micro_batch=8",
-        "demo backend.name=fsdp2 recompute=full",
-        "demo precision=fp16 train.global_batch=2",
-        "demo precision=bf16_pure optim.name=adafactor",
-        "demo precision=bf16_pure optim.name=adamw8bit",
-        "demo optim.name=muon",
-        "demo model.kind=hf "
+        f"{SMALL_GPT} train.micro_batch=8",
+        f"{SMALL_GPT} backend.name=fsdp2 recompute=full",
+        f"{SMALL_GPT} precision=fp16 train.global_batch=2",
+        f"{SMALL_GPT} precision=bf16_pure optim.name=adafactor",
+        f"{SMALL_GPT} precision=bf16_pure optim.name=adamw8bit",
+        "demo",
+        f"{SMALL_GPT} model.kind=hf "
         + " ".join(f"model.config.{key}={value}" for key, value in QWEN.items()),
         "ternary-tiny train.length_growth=false",
         "fractus-tiny",
-        "demo compile=true train.micro_batch=8",
+        f"{SMALL_GPT} compile=true train.micro_batch=8",
     ],
 )
 def test_no_step_waits_for_the_device_between_records(run, apart, tmp_path):
@@ -85,4 +86,4 @@ def test_no_step_waits_for_the_device_between_records(run, apart, tmp_path):
 
 def test_a_wait_would_be_noticed(apart, tmp_path):
     with pytest.raises(RuntimeError, match="synchronizing"):
-        apart(guarded_steps, "demo", [f"out={tmp_path}"], True)
+        apart(guarded_steps, SMALL_GPT, [f"out={tmp_path}"], True)

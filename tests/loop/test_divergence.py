@@ -77,7 +77,7 @@ def rates_from(first, rate):
 def test_a_run_whose_steps_were_nearly_all_skipped_fails(tmp_path, capsys):
     small = ["model.d_model=32", "model.n_layers=1", "model.n_heads=2", "data.seq_len=32"]
     wild = ["train.global_batch=4", "train.steps=20", "optim.lr=1e3", "precision=fp16"]
-    assert main(["train", "demo", *small, *wild, f"out={tmp_path}"]) == 2
+    assert main(["train", runs.SMALL_GPT, *small, *wild, f"out={tmp_path}"]) == 2
     message = capsys.readouterr().err
     assert "diverged at step 2: " in message and "learning rate" in message
     assert "No checkpoint had been written" in message and "Finished" not in message

@@ -117,7 +117,7 @@ def test_the_demo_learns_english_and_its_run_serves_every_command(tmp_path, caps
         [*runs.PROGRAM, "train", "demo", f"out={out}"], capture_output=True, text=True, check=True
     )
     loss = runs.records(out, "eval")[-1]["val_loss"]
-    assert loss < 2.3
+    assert loss < 1.8
     assert f"validation loss {loss:.4f}" in done.stdout and "sample:\nThe " in done.stdout
     assert_serves_every_command(out, tmp_path, capsys)
 

@@ -10,6 +10,7 @@ from fsdp_trainer.planner.timing import FIRST, LAST, MIDDLE, UPDATE, Work, step_
 from fsdp_trainer.planner.usage import GIB, MIB, Plan, Target, parse_size
 from fsdp_trainer.runtime.cards import CARDS
 from tests.planner.test_plan import made_up_estimator, made_up_plan, made_up_seconds, planned
+from tests.runs import SMALL_GPT
 
 WEIGHTS = 2 * 8_190_735_360
 
@@ -25,7 +26,8 @@ def test_the_8b_recipe_fits_as_it_is(settings, copies, apart):
     assert pinned < answer["host_peak_bytes"] < pinned + GIB / 2
 
 
-SMALL = "demo eval.every=0 model.n_layers=2 model.vocab_size=256 model.d_model=1024 --card rtx4080"
+SMALL = f"{SMALL_GPT} eval.every=0 model.n_layers=2 model.vocab_size=256 model.d_model=1024"
+SMALL += " --card rtx4080"
 
 
 def test_offloaded_inputs_move_to_the_host(apart):
@@ -47,7 +49,7 @@ def test_offloaded_inputs_move_to_the_host(apart):
 def test_copies_hide_behind_kernels_but_for_those_of_the_update(settings, seconds):
     """A tenth of the weights are outside blocks. fp32 masters are updated at the host's 40 GB/s."""
     shape = ["train.global_batch=4", "train.micro_batch=1", "backend.offload=all"]
-    config, bus = load_recipe("demo", [*shape, f"precision={settings}"]), 0.8 * 31.5e9
+    config, bus = load_recipe(SMALL_GPT, [*shape, f"precision={settings}"]), 0.8 * 31.5e9
     parts = dict.fromkeys((FIRST, MIDDLE, LAST), Work(1.0, bus=0.2 * bus))
     parts[UPDATE] = Work(0.5, bytes=120e9, bus=2 * bus)
     target, sizes = Target(1, CARDS["rtx4080"]), Sizes(10, 10, 1, 1, 3, 1, 4)
@@ -99,12 +101,13 @@ def test_the_search_keeps_all_ranks_within_the_host(host, monkeypatch):
 
 @pytest.mark.parametrize("command", ["plan", "train"])
 def test_a_size_needs_its_unit(command, capsys):
-    assert main([command, "demo", "--host", "64"]) == 2
+    assert main([command, SMALL_GPT, "--host", "64"]) == 2
     assert "--host 64: expected a size with its unit" in capsys.readouterr().err
 
 
 def test_train_refuses_before_it_makes_anything(tmp_path, capsys):
-    run = "demo device=cpu model.n_layers=1 model.vocab_size=256 data.seq_len=16 train.steps=1"
+    run = f"{SMALL_GPT} device=cpu model.n_layers=1 model.vocab_size=256 data.seq_len=16"
+    run += " train.steps=1"
     words = [*run.split(), "eval.every=0", "optim.name=adafactor", "precision=bf16_pure"]
     assert main(["train", *words, f"out={tmp_path}/run", "--host", "1MB"]) == 2
     message = capsys.readouterr().err
@@ -119,4 +122,4 @@ def test_a_background_save_must_fit_the_host_too(host, background, monkeypatch):
     answer["device"] = {"saving": {"weights": 10, "optimizer": 0}}
     answer["host"] = {"saving": {"weights": 0, "optimizer": 5}}
     monkeypatch.setattr(worker, "_ask", lambda *_: answer)
-    assert worker.fitted(load_recipe("demo"), GIB, host, ()).checkpoint.background == background
+    assert worker.fitted(load_recipe(SMALL_GPT), GIB, host, ()).checkpoint.background == background

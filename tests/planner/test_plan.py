@@ -20,6 +20,7 @@ from fsdp_trainer.planner import depth, fitting, predicting
 from fsdp_trainer.planner.usage import GIB, MIB, Memory, Plan, Speed, Target, parse_size
 from fsdp_trainer.runtime import hardware
 from fsdp_trainer.runtime.cards import CARDS
+from tests.runs import SMALL_GPT
 
 SMALL = [
     "memory.host_cache_mib=0",
@@ -64,10 +65,12 @@ def real_peak(config):
 @pytest.mark.parametrize(
     "run",
     [
-        "demo model.n_layers=6",
-        "demo precision=bf16_pure optim.name=adafactor recompute=full model.vocab_size=32768",
-        pytest.param("demo model.n_layers=2 gradient.mode=zbp precision=bf16", marks=slow),
-        "demo model.n_layers=2 optim.in_backward=true optim.clip=0 train.micro_batch=4",
+        f"{SMALL_GPT} model.n_layers=6",
+        f"{SMALL_GPT} precision=bf16_pure optim.name=adafactor recompute=full "
+        "model.vocab_size=32768",
+        pytest.param(f"{SMALL_GPT} model.n_layers=2 gradient.mode=zbp precision=bf16", marks=slow),
+        f"{SMALL_GPT} model.n_layers=2 optim.in_backward=true optim.clip=0 train.micro_batch=4",
+        "demo",
         "fractus-tiny",
         pytest.param(
             "ternary-tiny model.n_layers=3 model.loops=2 train.length_growth=false", marks=slow
@@ -97,7 +100,7 @@ def extrapolated_and_whole(config, ranks):
 
 def test_a_few_sharded_blocks_stand_for_all(apart):
     overrides = ["model.n_layers=8", "backend.name=fsdp2", "train.micro_batch=1"]
-    short, whole = apart(extrapolated_and_whole, load_recipe("demo", [*SMALL, *overrides]), 2)
+    short, whole = apart(extrapolated_and_whole, load_recipe(SMALL_GPT, [*SMALL, *overrides]), 2)
     assert short == pytest.approx(whole, rel=0.01)
 
 
@@ -106,7 +109,7 @@ def test_a_few_rounds_of_blocks_that_differ_stand_for_all(dense, apart):
     shape = {"model_type": "qwen3_moe", "vocab_size": 256, "num_hidden_layers": 13}
     shape |= {"hidden_size": 64, "intermediate_size": 512, "num_attention_heads": 4}
     shape |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-    config = load_recipe("demo", [*SMALL, "train.micro_batch=4"])
+    config = load_recipe(SMALL_GPT, [*SMALL, "train.micro_batch=4"])
     config = config.changed({"model": {"kind": "hf", "config": shape | dense}})
     short, whole = apart(extrapolated_and_whole, config, 1)
     assert short == pytest.approx(whole, rel=0.001)
@@ -145,7 +148,7 @@ def test_qwen3_is_planned_with_no_download(apart):
     assert (answer["fits"], answer["overrides"], answer["host_peak_bytes"]) == (True, [], 0)
 
 
-TWO_BLOCKS = "demo eval.every=0 model.n_layers=2 model.d_model=2048 data.seq_len=16"
+TWO_BLOCKS = f"{SMALL_GPT} eval.every=0 model.n_layers=2 model.d_model=2048 data.seq_len=16"
 
 
 def test_nothing_fits_and_it_says_what_would(apart):
@@ -214,7 +217,7 @@ def test_the_search_finds_what_trying_everything_would(ranks, monkeypatch):
 
 def test_the_search_keeps_to_what_is_stated_and_supported():
     def tried(key, overrides, stated=(), card=CARDS["rtx4080"], **flags):
-        config = load_recipe("demo", ["model.vocab_size=256", *overrides], **flags)
+        config = load_recipe(SMALL_GPT, ["model.vocab_size=256", *overrides], **flags)
         found = fitting.families(config, Target(2, card), stated)
         return {run.at(key) for family in found for run in family}
 

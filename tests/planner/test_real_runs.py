@@ -16,6 +16,7 @@ from fsdp_trainer.runtime import hardware
 from fsdp_trainer.training import builder, loop
 from tests.planner.test_plan import SMALL, tensors_predicted
 from tests.ranks import run_ranks
+from tests.runs import SMALL_GPT
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux", reason="reads and limits memory as on Linux"
@@ -24,12 +25,12 @@ pytestmark = pytest.mark.skipif(
 WIDE = ["model.d_model=512", "model.n_layers=3", "data.seq_len=8", "train.micro_batch=1"]
 BACKENDS = ("ddp", "fsdp2", "zero2", "zero3")
 # 16 rows of these need about 200 MiB of activations, and the process 115 MiB.
-LONG = "demo device=cpu precision=fp32 eval.every=0 train.steps=1 model.n_layers=2"
+LONG = f"{SMALL_GPT} device=cpu precision=fp32 eval.every=0 train.steps=1 model.n_layers=2"
 PLAIN = f"{LONG} data.seq_len=256 train.global_batch=16 backend.name=ddp recompute=none"
 
 
 def configure(backend, *overrides):
-    return load_recipe("demo", [*SMALL, *WIDE, f"backend.name={backend}", *overrides])
+    return load_recipe(SMALL_GPT, [*SMALL, *WIDE, f"backend.name={backend}", *overrides])
 
 
 def growth(config):

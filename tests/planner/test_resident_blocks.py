@@ -6,11 +6,12 @@ from fsdp_trainer import load_recipe
 from fsdp_trainer.models import plain_model
 from fsdp_trainer.planner.usage import GIB, MIB
 from tests.planner.test_plan import planned
+from tests.runs import SMALL_GPT
 
 WIDTH, INNER, DEPTH = 1024, 2048, 12
 BLOCK = 4 * WIDTH**2 + 3 * WIDTH * INNER + 2 * WIDTH
 DEEP = (
-    f"demo eval.every=0 model.n_layers={DEPTH} model.vocab_size=256 model.d_model={WIDTH} "
+    f"{SMALL_GPT} eval.every=0 model.n_layers={DEPTH} model.vocab_size=256 model.d_model={WIDTH} "
     f"model.d_ff={INNER} data.seq_len=64 train.global_batch=2 train.micro_batch=1 precision=bf16 "
     "recompute=full compile=false backend.offload=all --card rtx4080"
 )

@@ -19,6 +19,7 @@ from fsdp_trainer.runtime.cards import CARDS
 from fsdp_trainer.runtime.private import fakes
 from fsdp_trainer.runtime.private.torch import fake_tensors
 from tests.planner.test_plan import TWO_BLOCKS, planned
+from tests.runs import SMALL_GPT
 
 RTX = CARDS["rtx4080"]
 DEEP = "gpt-1b model.n_layers=80 precision=bf16_pure optim.name=adafactor train.global_batch=16"
@@ -79,7 +80,9 @@ def floors_and_peaks(run, ranks, card, recomputes):
     return found
 
 
-LONG = "demo model.vocab_size=256 model.n_layers=32 data.seq_len=1024 train.global_batch=128"
+LONG = (
+    f"{SMALL_GPT} model.vocab_size=256 model.n_layers=32 data.seq_len=1024 train.global_batch=128"
+)
 SHORT = "data.seq_len=512 train.global_batch=32"
 
 
@@ -121,7 +124,7 @@ def replayed_and_worked_out():
     overrides = ["model.vocab_size=256", "model.n_layers=2", "precision=bf16", "compile=true"]
     overrides += ["recompute=selective", "train.micro_batch=4", "backend.name=fsdp2"]
     target = Target(2, RTX)
-    config = predicting.resolved(load_recipe("demo", overrides), target)
+    config = predicting.resolved(load_recipe(SMALL_GPT, overrides), target)
 
     def uncached():
         mode = fake_tensors()

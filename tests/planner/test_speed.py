@@ -22,9 +22,10 @@ from fsdp_trainer.runtime import hardware
 from fsdp_trainer.runtime.cards import CARDS
 from fsdp_trainer.runtime.private.torch import fake_tensors
 from tests.planner.test_plan import planned
+from tests.runs import SMALL_GPT
 
 H100, RTX = CARDS["h100"], CARDS["rtx4080"]
-SMALL = "demo eval.every=0 model.vocab_size=256 model.n_layers=2 model.d_model=1024"
+SMALL = f"{SMALL_GPT} eval.every=0 model.vocab_size=256 model.n_layers=2 model.d_model=1024"
 
 
 def work_of(function, *shapes, fused=False, card=H100):
@@ -104,7 +105,7 @@ def test_torch_loops_over_experts_on_all_but_hopper():
 )
 def test_launches_and_collectives_hide_behind_kernels(micro, traffic, seconds):
     """Four micro-batches at 10 GB/s between GPUs, with a tenth of the weights outside blocks."""
-    config = load_recipe("demo", ["train.global_batch=8", "train.micro_batch=1"])
+    config = load_recipe(SMALL_GPT, ["train.global_batch=8", "train.micro_batch=1"])
     parts = {FIRST: micro, MIDDLE: micro, LAST: micro, UPDATE: Work(0.5)}
     speed = step_speed(config, Target(2, RTX), parts, traffic, Sizes(10, 10, 1, 1, 3, 1, 4))
     assert speed.seconds == pytest.approx(seconds)
@@ -126,7 +127,7 @@ def test_a_plan_gives_a_rate_and_a_duration(apart):
 
 
 def traced_and_declared(overrides):
-    config = load_recipe("demo", [*SMALL.split()[1:], "train.micro_batch=1", *overrides])
+    config = load_recipe(SMALL_GPT, [*SMALL.split()[1:], "train.micro_batch=1", *overrides])
     config = predicting.resolved(config.changed({"backend.name": "fsdp2"}), Target(4, H100))
     traffic = BACKENDS["fsdp2"].traffic(config, Sizes.of(predicting.whole_model(config)), 4)
     return predicting.predict(config, Target(4, H100)).speed.sent, 4 * traffic.each + traffic.once
@@ -154,7 +155,7 @@ def test_the_budget_is_a_share_of_the_real_memory(options, memory, apart):
 
 
 def test_a_card_and_a_cpu_are_not_planned_at_once(capsys):
-    assert main(["plan", "demo", "device=cpu", "--card", "t4"]) == 2
+    assert main(["plan", SMALL_GPT, "device=cpu", "--card", "t4"]) == 2
     assert "--card t4 and device=cpu" in capsys.readouterr().err
 
 
@@ -170,14 +171,14 @@ def test_a_mixture_of_experts_is_planned(precision, apart, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(shape | {"moe_intermediate_size": 32}))
     model = f"model.kind=hf model.path={tmp_path}/config.json precision={precision}"
     answer = apart(
-        planned, f"demo {model} eval.every=0 train.micro_batch=16 recompute=none --fit 16GB"
+        planned, f"{SMALL_GPT} {model} eval.every=0 train.micro_batch=16 recompute=none --fit 16GB"
     )
     assert answer["fits"] and answer["params"] > 2 * 8 * 3 * 64 * 32
     assert answer["device"]["training"]["weights"] == pytest.approx(4 * answer["params"], rel=0.01)
 
 
 def automatic(card, budget, overrides):
-    config = load_recipe("demo", [*SMALL.split()[1:], "train.micro_batch=1", *overrides])
+    config = load_recipe(SMALL_GPT, [*SMALL.split()[1:], "train.micro_batch=1", *overrides])
     return fitting.automatic(config, Target(2, CARDS[card]), budget).backend.name
 
 
@@ -188,7 +189,7 @@ def test_auto_takes_ddp_where_it_fits_and_is_faster(apart):
 
 
 def test_a_run_on_several_gpus_asks_for_its_backend():
-    config = load_recipe("demo")
+    config = load_recipe(SMALL_GPT)
     with (
         patch.object(worker, "world_size", lambda: 2),
         patch.object(worker, "connect", lambda _: World(hardware.CPU)),
