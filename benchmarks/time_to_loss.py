@@ -41,6 +41,8 @@ ABLATIONS = {
     "No zero initialisation": ("model.zero_init=false",),
     "No warm-up of momentum": ("optim.momentum_warmup=0",),
     "A cosine for WSD": ("optim.schedule=cosine",),
+    "Twice the rate": ("optim.lr=0.06",),
+    "Twice the rate, and no QK norm": ("optim.lr=0.06", "model.qk_norm=false"),
 }
 
 
@@ -114,13 +116,17 @@ def at_rate(width: int, rate: float, seed: int = 0) -> Run:
     return Run(BASELINE, width, seed, (f"optim.lr={rate}",))
 
 
+def best_rate(losses: dict[float, float]) -> float:
+    return min(losses, key=lambda rate: (losses[rate], -rate))
+
+
 def tuned(bench: Bench, width: int) -> dict[float, float]:
     """Returns the baseline's loss by its rate, doubled or halved until the best is not an end."""
     rates = [FIRST_RATES[width] * factor for factor in (0.5, 1, 2)]
     while True:
         losses = bench.losses([at_rate(width, rate) for rate in rates]).values()
         found = dict(zip(rates, losses, strict=True))
-        if rates[0] < (best := min(found, key=found.get)) < rates[-1]:
+        if rates[0] < (best := best_rate(found)) < rates[-1]:
             return found
         rates = sorted([*rates, best / 2 if best == rates[0] else best * 2])
 
@@ -153,7 +159,7 @@ def final(bench: Bench, image: Path) -> dict:
     sizes, sides, rows = {}, {}, []
     for width in (SMALL, LARGE):
         sweep = tuned(bench, width)
-        sizes[width] = {"sweep": sweep, "rate": min(sweep, key=sweep.get), "sides": {}}
+        sizes[width] = {"sweep": sweep, "rate": best_rate(sweep), "sides": {}}
         sides[width, BASELINE] = [at_rate(width, sizes[width]["rate"], seed) for seed in SEEDS]
         sides[width, FAST] = [Run(FAST, width, seed) for seed in SEEDS]
     bench.losses([run for runs in sides.values() for run in runs])
