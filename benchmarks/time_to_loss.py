@@ -41,6 +41,7 @@ ABLATIONS = {
     "No zero initialisation": ("model.zero_init=false",),
     "No warm-up of momentum": ("optim.momentum_warmup=0",),
     "A cosine for WSD": ("optim.schedule=cosine",),
+    "A fifth fewer tokens": ("train.steps=240",),
     "Twice the rate": ("optim.lr=0.06",),
     "Twice the rate, and no QK norm": ("optim.lr=0.06", "model.qk_norm=false"),
 }
