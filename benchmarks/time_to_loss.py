@@ -198,7 +198,9 @@ def final(bench: Bench, image: Path) -> dict:
 def ablation(bench: Bench, _: Path) -> dict:
     runs = {name: [Run(FAST, SMALL, s, own) for s in SEEDS] for name, own in ABLATIONS.items()}
     adamw = ("optim.name=adamw", f"optim.lr={FIRST_RATES[SMALL]}", f"optim.warmup={WARMUP}")
-    runs["AdamW as in the baseline, with no zero initialisation; one seed"] = [Run(FAST, SMALL, 0, adamw)]
+    runs["AdamW as in the baseline, with no zero initialisation; one seed"] = [
+        Run(FAST, SMALL, 0, adamw)
+    ]
     losses = bench.losses([run for own in runs.values() for run in own])
     return {
         "title": "What each part of the fast recipe gives",

@@ -29,7 +29,7 @@ class GPTKind(ModelKind, HasDepth):
             return GPT(section)
 
     def convert(self, source: Config) -> LlamaShape | None:
-        from fsdp_trainer.models.common.llama import llama_shape
+        from fsdp_trainer.models.gpt.llama import llama_shape
 
         return llama_shape(source)
 

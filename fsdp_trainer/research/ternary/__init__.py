@@ -46,7 +46,7 @@ class TernaryKind(ModelKind, Packs, Scheduled, HasDepth):
             )
 
     def convert(self, source: Config) -> LlamaShape | None:
-        from fsdp_trainer.models.common.llama import llama_shape
+        from fsdp_trainer.models.gpt.llama import llama_shape
 
         return llama_shape(source)
 
