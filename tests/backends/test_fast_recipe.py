@@ -1,5 +1,7 @@
 """The method of `gpt-124m-fast` on each backend, against transformers' Qwen3 in a textbook loop."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,9 @@ from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3ForCausalLM
 import fsdp_trainer
 from fsdp_trainer.cli.main import main
 from fsdp_trainer.errors import UserError
+from fsdp_trainer.optim import muon
 from fsdp_trainer.runtime import hardware
+from fsdp_trainer.runtime.device_spec import spec
 from fsdp_trainer.tensors import read_whole
 from fsdp_trainer.training.builder import build_model
 from tests import runs
@@ -77,7 +81,9 @@ def textbook(config):
 
 
 def on_each_rank(folder, layouts):
-    hardware.has_bf16 = lambda device: False  # Newton-Schulz then runs in fp32, as above.
+    # Newton-Schulz then runs in fp32, as above. tests/optim has it in bf16.
+    hardware.has_bf16 = lambda device: False
+    muon.spec = lambda device: replace(spec(device), bf16=False)
     for name in layouts:
         fsdp_trainer.train(recipe(folder, name, **LAYOUTS[name]))
         dist.barrier()
