@@ -48,9 +48,13 @@ def merge(
     return [*_for_optimizer(kept, values_of(overrides)), *flags, *overrides], kind
 
 
+def _packaged(recipe: Sequence[Setting], key: str) -> bool:
+    return any(s.key == key and s.origin.startswith(PACKAGED) for s in recipe)
+
+
 def _for_optimizer(recipe: list[Setting], new: dict[str, Any]) -> list[Setting]:
     """A packaged recipe's rate for Muon would ruin another optimizer, which gets a usual start."""
-    tuned = any(s.key == "optim.base_width" and s.origin.startswith(PACKAGED) for s in recipe)
+    tuned = _packaged(recipe, "optim.base_width")
     if not tuned or str(new.get("optim.name") or "muon").lower() == "muon":
         return recipe
     # Near AdamW's rate in each packaged GPT, from a width of 128 to 2,048.
@@ -81,9 +85,6 @@ def _stale(recipe: Sequence[Setting], new: dict[str, Any], kind: str) -> list[st
     def replaced(key: str) -> bool:
         return new.get(key) is not None and new[key] != old.get(key)
 
-    def packaged(key: str) -> bool:
-        return any(s.origin.startswith(PACKAGED) for s in recipe if s.key == key)
-
     name = str(new.get("backend.name"))
     stale = ["model"] if kind != _kind(recipe) else []
     if any(new.get(key) is not None for key in LENGTHS):
@@ -96,12 +97,16 @@ def _stale(recipe: Sequence[Setting], new: dict[str, Any], kind: str) -> list[st
         stale += ["data.train", "data.val", *DESCRIBE_DATA_SET]
     # A packaged recipe's vocabulary stands in for a tokenizer's. The user's own may be padded, or
     # belong to saved weights.
-    if replaced("data.tokenizer") and packaged("model.vocab_size"):
+    if replaced("data.tokenizer") and _packaged(recipe, "model.vocab_size"):
         stale += [] if MODELS[kind].fixed_vocabulary else ["model.vocab_size"]
     weights = new.get("model.init_from") or new.get("train.continue_from") or new.get("model.path")
-    if packaged("data.tokenizer") and "data.tokenizer" not in new and _brings_tokenizer(weights):
+    if (
+        _packaged(recipe, "data.tokenizer")
+        and "data.tokenizer" not in new
+        and _brings_tokenizer(weights)
+    ):
         stale.append("data.tokenizer")
-    if packaged("model.qk_norm") and weights:  # They have such norms or not.
+    if _packaged(recipe, "model.qk_norm") and weights:  # They have such norms or not.
         stale.append("model.qk_norm")
     if replaced("backend.name") and "auto" not in (old.get("backend.name", "auto"), name):
         # So that a saved run resumes on another backend with one override.
